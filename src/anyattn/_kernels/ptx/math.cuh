@@ -1,0 +1,62 @@
+// Arithmetic and conversions. Of packed values, the first lies in the lowest bits.
+#pragma once
+
+namespace ptx {
+
+INLINE float as_float(u32 bits) { return __uint_as_float(bits); }
+INLINE u32 as_bits(float x) { return __float_as_uint(x); }
+
+INLINE float abs(float x) { return fabsf(x); }
+INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+// Rounded on its own: never fused with a later sum.
+INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+INLINE float tanh(float x) { return tanhf(x); }
+INLINE float log2(float x) { return log2f(x); }
+
+// `max` drops a NaN, and `max_or_nan` keeps it.
+INLINE int max(int a, int b) { return ::max(a, b); }
+INLINE float max(float a, float b) { return fmaxf(a, b); }
+INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// These two are good to 2^-22, and flush subnormal numbers to zero.
+INLINE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Byte i of the result is the byte of (high:low) that nibble i of `selector` names.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// T is f16 or bf16.
+template <class T> INLINE u32 pack(float first, float second) {
+  u32 pair;
+  if constexpr (SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+template <class T> INLINE float unpack(u32 pair, int half) {
+  if constexpr (SAME<T, bf16>) return as_float(half ? pair & 0xFFFF0000u : pair << 16);
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(half ? pair >> 16 : pair)));
+  return x;
+}
+
+// Saturates at 448. Needs compute capability 8.9.
+INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+}  // namespace ptx

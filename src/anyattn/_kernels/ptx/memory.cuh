@@ -1,0 +1,34 @@
+// Global memory by pointer, and shared memory by 32-bit address. Every access is aligned to its size.
+#pragma once
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+namespace ptx {
+
+template <class T> INLINE T load(const T* from) { return *from; }
+template <class T> INLINE void store(T* to, T value) { *to = value; }
+
+// The block's shared memory starts here, at a multiple of 1024.
+INLINE u32 shared_start() { return u32(__cvta_generic_to_shared(shared_memory)); }
+template <class T> INLINE T load_shared(u32 from) { return *static_cast<T*>(__cvta_shared_to_generic(from)); }
+template <class T> INLINE void store_shared(u32 to, T value) { *static_cast<T*>(__cvta_shared_to_generic(to)) = value; }
+
+// Fills 16 bytes: `bytes` of them (0 to 16) from global memory, and the rest with zeros.
+INLINE void copy_async(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until at most PENDING of this thread's committed groups are in flight.
+template <int PENDING> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Four 8 by 8 matrices of 16-bit units. Lane 8i + j gives the address of row j of matrix i.
+template <bool TRANSPOSED> INLINE void load_matrices(u32 (&to)[4], u32 row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,43 @@
+// A warp's product d += a b: 16 rows by 8 columns, 32 bytes deep. The accumulator's type chooses the instruction.
+#pragma once
+
+namespace ptx {
+
+#define MMA_32(types, kind) \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define MMA_16(types)                                                            \
+  asm("mma.sync.aligned." types " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" \
+      : "+r"(d[0]), "+r"(d[1]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// Four fp32 sums. T is f16, bf16 or e4m3.
+template <class T> INLINE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (SAME<T, f16>) MMA_32("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (SAME<T, bf16>) MMA_32("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else MMA_32("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+}
+
+// Four integer sums. T, the type of a, is i8 or u8; b is i8.
+template <class T> INLINE void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (SAME<T, i8>) MMA_32("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  else MMA_32("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+}
+
+// Two pairs of f16 sums. T is f16 or e4m3.
+template <class T> INLINE void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (SAME<T, f16>) MMA_16("m16n8k16.row.col.f16.f16.f16.f16");
+  else MMA_16("m16n8k32.row.col.f16.e4m3.e4m3.f16");
+}
+
+// Four fp32 sums of e4m3 products with every block scale 1, which GeForce 12.x runs at twice the plain form's rate.
+INLINE void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %10, {0, 0};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(0x7F7F7F7Fu));
+}
+
+#undef MMA_32
+#undef MMA_16
+
+}  // namespace ptx

@@ -1,0 +1,34 @@
+// Who a thread is, and how threads meet. Grids and blocks have one dimension; warp operations need all 32 lanes.
+#pragma once
+
+namespace ptx {
+
+INLINE int thread_index() { return threadIdx.x; }
+INLINE int block_index() { return blockIdx.x; }
+INLINE int block_count() { return gridDim.x; }
+
+INLINE void sync_block() { __syncthreads(); }
+INLINE void sync_warp() { __syncwarp(); }
+
+// Barrier `name` (1 to 15) opens once `threads` have synchronized or arrived.
+INLINE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+INLINE void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// T is int, u32 or float.
+template <class T> INLINE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, lane); }
+template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+INLINE bool any(bool x) { return __any_sync(~0u, x); }
+
+// A whole warpgroup gives registers back, or waits until it can have more.
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Hides a value from the optimizer, which then keeps no register for what follows from it.
+INLINE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+}  // namespace ptx

@@ -1,0 +1,44 @@
+// The copy engine, and the barriers (8 bytes of shared memory each) on which its copies complete.
+#pragma once
+
+namespace ptx {
+
+INLINE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+// Arrives, and holds the phase open until copies have brought `bytes`.
+INLINE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
+INLINE void barrier_wait(u32 barrier, int parity) {
+#ifdef BOUNDED_WAITS  // a wrong barrier then fails a test after four seconds, and does not hang the card
+  asm volatile("{.reg .pred p; .reg .u64 limit, now;\n"
+               "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+               "mov.u64 limit, %%globaltimer; add.u64 limit, limit, 4000000000;\n"
+               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+               "mov.u64 now, %%globaltimer; setp.lt.u64 p, now, limit; @p bra AGAIN;\n"
+               "trap;\n"
+               "DONE:}" ::"r"(barrier), "r"(parity) : "memory");
+#else
+  asm volatile("{.reg .pred p;\n"
+               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+#endif
+}
+
+// Shows this thread's writes to shared memory to the copy engine and to wgmma.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Copies one box of a five-dimensional map, innermost coordinate first. What lies outside the map reads as zero.
+INLINE void copy_box(u32 to, const TensorMap& map, int c0, int c1, int c2, int c3, int c4, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               ::"r"(to), "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4), "r"(barrier) : "memory");
+}
+
+}  // namespace ptx

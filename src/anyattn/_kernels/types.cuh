@@ -1,0 +1,49 @@
+// The vocabulary of every kernel. It needs no header, so NVRTC and a host compiler read it alike.
+#pragma once
+
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
+
+// N values that move in one access.
+template <class T, int N> struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+
+// The driver's description of a tensor for the copy engine.
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Selection { using Type = A; };
+template <class A, class B> struct Selection<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Select = typename Selection<FIRST, A, B>::Type;
+
+template <int N> struct Constant { static constexpr int VALUE = N; };
+
+// Calls step(Constant<i>) for i = FIRST, FIRST + STRIDE, ... below END, where i must reach a template.
+template <int FIRST, int END, int STRIDE, class Step> INLINE void static_for(Step step) {
+  if constexpr (FIRST < END) {
+    step(Constant<FIRST>{});
+    static_for<FIRST + STRIDE, END, STRIDE>(step);
+  }
+}
+
+template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE constexpr T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, LARGEST_FLOAT = 3.4028234663852886e38f;

@@ -1,0 +1,132 @@
+"""A call's description: all that the choice of a route and its plan may depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Layout(NamedTuple):
+    """A tensor without its contents."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool
+    """Whether it starts at a multiple of 16 bytes."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
+
+
+class Tensors(NamedTuple):
+    """A call's tensors, on one device and in the form that every route takes."""
+
+    query: torch.Tensor
+    """(batch, heads, queries, size). Packed sequences are a batch of one."""
+    key: torch.Tensor
+    """(batch, key heads, keys, size); the key heads divide the heads."""
+    value: torch.Tensor
+    """(batch, value heads, keys, value size); the value heads divide the heads."""
+    mask: torch.Tensor | None = None
+    """Four dimensions, each the scores' or 1. Bool, fp32 or the query's dtype."""
+    key_lengths: torch.Tensor | None = None
+    """Contiguous int32, one for each batch entry or packed sequence."""
+    alibi_slopes: torch.Tensor | None = None
+    """Contiguous fp32: (1, heads), or a row for each batch entry or packed sequence."""
+    sinks: torch.Tensor | None = None
+    """Contiguous fp32: (heads,)."""
+    cu_seqlens_q: torch.Tensor | None = None
+    """Contiguous int32: (sequences + 1,), like `cu_seqlens_k`."""
+    cu_seqlens_k: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Query i sees key j when `-left <= j - i - diagonal <= right`. Causality is a `right` of 0.
+
+    The diagonal is 0, or with `bottom_right` the sequence's keys (after `key_lengths`) less its queries.
+    A score is `cap(scale q.k) - slope |j - i - diagonal| + mask`, where `cap(x) = softcap tanh(x / softcap)`.
+    """
+
+    device: torch.device
+    query: Layout
+    key: Layout
+    value: Layout
+    scale: float
+    mask: Layout | None = None
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    has_key_lengths: bool = False
+    alibi_slopes: Layout | None = None
+    has_sinks: bool = False
+    sequences: int | None = None
+    """How many sequences are packed, or None for an ordinary batch."""
+    longest: tuple[int, int] | None = None
+    """The caller's word for the most queries and keys in a packed sequence. No result depends on it."""
+    return_lse: bool = False
+    needs_grad: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.query.dtype
+
+    @property
+    def batch(self) -> int:
+        return self.query.shape[0]
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def key_heads(self) -> int:
+        return self.key.shape[1]
+
+    @property
+    def queries(self) -> int:
+        return self.query.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.key.shape[2]
+
+    @property
+    def size(self) -> int:
+        return self.query.shape[3]
+
+    @property
+    def value_size(self) -> int:
+        return self.value.shape[3]
+
+    @property
+    def output(self) -> Layout:
+        shape = (self.batch, self.heads, self.queries, self.value_size)
+        return Layout(shape, strides_in_order_of(self.query.strides, shape), self.dtype, aligned=True)
+
+
+def strides_in_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense strides for `shape`, ordered as `strides` are. Broadcast dimensions and those of size 1 keep their place."""
+    ordered = [axis for axis in range(len(shape)) if strides[axis] != 0 and shape[axis] != 1]
+    outermost_first = list(range(len(shape)))
+    for place, axis in zip(ordered, sorted(ordered, key=lambda axis: -strides[axis]), strict=True):
+        outermost_first[place] = axis
+    dense, step = [0] * len(shape), 1
+    for axis in reversed(outermost_first):
+        dense[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(dense)
+
+
+Result = tuple[torch.Tensor, "torch.Tensor | None"]
+"""The output, laid out as `Call.output`, and if it was asked for the LSE: contiguous fp32 (batch, heads, queries)."""
+
+Runner = Callable[[Tensors], Result]
+"""A route's plan for one description, good for any tensors that fit it."""
