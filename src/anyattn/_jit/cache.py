@@ -1,0 +1,81 @@
+"""Bytes kept between runs, one file an entry. Processes share it without a lock, and no fault of the disk is fatal."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_unwritten: dict[tuple[Path | None, str], bytes] = {}
+
+
+def folder() -> Path | None:
+    """Where the entries lie, or None for a user with no home. It need not exist yet."""
+    try:
+        if chosen := os.environ.get("ANYATTN_CACHE_DIR"):
+            return Path(chosen).expanduser()
+        return _user_cache(sys.platform) / "anyattn"
+    except RuntimeError:
+        return None
+
+
+def read(key: str) -> bytes | None:
+    """What was last written under `key`, or None if that is missing or damaged."""
+    path = _path(key)
+    if path is None or (path, key) in _unwritten:
+        return _unwritten.get((path, key))
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, data = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return data if checksum == _checksum(key, data) else None
+
+
+def write(key: str, data: bytes) -> None:
+    """Keeps `data` on disk, or failing that in memory."""
+    path = _path(key)
+    if path is not None and _replace(path, _checksum(key, data) + data):
+        _unwritten.pop((path, key), None)
+    else:
+        _unwritten[path, key] = data
+
+
+def _user_cache(platform: str) -> Path:
+    if platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local")
+    if platform == "darwin":
+        return Path.home() / "Library/Caches"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _path(key: str) -> Path | None:
+    root = folder()
+    # Half the digest, to stay clear of Windows's limit on a path's length.
+    return None if root is None else root / _digest(key)[:16].hex()
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    """Covers the key too, so that an entry overwritten by another counts as damaged."""
+    return hashlib.sha256(_digest(key) + data).digest()
+
+
+def _replace(path: Path, content: bytes) -> bool:
+    """Writes under a private name and renames, so that no reader sees half a file."""
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        return False
+    return True
