@@ -1,0 +1,88 @@
+"""The machine's cards, as things that run kernels."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from ctypes import c_void_p
+
+import torch
+
+from anyattn._jit import compiler, driver, nvrtc
+from anyattn._jit.launch import Device, Launch, Launcher
+from anyattn._jit.launcher import make_launcher
+from anyattn._jit.program import KernelError, Program
+from anyattn._spec.cards import Card
+
+
+class CudaDevice:
+    def __init__(self, index: int, card: Card) -> None:
+        self.card = card
+        self.driver_version = _driver_version() if card.supported else 0
+        self._index = index
+        self._functions: dict[Program, c_void_p] = {}
+        self._loading = threading.Lock()
+
+    def prepare(self, launches: Sequence[Launch]) -> Launcher:
+        target = self._target()
+        launches = [launch for launch in launches if launch.blocks]
+        try:
+            with driver.load().inside(self._context):
+                self._load([launch.program for launch in launches], target)
+                return make_launcher(driver.load(), self._index, self._context, launches, self._functions)
+        except driver.DriverError as error:
+            raise KernelError(str(error)) from error
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
+
+    @functools.cached_property
+    def _context(self) -> c_void_p:
+        return driver.load().primary_context(self._index)
+
+    def _target(self) -> str:
+        card = self.card
+        if card.target is not None:
+            return card.target
+        if not card.supported:
+            raise KernelError(f"the kernels need an NVIDIA card of compute capability 8.0 or later, not {card.name}")
+        if card.nvrtc is None:
+            raise KernelError(f"NVRTC was not found: {nvrtc.remedy()}")
+        raise KernelError("NVRTC {}.{} cannot compile for {}: install a newer torch".format(*card.nvrtc, card.name))
+
+    def _load(self, programs: Sequence[Program], target: str) -> None:
+        # A thread whose kernels are all there does not wait for another's compiles.
+        if all(program in self._functions for program in programs):
+            return
+        with self._loading:
+            missing = [program for program in dict.fromkeys(programs) if program not in self._functions]
+            for program, cubin in zip(missing, compiler.cubins(missing, target), strict=True):
+                self._functions[program] = driver.load().load_function(cubin, program.name, program.shared_bytes)
+
+
+_devices: dict[int, Device] = {}
+
+
+def device_for(device: torch.device) -> Device | None:
+    """None for anything but a CUDA device. ROCm and old cards get a device whose card says what they are."""
+    if device.type != "cuda":
+        return None
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _devices.get(index) or _devices.setdefault(index, CudaDevice(index, _card(index)))
+
+
+def _card(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    rocm = torch.version.hip is not None
+    found = None if rocm else nvrtc.find()
+    capability = (properties.major, properties.minor)
+    return Card(properties.name, capability, properties.multi_processor_count, found.version if found else None, rocm)
+
+
+def _driver_version() -> int:
+    try:
+        return driver.load().version()
+    except driver.DriverError:
+        return 0  # `prepare` reports it
