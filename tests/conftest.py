@@ -1,0 +1,54 @@
+"""What every test shares: the environment, the `gpu` mark and the `target` fixture."""
+
+import contextlib
+import getpass
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import anyattn
+
+IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+
+# A barrier that never opens then traps, where it would otherwise hang the card.
+os.environ["_ANYATTN_BOUNDED_WAITS"] = "1"
+
+if "ANYATTN_CACHE_DIR" not in os.environ:
+    # One folder for all workers and runs. Entries are keyed on content, so none is stale.
+    cache = Path(tempfile.gettempdir(), f"anyattn-tests-{getpass.getuser()}")
+    cache.mkdir(mode=0o700, exist_ok=True)
+    os.environ["ANYATTN_CACHE_DIR"] = str(cache)
+
+if IN_WORKER:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+    if IN_WORKER:
+        # Workers take runs of neighbouring tests. Grouped by target, they do not all compile the same kernel at once.
+        items.sort(key=_target_name)
+
+
+def _target_name(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return getattr(parameters.get("target"), "name", "")
+
+
+@pytest.fixture(autouse=True)
+def _restore_settings():
+    with getattr(anyattn, "settings", contextlib.nullcontext)():
+        yield
+
+
+@pytest.fixture
+def target(request):
+    """The `targets.Target` that `targets.on` chose, ready for calls."""
+    with request.param.opened() as opened:
+        yield opened
