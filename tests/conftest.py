@@ -1,16 +1,19 @@
 """What every test shares: the environment, the `gpu` mark and the `target` fixture."""
 
 import contextlib
+import gc
 import getpass
 import os
 import tempfile
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
 import anyattn
 
+GIB = 2**30
 IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 # A barrier that never opens then traps, where it would otherwise hang the card.
@@ -52,3 +55,19 @@ def target(request):
     """The `targets.Target` that `targets.on` chose, ready for calls."""
     with request.param.opened() as opened:
         yield opened
+
+
+@pytest.fixture
+def much_memory(target, tmp_path_factory):
+    """Workers share the card, so tests that need many GiB of it take turns, a few at a time, and then give it back."""
+    if not target.place.on_gpu:
+        yield
+        return
+    total = torch.cuda.get_device_properties(target.device).total_memory
+    if total < 11 * GIB:
+        pytest.skip("needs a card with 11 GiB")
+    turn = os.getpid() % max(1, total // (24 * GIB))
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / f"much-memory-{turn}.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
