@@ -1,0 +1,61 @@
+// The centre of each head's keys: the mean of an even sample of those that are seen. Any centre leaves the result
+// exact, so a sample serves, and spares a pass over the keys.
+#include <parts/token.cuh>
+
+constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
+constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;
+static_assert(SUMS_AT + 4 * WARPS * SIZE <= SHARED_BYTES, "the launch gives too little shared memory");
+
+// Thread i writes the position of sample i to shared memory. Returns how many there are.
+INLINE int choose_samples(const SeenKeys& seen, u32 shared) {
+  const int thread = ptx::thread_index(), stretch = ceil_div(seen.end - seen.begin, THREADS);
+  int count = seen.end - seen.begin;
+  if (seen.by_mask) {
+    int own = 0;
+    for (int i = 0; i < stretch; ++i) own += seen.has(seen.begin + thread * stretch + i);
+    ptx::store_shared(shared + 4 * thread, own);
+    ptx::sync_block();
+    count = 0;
+    for (int i = 0; i < THREADS; ++i) count += ptx::load_shared<int>(shared + 4 * i);
+  }
+  const int samples = lesser(count, SAMPLES);
+  if (thread < samples) {
+    int rank = int(i64(2 * thread + 1) * count / (2 * samples)), key = seen.begin + rank;
+    if (seen.by_mask) {
+      key = seen.begin;
+      for (u32 own = shared; rank >= ptx::load_shared<int>(own); own += 4, key += stretch) rank -= ptx::load_shared<int>(own);
+      while (!seen.has(key) || rank-- > 0) ++key;
+    }
+    ptx::store_shared(shared + SAMPLE_AT + 4 * thread, key);
+  }
+  ptx::sync_block();
+  return samples;
+}
+
+extern "C" KERNEL(centre_keys, THREADS, 1, Prepare) {
+  const int thread = ptx::thread_index();
+  const u32 shared = ptx::shared_start();
+  int index = ptx::block_index();
+  const int head = take(index, p.problem.key_heads);
+  const Sequence sequence = sequence_at(p.problem, index);
+  const int samples = choose_samples(SeenKeys(p, sequence, head), shared);
+
+  Token<SIZE> sum = {};
+  NO_UNROLL for (int sample = thread / 4; sample < samples; sample += THREADS / 4) {
+    const int position = sequence.first_key + ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample);
+    Token<SIZE> key;
+    key.load<Input>(at(p.key, sequence.batch, head, position), p.key.channel, p.problem.size, p.aligned);
+    // A NaN is for the rows that see its key, and must not reach the others through the centre.
+    UNROLL for (int i = 0; i < sum.COUNT; ++i) sum.x[i] += ptx::abs(key.x[i]) <= LARGEST_FLOAT ? key.x[i] / SAMPLES : 0.f;
+  }
+  UNROLL for (int i = 0; i < sum.COUNT; ++i) {
+    const float total = sum_across_lanes<4, 16>(sum.x[i]);
+    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * SIZE + sum.channel(i)), total);
+  }
+  ptx::sync_block();
+  for (int channel = thread; channel < SIZE; channel += THREADS) {
+    float total = 0.f;
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) total += ptx::load_shared<float>(shared + SUMS_AT + 4 * (warp * SIZE + channel));
+    ptx::store(at<float>(p.centres, sequence.number, head) + channel, total * (SAMPLES * ptx::reciprocal(float(greater(samples, 1)))));
+  }
+}

@@ -1,0 +1,215 @@
+// Attention on every card. A block takes one piece of work, and each of its warps STRIPS strips of 16 query rows.
+#include <parts/epilogue.cuh>
+#include <parts/shared_tile.cuh>
+
+constexpr int STRIPS = ROWS / 16 / (THREADS / 32);
+
+using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
+using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
+using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
+
+constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
+static_assert(WORK_AT + sizeof(Work) <= SHARED_BYTES, "the launch gives too little shared memory");
+
+// Integer sums start from the bits of INTEGER_BIAS, and so end as floats.
+constexpr int BIAS_BITS = 0x4B400000;
+constexpr bool INTEGER_SCORES = SAME<Key, i8>;
+using RawScores = Select<INTEGER_SCORES, int, float>[STRIPS][2 * ROW_SCORES];
+
+// Starts the copy of `rows` rows of `bytes` bytes, and fills the rest of the tile with zeros.
+template <class Tile> INLINE void copy_tile(Tile to, const u8* from, i64 stride, int rows, int bytes) {
+  constexpr int CHUNKS = Tile::WIDTH / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
+  const int row = ptx::thread_index() / CHUNKS, byte = ptx::thread_index() % CHUNKS * 16;
+  const auto copy = [&](bool whole) {
+    const u8* source = from + row * stride + byte;
+    UNROLL for (int down = 0; down < Tile::ROWS; down += ROWS_AT_ONCE, source += ROWS_AT_ONCE * stride) {
+      if (down + ROWS_AT_ONCE > Tile::ROWS && row + down >= Tile::ROWS) break;
+      UNROLL for (int across = 0; across < Tile::ROW_BYTES; across += Tile::WIDTH)
+        ptx::copy_async(to.address(Tile::place(row, byte), down, across), source + across,
+                        whole ? 16 : row + down < rows ? clamp(bytes - byte - across, 0, 16) : 0);
+    }
+  };
+  if (rows >= Tile::ROWS && bytes == Tile::ROW_BYTES) copy(true);
+  else copy(false);
+}
+
+INLINE int key_bytes(const Forward& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.size; }
+
+INLINE void copy_queries(const Forward& p, const Work& work, QueryTile to) {
+  constexpr int CHUNKS = KEY_ROW_BYTES / 16;
+  for (int i = ptx::thread_index(); i < ROWS * CHUNKS; i += THREADS) {
+    const int byte = i % CHUNKS * 16;
+    const Row row = work.row(p.tiling, i / CHUNKS);
+    const u8* from = at(p.query, work.sequence.batch, row.head, work.sequence.first_query + row.query);
+    ptx::copy_async(to.address_of(i / CHUNKS, byte), from + byte, row.exists ? clamp(key_bytes(p) - byte, 0, 16) : 0);
+  }
+}
+
+// The keys, values and scales of one head of one sequence.
+class Source {
+  const Forward& p;
+  const u8 *keys, *values;
+  const TileScales* scales;
+  int count;
+
+ public:
+  INLINE Source(const Forward& p, const Work& work) : p(p), count(work.sequence.keys) {
+    const int batch = work.sequence.batch, first = work.sequence.first_key, tile = first_key_tile(p.problem, work.sequence);
+    keys = at(p.key, batch, work.key_head, first);
+    values = at(p.value, batch, work.key_head, VALUES_BY_CHANNEL ? tile : first);
+    scales = at<TileScales>(p.tile_scales, batch, work.key_head, tile);
+  }
+
+  INLINE void copy_keys(KeysTile to, int tile) const {
+    const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
+    copy_tile(to, keys + tile * KEYS * stride, stride, count - tile * KEYS, key_bytes(p));
+  }
+  INLINE void copy_values(ValuesTile to, int tile) const {
+    const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
+    copy_tile(to, values + i64(tile) * VALUE_ROWS * stride, stride, VALUES_BY_CHANNEL ? VALUE_ROWS : count - tile * KEYS,
+              PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+  }
+  INLINE float key_scale(int tile) const { return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f; }
+  INLINE float value_scale(int tile) const { return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f; }
+};
+
+INLINE void multiply_keys(QueryTile queries, KeysTile keys, int first_row, RawScores& raw) {
+  UNROLL for (auto& strip : raw) {
+    UNROLL for (auto& x : strip) x = INTEGER_SCORES ? BIAS_BITS : 0;
+  }
+  UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
+    const int byte = i % KEY_STEPS * 32, term = i / KEY_STEPS;
+    u32 a[STRIPS][4];
+    UNROLL for (int s = 0; s < STRIPS; ++s) queries.load_left(a[s], first_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
+    UNROLL for (int key = 0; key < KEYS; key += 16) {
+      u32 b[4];
+      keys.load_right<false>(b, key, right_part(term) * KEY_PART_BYTES + byte);
+      UNROLL for (int s = 0; s < STRIPS; ++s) {
+        ptx::mma<Key>(raw[s] + key / 2, a[s], b[0], b[1]);
+        ptx::mma<Key>(raw[s] + key / 2 + 4, a[s], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// Adds step i of the product of each strip's weights with 16 channels, to the sums that `sums(strip, half)` gives.
+template <class Sums> INLINE void multiply_values(const Weights (&weights)[STRIPS], ValuesTile values, int channel, int i, Sums sums) {
+  const int step = i % VALUE_STEPS, term = i / VALUE_STEPS;
+  u32 b[4];
+  if constexpr (VALUES_BY_CHANNEL) values.load_right<false>(b, channel, 32 * step);
+  else values.load_right<true>(b, 16 * step, right_part(term) * VALUE_PART_BYTES + 2 * channel);
+  UNROLL for (int s = 0; s < STRIPS; ++s) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const u32(&a)[4] = weights[s].words[left_part(term)][step];
+      if constexpr (UNIT_SCALED) ptx::mma_unit_scaled(sums(s, half), a, b[2 * half], b[2 * half + 1]);
+      else ptx::mma<Weight>(sums(s, half), a, b[2 * half], b[2 * half + 1]);
+    }
+  }
+}
+
+// One tile's sums for 8 channels of a strip.
+template <class T> struct TileSums {
+  Select<SAME<T, f16>, u32, T> words[SAME<T, f16> ? 2 : 4];
+
+  INLINE TileSums() {
+    UNROLL for (auto& word : words) word = SAME<T, int> ? BIAS_BITS : 0;
+  }
+  INLINE float operator[](int i) const {
+    if constexpr (SAME<T, f16>) return ptx::unpack<f16>(words[i / 2], i % 2);
+    else if constexpr (SAME<T, int>) return ptx::as_float(words[i]) - INTEGER_BIAS;
+    else return words[i];
+  }
+};
+
+template <class T>
+INLINE void add_values(const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2], ValuesTile values, Softmax (&softmax)[STRIPS]) {
+  if constexpr (!PREPARED_VALUES && SAME<T, float>) {
+    UNROLL for (int i = 0; i < VALUE_STEPS; ++i) {
+      UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16)
+        multiply_values(weights, values, channel, i, [&](int s, int half) { return softmax[s].out + channel / 2 + 4 * half; });
+    }
+  } else {
+    UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
+      TileSums<T> sums[STRIPS][2];
+      UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i)
+        multiply_values(weights, values, channel, i, [&](int s, int half) { return sums[s][half].words; });
+      UNROLL for (int half = 0; half < 2; ++half) {
+        Vector<float, 2> scales = {1.f, 1.f};
+        if constexpr (CHANNEL_SCALES) {
+          const int byte = 4 * (channel + 8 * half);
+          const u32 place = ValuesTile::place(VALUE_SIZE + byte / KEYS, 4 * first_column());
+          scales = ptx::load_shared<Vector<float, 2>>(values.address(place, 0, byte % KEYS));
+        }
+        UNROLL for (int s = 0; s < STRIPS; ++s) {
+          float* out = softmax[s].out + channel / 2 + 4 * half;
+          UNROLL for (int i = 0; i < 4; ++i) out[i] = ptx::fma(sums[s][half][i] * scales.at[i % 2], worth[s][i / 2], out[i]);
+        }
+      }
+    }
+  }
+}
+
+INLINE void await_copies() {
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+  ptx::sync_block();
+}
+
+extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
+  const Work work = work_of_unit(p, ptx::block_index(), 0);
+  if (work.queries <= 0) return;
+  const u32 shared = ptx::shared_start();
+  const QueryTile queries = {shared};
+  const auto keys = [&](int stage) { return KeysTile{shared + QueryTile::BYTES + stage * STAGE_BYTES}; };
+  const auto values = [&](int stage) { return ValuesTile{keys(stage).start + KeysTile::BYTES}; };
+  // Edges and the epilogue read the work back from here, so that the loop keeps no registers for it.
+  if (ptx::thread_index() == 0) ptx::store_shared(shared + WORK_AT, work);
+
+  const Source source(p, work);
+  Walk walk(p, work);
+  if (!walk.done()) {
+    copy_queries(p, work, queries);
+    source.copy_keys(keys(0), walk.current().index);
+    if constexpr (STAGES == 2) source.copy_values(values(0), walk.current().index);
+  }
+  const int first_row = ptx::thread_index() / 32 * 16 * STRIPS;
+  Softmax softmax[STRIPS];
+  UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row + 16 * s + lane_index() / 4);
+  ptx::sync_block();
+
+  // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
+  // next keys during the second.
+  for (int stage = 0; !walk.done(); stage ^= STAGES - 1) {
+    const KeyTile tile = walk.current();
+    const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
+    walk.advance();
+    await_copies();
+    if constexpr (STAGES == 1) {
+      source.copy_values(values(0), tile.index);
+    } else if (!walk.done()) {
+      source.copy_keys(keys(stage ^ 1), walk.current().index);
+      source.copy_values(values(stage ^ 1), walk.current().index);
+    }
+
+    RawScores raw;
+    multiply_keys(queries, keys(stage), first_row, raw);
+    if constexpr (STAGES == 1) {
+      await_copies();
+      if (!walk.done()) source.copy_keys(keys(0), walk.current().index);
+    }
+
+    Weights weights[STRIPS];
+    float worth[STRIPS][2];
+    UNROLL for (int s = 0; s < STRIPS; ++s) {
+      Scores scores;
+      const Step step = softmax[s].weigh<INTEGER_SCORES>(p, shared + WORK_AT, tile, key_scale, raw[s], scores);
+      softmax[s].rescale(step);
+      softmax[s].add_totals(step.total, step.gain);
+      weights[s].pack(scores);
+      UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = step.gain[r] * value_scale;
+    }
+    add_values<TileSum>(weights, worth, values(stage), softmax);
+  }
+
+  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows<false>(p, ptx::load_shared<Work>(shared + WORK_AT), softmax[s]);
+}

@@ -1,0 +1,283 @@
+// Attention on Hopper. One thread, the producer, finds the work, walks its keys and has the copy engine bring the
+// tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives.
+#include <parts/epilogue.cuh>
+#include <parts/ring.cuh>
+#include <parts/shared_tile.cuh>
+
+constexpr int GROUPS = ROWS / 64, CONSUMER_WARPS = 4 * GROUPS;
+
+// Channels in one product. Rows of ones after the last channel make that product sum the weights too.
+constexpr int CHUNK = lesser(VALUE_SIZE, CHANNELS), ONES = SUM_BY_PRODUCT ? 8 : 0;
+
+using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
+using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
+using ValuesTile = SharedTile<VALUE_ROWS + ONES, VALUE_ROW_BYTES>;
+
+// What the producer tells the consumers about a key tile. It comes and goes with the tile's keys.
+struct alignas(16) Note {
+  Vector<float, 4> key_scales;
+  struct alignas(16) Rest {
+    KeyTile tile;
+    int last;
+    float value_scale;
+  } rest;
+};
+
+enum Order { STOP, STORE_ONLY, ATTEND };
+
+struct Shared {
+  static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * KeysTile::BYTES;
+  static constexpr u32 WORK_AT = VALUES_AT + STAGES * ValuesTile::BYTES, NOTES_AT = WORK_AT + 2 * sizeof(Work);
+  static constexpr u32 ORDER_AT = NOTES_AT + STAGES * sizeof(Note), RINGS_AT = ORDER_AT + 16;
+  static_assert(RINGS_AT + 16 + 32 * STAGES <= SHARED_BYTES, "the launch gives too little shared memory");
+
+  u32 start = ptx::shared_start();
+  Ring<1> query_ring{start + RINGS_AT};
+  Ring<STAGES> key_ring{start + RINGS_AT + 16}, value_ring{start + RINGS_AT + 16 + 16 * STAGES};
+
+  INLINE QueryTile query() const { return {start}; }
+  INLINE KeysTile keys(u32 turn) const { return {start + KEYS_AT + turn % STAGES * KeysTile::BYTES}; }
+  INLINE ValuesTile values(u32 turn) const { return {start + VALUES_AT + turn % STAGES * ValuesTile::BYTES}; }
+  INLINE u32 note(u32 turn) const { return start + NOTES_AT + turn % STAGES * u32(sizeof(Note)); }
+  // A piece of work is still read after its queries are released, so there is room for two.
+  INLINE u32 work(u32 turn) const { return start + WORK_AT + turn % 2 * u32(sizeof(Work)); }
+  INLINE u32 order() const { return start + ORDER_AT; }
+};
+
+template <class Tile, int ROWS_COPIED, class Element>
+INLINE void copy_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
+  ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
+  UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
+    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)), c1, c2, c3, c4, barrier);
+}
+
+struct Producer {
+  const MappedForward& maps;
+  const Shared& shared;
+  u32 works = 0, tiles = 0;
+
+  INLINE void send_work(const Work& work, Order order) {
+    const u32 full = shared.query_ring.claim(works);
+    ptx::store_shared(shared.work(works++), work);
+    ptx::store_shared<int>(shared.order(), order);
+    if (order != ATTEND) return ptx::barrier_arrive(full);
+    const int token = work.sequence.first_query + work.first_query;
+    copy_tile<QueryTile, ROWS, Key>(shared.query(), maps.query, token, work.first_head, work.sequence.batch, 0, full);
+  }
+
+  INLINE void send(const Work& work) {
+    const Forward& p = maps.forward;
+    const Sequence& sequence = work.sequence;
+    Walk walk(p, work);
+    if (walk.done()) return send_work(work, STORE_ONLY);
+    // The first keys need not wait for the last work's queries to be released, but these go first: they are the
+    // longer copy, and the registers that describe the work are free after it.
+    send_work(work, ATTEND);
+    const int first = first_key_tile(p.problem, sequence);
+    for (; !walk.done(); ++tiles) {
+      Note note = {{}, {walk.current()}};
+      const int index = note.rest.tile.index;
+      if constexpr (PREPARED_KEYS) {
+        const TileScales* scales = at<TileScales>(p.tile_scales, sequence.batch, work.key_head, first + index);
+        note.key_scales = ptx::load(reinterpret_cast<const Vector<float, 4>*>(scales->key));
+        if constexpr (PREPARED_VALUES) note.rest.value_scale = ptx::load(&scales->value);
+      }
+      walk.advance();
+      note.rest.last = walk.done();
+
+      // The maps have a window of KEYS rows that ends where the third coordinate says. A copy that starts inside the
+      // window runs past its end, so what follows the sequence's last key is zero, whatever the tensor holds there.
+      const int count = lesser(KEYS, sequence.keys - index * KEYS), end = sequence.first_key + index * KEYS + count;
+      const u32 keys_full = shared.key_ring.claim(tiles);
+      ptx::store_shared(shared.note(tiles), note);
+      copy_tile<KeysTile, KEYS, Key>(shared.keys(tiles), maps.key, KEYS - count, end, work.key_head, sequence.batch, keys_full);
+      copy_tile<ValuesTile, VALUE_ROWS, Value>(shared.values(tiles), maps.value, VALUES_BY_CHANNEL ? 0 : KEYS - count,
+                                               VALUES_BY_CHANNEL ? first + index : end, work.key_head, sequence.batch,
+                                               shared.value_ring.claim(tiles));
+    }
+  }
+
+  INLINE void run() {
+    const Forward& p = maps.forward;
+    for (u32 turn = 0;; turn += p.paired ? 1 : 2) {
+      const u32 unit = ptx::block_index() + turn / 2 * ptx::block_count();
+      if (unit >= p.units) return send_work({}, STOP);
+      const Work work = work_of_unit(p, unit, turn % 2);
+      if (work.queries > 0) send(work);
+    }
+  }
+};
+
+template <class T, int N> INLINE void pin(T (&registers)[N]) {
+  UNROLL for (T& x : registers) {
+    if constexpr (sizeof(T) == 4) ptx::pin(x);
+    else pin(x);
+  }
+}
+
+struct Consumer {
+  const Forward& p;
+  const Shared& shared;
+  const int group;
+  u32 works = 0, tiles = 0;
+  Softmax softmax;
+  Weights weights;
+  float gain[2], value_scale;  // of the tile that `weights` belongs to
+  float tile_sum[(CHUNK + ONES) / 2];
+  u32 query[PARTS][KEY_STEPS][4];
+
+  // With TAKE_TURNS, warpgroups start their products in turn, so that one's softmax falls into another's products.
+  INLINE void await_turn() const {
+    if constexpr (TAKE_TURNS) ptx::sync_named(1 + group, 256);
+  }
+  INLINE void pass_turn() const {
+    if constexpr (TAKE_TURNS) ptx::arrive_named(group + 1 == GROUPS ? 1 : 2 + group, 256);
+  }
+
+  template <class Raw> INLINE void start_scores(Raw (&raw)[2 * ROW_SCORES]) {
+    const KeysTile keys = shared.keys(tiles);
+    ptx::wgmma_fence();
+    UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
+      const int step = i % KEY_STEPS, left = left_part(i / KEY_STEPS), right = right_part(i / KEY_STEPS);
+      const u64 b = keys.descriptor(0, right * KEY_PART_BYTES + 32 * step);
+      if constexpr (QUERY_IN_REGISTERS) ptx::wgmma<Key, KEYS, false>(raw, query[left][step], b, i > 0);
+      else ptx::wgmma<Key, KEYS, false>(raw, shared.query().descriptor(64 * group, left * KEY_PART_BYTES + 32 * step), b, i > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int FIRST> INLINE void multiply_chunk(u32 turn) {
+    constexpr int N = lesser(CHUNK, VALUE_SIZE - FIRST) + (FIRST + CHUNK >= VALUE_SIZE ? ONES : 0);
+    const ValuesTile values = shared.values(turn);
+    UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i) {
+      const int step = i % VALUE_STEPS, left = left_part(i / VALUE_STEPS), right = right_part(i / VALUE_STEPS);
+      const u64 b = VALUES_BY_CHANNEL ? values.descriptor(FIRST, 32 * step)
+                                      : values.descriptor(16 * step, right * VALUE_PART_BYTES + 2 * FIRST);
+      ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sum : softmax.out + FIRST / 2,
+                                               weights.words[left][step], b, !PREPARED_VALUES || i > 0);
+    }
+  }
+
+  // Raw values take all their chunks at once. Prepared ones take them in turn, through `tile_sum`.
+  template <int FIRST = 0> INLINE void start_values(u32 turn) {
+    ptx::wgmma_fence();
+    static_for<FIRST, PREPARED_VALUES ? FIRST + 1 : VALUE_SIZE, CHUNK>([&](auto first) { multiply_chunk<first.VALUE>(turn); });
+    ptx::wgmma_commit();
+  }
+
+  template <int FIRST = 0> INLINE void finish_values(u32 turn) {
+    constexpr int N = lesser(CHUNK, VALUE_SIZE - FIRST);
+    constexpr bool LAST = !PREPARED_VALUES || FIRST + N == VALUE_SIZE;
+    ptx::wgmma_wait<0>();
+    if constexpr (LAST) shared.value_ring.release(turn);
+    if constexpr (PREPARED_VALUES) {
+      UNROLL for (int i = 0; i < (N + (LAST ? ONES : 0)) / 2; ++i) ptx::pin(tile_sum[i]);
+      const float worth[2] = {gain[0] * value_scale, gain[1] * value_scale};
+      UNROLL for (int i = 0; i < N / 2; ++i)
+        softmax.out[FIRST / 2 + i] = ptx::fma(tile_sum[i], worth[i / 2 % 2], softmax.out[FIRST / 2 + i]);
+      if constexpr (LAST && SUM_BY_PRODUCT) softmax.add_totals({tile_sum[N / 2], tile_sum[N / 2 + 2]}, gain);
+    } else {
+      pin(softmax.out);
+    }
+    if constexpr (!LAST) {
+      start_values<FIRST + N>(turn);
+      finish_values<FIRST + N>(turn);
+    }
+  }
+
+  INLINE void add_values() {
+    shared.value_ring.await(tiles - 1);
+    start_values(tiles - 1);
+    finish_values(tiles - 1);
+  }
+
+  // Takes a tile as far as its weights, and says whether it was the last. If BEHIND, the values of the tile before
+  // are multiplied meanwhile.
+  template <bool BEHIND> INLINE bool weigh_tile() {
+    Select<SAME<Key, i8>, int, float> raw[2 * ROW_SCORES];
+    shared.key_ring.await(tiles);
+    await_turn();
+    start_scores(raw);
+    if constexpr (BEHIND) {
+      shared.value_ring.await(tiles - 1);
+      start_values(tiles - 1);
+    }
+    pass_turn();
+    const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
+    const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
+    ptx::wgmma_wait<BEHIND>();
+    pin(raw);
+    shared.key_ring.release(tiles);
+    if (!QUERY_IN_REGISTERS && note.last) shared.query_ring.release(works);
+
+    Scores scores;
+    const Step step = softmax.weigh<false>(p, shared.work(works), note.tile, key_scale, raw, scores);
+    if constexpr (BEHIND) {
+      // The assembler would hoist the wait above the exponentials, and end the overlap, but for this loop between them.
+      pin(scores);
+      shared.value_ring.await(tiles - 1);
+      finish_values(tiles - 1);
+    }
+    softmax.rescale(step);
+    if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step.total, step.gain);
+    weights.pack(scores);
+    pin(weights.words);
+    gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale;
+    ++tiles;
+    return note.last;
+  }
+
+  INLINE void attend() {
+    if constexpr (QUERY_IN_REGISTERS) {
+      UNROLL for (int i = 0; i < PARTS * KEY_STEPS; ++i)
+        shared.query().load_left(query[i / KEY_STEPS][i % KEY_STEPS], ptx::thread_index() / 32 * 16, 0, 32 * i);
+      shared.query_ring.release(works);
+    }
+    bool last = OVERLAP && weigh_tile<false>();
+    while (!last) {
+      last = weigh_tile<OVERLAP>();
+      if constexpr (!OVERLAP) add_values();
+    }
+    if constexpr (OVERLAP) add_values();
+  }
+
+  INLINE void run() {
+    if (group == GROUPS - 1) pass_turn();
+    for (;; ++works) {
+      shared.query_ring.await(works);
+      const int order = ptx::shuffle(ptx::load_shared<int>(shared.order()), 0);
+      if (order == STOP) return;
+      softmax.begin(p, ptx::load_shared<Work>(shared.work(works)), ptx::thread_index() / 32 * 16 + lane_index() / 4);
+      if (order == ATTEND) attend();
+      else shared.query_ring.release(works);
+      store_rows<SUM_BY_PRODUCT>(p, ptx::load_shared<Work>(shared.work(works)), softmax);
+    }
+  }
+};
+
+extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
+  const Shared shared;
+  const int thread = ptx::thread_index();
+  if (thread == 0) {
+    shared.query_ring.init(CONSUMER_WARPS);
+    shared.key_ring.init(CONSUMER_WARPS);
+    shared.value_ring.init(CONSUMER_WARPS);
+  }
+  if constexpr (SUM_BY_PRODUCT) {
+    constexpr int WORDS = ONES * KEYS / 4;
+    for (int i = thread; i < STAGES * WORDS; i += THREADS)
+      ptx::store_shared(shared.values(i / WORDS).start + VALUE_SIZE * KEYS + i % WORDS * 4, ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f));
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+
+  // Alone, a consumer has registers enough, and the producer is one warp.
+  const int group = ptx::shuffle(thread / 128, 0);
+  if (group == GROUPS) {
+    if constexpr (GROUPS > 1) ptx::shrink_registers<GROUPS == 3 ? 32 : 40>();
+    if (thread % 128 == 0) Producer{p, shared}.run();
+  } else {
+    if constexpr (GROUPS > 1) ptx::grow_registers<GROUPS == 3 ? 160 : 232>();
+    Consumer{p.forward, shared, group}.run();
+  }
+}

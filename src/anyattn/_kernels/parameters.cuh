@@ -1,0 +1,97 @@
+// Each kernel's one argument. Python reads its structures from this file, so it holds plain declarations only.
+#pragma once
+#include <types.cuh>
+
+// Strides are in bytes. `data` is null for an array that the call does not have.
+struct Array {
+  u8* data;
+  i64 batch, head, token, channel;
+};
+
+// A packed sequence. `keys` is negative if its offsets or its key length are out of range.
+struct Span {
+  int first_query, queries, first_key, keys;
+};
+
+// Query i sees key j when -left <= j - i - diagonal <= right.
+struct Problem {
+  const Span* spans;  // packed calls only: the sequences, between two spans for the rows before and after them
+  const int* key_lengths;
+  int span_count;
+  int batch, key_heads, group;  // a group of query heads shares a key head
+  int queries, keys, size, value_size;
+  int left, right, bottom_right;
+};
+
+// Row r of a tile is query `r % 2^query_bits` of head `r >> query_bits`, both counted from the tile's first.
+struct Tiling {
+  int query_tiles, query_bits, tile_queries;
+  int group_tiles, tile_heads;
+  int splits, split_keys;
+};
+
+struct Forward {
+  Problem problem;
+  Tiling tiling;
+  Array query, key, value, out;
+  Array lse;          // its channel is the split
+  Array row_scales;   // for each query, the scale of its scores and what centring took from them
+  Array tile_scales;  // for each key tile, a TileScales
+  Array mask;
+  Array tile_kinds;   // by batch, head tile, query tile and key tile
+  Array slopes;       // by sequence and head
+  const float* sinks;
+  i64 split_bytes;    // between the outputs of two splits
+  float scale, softcap;  // both times log2(e)
+  int units;   // of work: a tile, or a pair of tiles
+  int paired;  // whether tile i goes with the i-th from the end, which evens out causal work
+};
+
+struct MappedForward {
+  TensorMap query, key, value;
+  Forward forward;
+};
+
+struct Prepare {
+  Problem problem;
+  Array query, key, value;
+  Array query_out, key_out, value_out, row_scales, tile_scales;
+  Array centres;  // by sequence and key head
+  Array seen;     // for each key, whether the mask shows it to any query
+  float scale;    // times log2(e)
+  int query_tiles, key_tiles;
+  int aligned;    // whether the three inputs can be read 16 bytes at a time
+};
+
+struct Realign {
+  Array from, to;
+  int batch, heads, tokens, size;
+};
+
+struct SurveyMask {
+  Problem problem;  // with the dimensions that the mask lacks set to 1
+  Tiling tiling;
+  Array mask, tile_kinds, seen;
+  int key_tiles;
+  int aligned;
+};
+
+struct Clear {
+  u32* words;
+  i64 count;
+};
+
+struct IndexSequences {
+  const int* query_offsets;
+  const int* key_offsets;
+  const int* key_lengths;
+  Span* spans;
+  int sequences, queries, keys;
+};
+
+struct Merge {
+  Array parts, part_lse, out, lse;
+  const float* sinks;
+  i64 split_bytes;
+  int batch, heads, queries, value_size, splits;
+};

@@ -1,0 +1,11 @@
+// What an element of the caller's mask means. Mask is bool, f16, bf16 or float.
+#pragma once
+#include <parts/elements.cuh>
+
+// Models hide keys with the type's lowest finite value as often as with -inf.
+template <class Mask> INLINE bool hides(float element) {
+  if constexpr (SAME<Mask, bool>) return element == 0.f;
+  else return element <= (SAME<Mask, f16> ? -65504.f : SAME<Mask, bf16> ? -0x1.FEp127f : -LARGEST_FLOAT);
+}
+
+template <class Mask> INLINE float bias_of(float element) { return SAME<Mask, bool> ? 0.f : element; }

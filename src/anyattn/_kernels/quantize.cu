@@ -1,0 +1,169 @@
+// Brings queries, keys and values into the formats that the tensor cores read, in one pass. A block takes KEYS tokens
+// of one head of one of the three.
+#include <parts/token.cuh>
+
+constexpr int WARPS = THREADS / 32;
+static_assert(THREADS == 4 * KEYS, "four lanes take a token");
+
+// Each warp's largest magnitudes; then a tile of 8-bit values, whose rows are padded to lie in different banks.
+constexpr int PITCH = VALUE_SIZE + 16;
+constexpr u32 CODES_AT = 4 * (WARPS + 1) * VALUE_SIZE;
+static_assert(CODES_AT + KEYS * PITCH <= SHARED_BYTES, "the launch gives too little shared memory");
+
+// Integers cannot hold a NaN, so their scale does.
+template <class T> INLINE float larger(float a, float b) { return SAME<T, i8> ? ptx::max_or_nan(a, b) : ptx::max(a, b); }
+
+// The largest magnitude in the lanes whose indices differ only in the bits up to HIGH.
+template <class T, int HIGH, int N> INLINE float largest_magnitude(const Token<N>& token) {
+  float best = 0.f;
+  UNROLL for (float x : token.x) best = larger<T>(best, ptx::abs(x));
+  return across_lanes<1, HIGH>(best, [](float a, float b) { return larger<T>(a, b); });
+}
+
+// The largest of the floats that the warps have left `stride` bytes apart.
+template <class T> INLINE float largest_of_warps(u32 first, int stride) {
+  float best = 0.f;
+  UNROLL for (int warp = 0; warp < WARPS; ++warp) best = larger<T>(best, ptx::load_shared<float>(first + warp * stride));
+  return best;
+}
+
+// The same for the whole block, over the lanes that differ only in the bits up to HIGH.
+template <class T, int HIGH, int N> INLINE float largest_in_block(const Token<N>& token) {
+  const u32 first = ptx::shared_start() + lane_index() / (2 * HIGH) * 4;
+  const float best = largest_magnitude<T, HIGH>(token);
+  if (lane_index() % (2 * HIGH) == 0) ptx::store_shared(first + ptx::thread_index() / 32 * 16, best);
+  ptx::sync_block();
+  return largest_of_warps<T>(first, 16);
+}
+
+// What a code is worth when `top` stands for `largest`. It has a finite reciprocal.
+INLINE float scale_for(float largest, float top) { return ptx::max_or_nan(largest * (1.f / top), 0x1p-126f); }
+
+INLINE Token<SIZE> load_centre(const Prepare& p, const Sequence& sequence, int key_head) {
+  Token<SIZE> centre;
+  centre.load<float>(at(p.centres, sequence.number, key_head), 4, SIZE, true);
+  return centre;
+}
+
+INLINE void quantize_queries(const Prepare& p, int index) {
+  int tile = take(index, p.query_tiles);
+  const int head = take(index, p.problem.key_heads * p.problem.group);
+  const Sequence sequence = sequence_of_tile(p.problem, index, tile, KEYS, false);
+  const int query = tile * KEYS + ptx::thread_index() / 4, position = sequence.first_query + query;
+  const bool exists = query < sequence.queries;
+  Token<SIZE> token;
+  token.load<Input>(at(p.query, sequence.batch, head, position), p.query.channel, exists ? p.problem.size : 0, p.aligned);
+
+  float shift = 0.f;
+  const Token<SIZE> centre = load_centre(p, sequence, head / p.problem.group);
+  UNROLL for (int i = 0; i < token.COUNT; ++i) shift = ptx::fma(token.x[i], centre.x[i], shift);
+  shift = sum_across_lanes<1, 2>(shift) * p.scale;
+
+  if constexpr (SAME<Key, i8>) token.rotate();
+  const float scale = scale_for(largest_magnitude<Key, 2>(token), KEY_TOP);
+  if (!exists) return;
+  token.store<Key>(at(p.query_out, sequence.batch, head, position), ptx::reciprocal(scale));
+  if (lane_index() % 4 == 0)
+    ptx::store(at<Vector<float, 2>>(p.row_scales, sequence.batch, head, position),
+               {scale * p.scale / (SAME<Key, i8> ? token.BLOCK : 1), shift});
+}
+
+// A thread's place in a tile of keys or values.
+struct Place {
+  Sequence sequence;
+  int head, tile;  // the tile's number among its head's
+  int key;
+  bool seen;
+
+  INLINE Place(const Prepare& p, int index) {
+    int own_tile = tile = take(index, p.key_tiles);
+    head = take(index, p.problem.key_heads);
+    sequence = sequence_of_tile(p.problem, index, own_tile, KEYS, true);
+    key = own_tile * KEYS + ptx::thread_index() / 4;
+    seen = SeenKeys(p, sequence, head).has(key);
+  }
+  INLINE bool exists() const { return key < sequence.keys; }
+  INLINE bool tile_exists() const { return key - ptx::thread_index() / 4 < sequence.keys; }
+  INLINE u8* in(const Array& array) const { return at(array, sequence.batch, head, sequence.first_key + key); }
+  template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, sequence.batch, head, tile); }
+};
+
+INLINE void quantize_keys(const Prepare& p, const Place& place) {
+  Token<SIZE> token;
+  token.load<Input>(place.in(p.key), p.key.channel, place.seen ? p.problem.size : 0, p.aligned);
+  if (place.seen) {
+    const Token<SIZE> centre = load_centre(p, place.sequence, place.head);
+    UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] -= centre.x[i];
+  }
+  if constexpr (SAME<Key, i8>) token.rotate();
+  const float scale = scale_for(largest_in_block<Key, 4>(token), KEY_TOP);
+  if (place.exists()) token.store<Key>(place.in(p.key_out), ptx::reciprocal(scale));
+  const int thread = ptx::thread_index();
+  if (thread < 32 && thread % 8 == 0) ptx::store(place.tile_in<TileScales>(p.tile_scales)->key + thread / 8, scale);
+}
+
+// Divides each channel by its own scale, and stores the scales.
+INLINE void scale_channels(Token<VALUE_SIZE>& token, float* scales) {
+  const u32 shared = ptx::shared_start(), factors = shared + 4 * WARPS * VALUE_SIZE;
+  const int thread = ptx::thread_index();
+  UNROLL for (int i = 0; i < token.COUNT; ++i) {
+    const float best = across_lanes<4, 16>(ptx::abs(token.x[i]), [](float a, float b) { return larger<Value>(a, b); });
+    if (lane_index() < 4) ptx::store_shared(shared + 4 * (thread / 32 * VALUE_SIZE + token.channel(i)), best);
+  }
+  ptx::sync_block();
+  for (int channel = thread; channel < VALUE_SIZE; channel += THREADS) {
+    const float scale = scale_for(largest_of_warps<Value>(shared + 4 * channel, 4 * VALUE_SIZE), VALUE_TOP);
+    ptx::store(scales + channel, scale);
+    ptx::store_shared(factors + 4 * channel, ptx::reciprocal(scale));
+  }
+  ptx::sync_block();
+  UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] *= ptx::load_shared<float>(factors + 4 * token.channel(i));
+}
+
+// Stores a row for each channel. Position k of every 16 holds the key whose score the weights' operand has there.
+INLINE void store_by_channel(const Token<VALUE_SIZE>& token, float factor, u8* to) {
+  const u32 codes = ptx::shared_start() + CODES_AT;
+  const int thread = ptx::thread_index(), lane = lane_index();
+  UNROLL for (int i = 0; i < token.COUNT; i += 8)
+    ptx::store_shared(codes + thread / 4 * PITCH + token.channel(i), token.bytes<Value>(i, factor));
+  ptx::sync_block();
+
+  // A transposed load gives lane l channels 2 (l / 4) and the next, of rows 2 (l % 4) and the next of each matrix.
+  // These rows make that positions 8 (l % 4) and the next seven.
+  const int k = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2, key = k / 16 * 16 + k % 4 / 2 * 8 + k % 16 / 4 * 2 + k % 2;
+  for (int piece = thread / 32; piece < KEYS / 32 * (VALUE_SIZE / 16); piece += WARPS) {
+    const int first_key = piece % (KEYS / 32) * 32, channel = piece / (KEYS / 32) * 16;
+    u32 pairs[4];
+    ptx::load_matrices<true>(pairs, codes + (first_key + key) * PITCH + channel);
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const u32 selector = odd ? 0x7531 : 0x6420;
+      ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + (channel + lane / 4 * 2 + odd) * KEYS + first_key + lane % 4 * 8),
+                 {ptx::permute_bytes(pairs[0], pairs[1], selector), ptx::permute_bytes(pairs[2], pairs[3], selector)});
+    }
+  }
+}
+
+template <class T> INLINE void quantize_values(const Prepare& p, const Place& place) {
+  Token<VALUE_SIZE> token;
+  token.load<Input>(place.in(p.value), p.value.channel, place.seen ? p.problem.value_size : 0, p.aligned);
+  float scale = 1.f;
+  if constexpr (CHANNEL_SCALES) {
+    scale_channels(token, reinterpret_cast<float*>(place.tile_in<u8>(p.value_out) + VALUE_SIZE * KEYS));
+  } else {
+    scale = scale_for(largest_in_block<T, 16>(token), VALUE_TOP);
+    if (ptx::thread_index() == 0) ptx::store(&place.tile_in<TileScales>(p.tile_scales)->value, scale);
+  }
+  if constexpr (sizeof(T) == 1) store_by_channel(token, ptx::reciprocal(scale), place.tile_in<u8>(p.value_out));
+  else if (place.exists()) token.store<T>(place.in(p.value_out), ptx::reciprocal(scale));
+}
+
+extern "C" KERNEL(quantize, THREADS, BLOCKS, Prepare) {
+  const int heads = p.problem.batch * p.problem.key_heads;
+  const int query_blocks = heads * p.problem.group * p.query_tiles, key_blocks = heads * p.key_tiles;
+  const int block = ptx::block_index() - query_blocks;
+  if (block < 0) return quantize_queries(p, ptx::block_index());
+  const Place place(p, block < key_blocks ? block : block - key_blocks);
+  if (!place.tile_exists()) return;
+  if (block < key_blocks) quantize_keys(p, place);
+  else if constexpr (PREPARED_VALUES) quantize_values<Value>(p, place);
+}

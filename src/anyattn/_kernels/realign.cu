@@ -1,0 +1,14 @@
+// Copies a 16-bit tensor whose rows cannot be read 16 bytes at a time into one whose rows can. A thread takes 8 channels.
+#include <parts/elements.cuh>
+#include <config.cuh>
+
+extern "C" KERNEL(realign, THREADS, 1, Realign) {
+  const int chunks = ceil_div(p.size, 8);
+  const i64 index = i64(ptx::block_index()) * THREADS + ptx::thread_index(), row = index / chunks, slab = row / p.tokens;
+  if (slab >= i64(p.batch) * p.heads) return;
+  const int first = int(index - row * chunks) * 8, token = int(row - slab * p.tokens);
+  const int batch = int(slab) / p.heads, head = int(slab) % p.heads;
+  Vector<u16, 8> chunk;
+  UNROLL for (int i = 0; i < 8; ++i) chunk.at[i] = first + i < p.size ? ptx::load(at<u16>(p.from, batch, head, token, first + i)) : 0;
+  ptx::store(at<Vector<u16, 8>>(p.to, batch, head, token, first), chunk);
+}
