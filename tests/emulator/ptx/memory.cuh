@@ -1,0 +1,33 @@
+// Global memory by pointer, and shared memory by 32-bit address.
+#pragma once
+
+namespace ptx {
+
+template <class T> WRAPPER T load(const T* from) {
+  T value;
+  __builtin_memcpy(&value, emulator::global_to_read(from, sizeof(T), alignof(T)), sizeof(T));
+  return value;
+}
+template <class T> WRAPPER void store(T* to, T value) {
+  __builtin_memcpy(emulator::global_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
+}
+
+WRAPPER u32 shared_start() { return emulator::SHARED_START; }
+template <class T> WRAPPER T load_shared(u32 from) {
+  T value;
+  __builtin_memcpy(&value, emulator::shared_to_read(from, sizeof(T), alignof(T)), sizeof(T));
+  return value;
+}
+template <class T> WRAPPER void store_shared(u32 to, T value) {
+  __builtin_memcpy(emulator::shared_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
+}
+
+WRAPPER void copy_async(u32 to, const void* from, int bytes) { emulator::copy_async(to, from, bytes); }
+WRAPPER void commit_copies() { emulator::commit_copies(); }
+template <int PENDING> WRAPPER void wait_copies() { emulator::wait_copies(PENDING); }
+
+template <bool TRANSPOSED> WRAPPER void load_matrices(u32 (&to)[4], u32 row) {
+  emulator::load_matrices(to, row, TRANSPOSED);
+}
+
+}  // namespace ptx

@@ -1,0 +1,32 @@
+// A warp's product d += a b: 16 rows by 8 columns, 32 bytes deep. The accumulator's type chooses the instruction.
+#pragma once
+
+namespace emulator {
+
+template <class T>
+constexpr Format FORMAT_OF = SAME<T, f16> ? F16 : SAME<T, bf16> ? BF16 : SAME<T, e4m3> ? E4M3 : SAME<T, i8> ? I8 : U8;
+
+}  // namespace emulator
+
+namespace ptx {
+
+template <class T> WRAPPER void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(SAME<T, f16> || SAME<T, bf16> || SAME<T, e4m3>, "fp32 sums take f16, bf16 or e4m3");
+  emulator::mma(d, a, b0, b1, emulator::FORMAT_OF<T>, emulator::F32_SUMS);
+}
+
+template <class T> WRAPPER void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(SAME<T, i8> || SAME<T, u8>, "integer sums take i8 or u8");
+  emulator::mma(d, a, b0, b1, emulator::FORMAT_OF<T>, emulator::INTEGER_SUMS);
+}
+
+template <class T> WRAPPER void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(SAME<T, f16> || SAME<T, e4m3>, "f16 sums take f16 or e4m3");
+  emulator::mma(d, a, b0, b1, emulator::FORMAT_OF<T>, emulator::F16_SUMS);
+}
+
+WRAPPER void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(d, a, b0, b1, emulator::E4M3, emulator::SCALED_SUMS);
+}
+
+}  // namespace ptx

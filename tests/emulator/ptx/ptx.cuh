@@ -1,0 +1,23 @@
+// The kernels' PTX layer in portable C++. The wrappers are thin; runtime/ has the instructions' meaning.
+#pragma once
+#include <types.cuh>
+#include <runtime/interface.h>
+
+// Inlined even at -O1, so that the runtime sees its caller's place in the kernel.
+#define WRAPPER inline __attribute__((always_inline))
+
+#define KERNEL(name, threads, blocks, Parameters)                                                          \
+  void name##_body(const Parameters& p);                                                                   \
+  extern "C" __attribute__((visibility("default"))) const emulator::Kernel name##_kernel = {               \
+      [](const void* p) { name##_body(*static_cast<const Parameters*>(p)); }, threads, blocks,             \
+      sizeof(Parameters), alignof(Parameters)};                                                            \
+  void name##_body(const Parameters& p)
+
+#include <ptx/thread.cuh>
+#include <ptx/math.cuh>
+#include <ptx/memory.cuh>
+#include <ptx/tma.cuh>
+#include <ptx/mma.cuh>
+#include <ptx/wgmma.cuh>
+
+#undef WRAPPER

@@ -1,0 +1,28 @@
+// A warpgroup's asynchronous product: 64 rows by N columns, 32 bytes deep.
+#pragma once
+
+namespace ptx {
+
+WRAPPER void wgmma_fence() { emulator::wgmma_fence(); }
+WRAPPER void wgmma_commit() { emulator::wgmma_commit(); }
+template <int PENDING> WRAPPER void wgmma_wait() { emulator::wgmma_wait(PENDING); }
+
+WRAPPER void pin(float&) {}
+WRAPPER void pin(int&) {}
+WRAPPER void pin(u32&) {}
+
+template <class T, int N, bool TRANSPOSED, class Sum, class A>
+WRAPPER void wgmma(Sum* d, const A& a, u64 b, bool accumulate) {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256, "no instruction of this width");
+  static_assert(!SAME<T, i8> || N <= 24 || N % 16 == 0, "no integer instruction of this width");
+  static_assert(!TRANSPOSED || sizeof(T) == 2, "only 16-bit operands can be transposed");
+  static_assert(SAME<Sum, Select<SAME<T, i8>, int, float>>, "the sums are int for i8, and otherwise float");
+  if constexpr (SAME<A, u64>) {
+    emulator::wgmma(d, nullptr, {emulator::FORMAT_OF<T>, N, TRANSPOSED, accumulate, true, a, b});
+  } else {
+    const u32 registers[4] = {a[0], a[1], a[2], a[3]};
+    emulator::wgmma(d, registers, {emulator::FORMAT_OF<T>, N, TRANSPOSED, accumulate, false, 0, b});
+  }
+}
+
+}  // namespace ptx

@@ -1,0 +1,169 @@
+// The copy engine, and the barriers in shared memory on which its copies complete.
+#include <runtime/block.h>
+
+namespace emulator {
+namespace {
+
+// tensor_maps.py writes this in place of the driver's opaque encoding.
+struct Map {
+  u32 mark, item_bytes;
+  u64 address, shape[5], strides[4];
+  u32 box[5];
+};
+constexpr u32 MAP_MARK = 0x50414D54;
+
+// A barrier's 8 bytes hold this mark and its index, so that a missing init or a stray write shows.
+struct BarrierHandle { u32 mark, index; };
+constexpr u32 BARRIER_MARK = 0x52524142;
+constexpr int MOST_COUNT = (1 << 20) - 1;
+
+struct Box {
+  Thread issuer;
+  u8* to;
+  std::vector<u8> bytes;
+};
+
+struct Barrier {
+  u32 address;
+  int arrivals, missing_arrivals, missing_bytes = 0, phase = 0;
+  u32 waiting_lanes[MOST_WARPS] = {};
+  std::vector<Box> in_flight = {};
+};
+std::deque<Barrier> barriers;
+
+Barrier& barrier_at(const char* access, u32 address) {
+  BarrierHandle handle;
+  memcpy(&handle, shared_at(access, address, 8, 8), 8);
+  if (handle.mark != BARRIER_MARK || handle.index >= barriers.size())
+    fail("%s finds no barrier at byte %u of shared memory: it is not initialized yet, or overwritten", access,
+         address - SHARED_START);
+  return barriers[handle.index];
+}
+
+// Returns a warp that this wakes, or -1.
+int end_phase_if_complete(Barrier& barrier) {
+  if (barrier.missing_arrivals || barrier.missing_bytes) return -1;
+  ++barrier.phase;
+  barrier.missing_arrivals = barrier.arrivals;
+  int woken = -1;
+  for (int warp = 0; warp < block.warp_count; ++warp) {
+    if (!barrier.waiting_lanes[warp]) continue;
+    wake_lanes(warp, barrier.waiting_lanes[warp]);
+    barrier.waiting_lanes[warp] = 0;
+    woken = warp;
+  }
+  return woken;
+}
+
+const Map& checked_map(const void* address) {
+  const u64 offset = static_cast<const u8*>(address) - launch.parameters;
+  if (offset >= u64(launch.kernel->parameter_bytes)) fail("copy_box is given a copy of a map, not the parameter itself");
+  const Map& map = *static_cast<const Map*>(address);
+  if (map.mark != MAP_MARK) fail("copy_box finds no tensor map at byte %llu of the parameters", offset);
+  return map;
+}
+
+// Reads row `row` of the box into `to`, which holds zeros.
+void read_box_row(u8* to, const Map& map, const int* corner, u32 row) {
+  u64 address = map.address;
+  for (int dimension = 1; dimension < 5; ++dimension) {
+    const i64 coordinate = i64(corner[dimension]) + row % map.box[dimension];
+    if (coordinate < 0 || coordinate >= i64(map.shape[dimension])) return;
+    address += coordinate * map.strides[dimension - 1];
+    row /= map.box[dimension];
+  }
+  const i64 first = std::max(corner[0], 0), end = std::min(i64(corner[0]) + map.box[0], i64(map.shape[0]));
+  if (first >= end) return;
+  address += first * map.item_bytes;
+  const u32 bytes = (end - first) * map.item_bytes;
+  check_global("copy_box", address, bytes, 1);
+  memcpy(to + (first - corner[0]) * map.item_bytes, reinterpret_cast<const void*>(address), bytes);
+}
+
+}  // namespace
+
+void reset_tma() { barriers.clear(); }
+
+void barrier_init(u32 address, int arrivals) {
+  NOTE_SITE();
+  if (arrivals < 1 || arrivals > MOST_COUNT) fail("barrier_init with %d arrivals: it takes 1 to 2^20 - 1", arrivals);
+  const BarrierHandle handle{BARRIER_MARK, u32(barriers.size())};
+  memcpy(shared_at("barrier_init", address, 8, 8), &handle, 8);
+  barriers.push_back({address, arrivals, arrivals});
+}
+
+void barrier_arrive(u32 address, int expected_bytes) {
+  NOTE_SITE();
+  if (expected_bytes) require_target(launch.architecture >= 90, "mbarrier.expect_tx");
+  if (expected_bytes < 0 || expected_bytes > MOST_COUNT) fail("barrier_expect of %d bytes", expected_bytes);
+  Barrier& barrier = barrier_at("an arrival", address);
+  if (!barrier.missing_arrivals)
+    fail("an arrival too many on the barrier at byte %u, whose phase %d still waits for %d bytes",
+         address - SHARED_START, barrier.phase, barrier.missing_bytes);
+  barrier.missing_bytes += expected_bytes;
+  --barrier.missing_arrivals;
+  // The woken go first, so that an arrival before the work that it announces shows.
+  if (const int woken = end_phase_if_complete(barrier); woken >= 0) give_way_to(woken);
+}
+
+void barrier_wait(u32 address, int parity) {
+  NOTE_SITE();
+  require_target(launch.architecture >= 90, "mbarrier.try_wait");
+  if (parity != 0 && parity != 1) fail("barrier_wait with parity %d: it takes 0 or 1", parity);
+  Barrier& barrier = barrier_at("barrier_wait", address);
+  // The card polls, so a thread that sleeps through two phases misses both.
+  while (barrier.phase % 2 == parity) {
+    barrier.waiting_lanes[current->warp()] |= 1u << current->lane();
+    sleep_thread();
+  }
+}
+
+void copy_box(u32 to, const void* map_address, const int* corner, u32 barrier_address) {
+  NOTE_SITE();
+  require_target(launch.architecture >= 90, "cp.async.bulk.tensor");
+  const Map& map = checked_map(map_address);
+  if (i64(corner[0]) * map.item_bytes % 16)
+    fail("copy_box is misaligned: its first coordinate, %d, is no multiple of 16 bytes", corner[0]);
+  const u32 width = map.box[0] * map.item_bytes, rows = map.box[1] * map.box[2] * map.box[3] * map.box[4];
+  u8* destination = shared_at("copy_box", to, width * rows, 128);
+  poison(destination, width * rows);
+  Barrier& barrier = barrier_at("copy_box", barrier_address);
+  barrier.in_flight.push_back({*current, destination, std::vector<u8>(width * rows)});
+  u8* staged = barrier.in_flight.back().bytes.data();
+  for (u32 row = 0; row < rows; ++row) {
+    u8 line[128] = {};
+    read_box_row(line, map, corner, row);
+    for (u32 byte = 0; byte < width; byte += 16)
+      memcpy(staged + (swizzle(to + row * width + byte, width) - to), line + byte, 16);
+  }
+}
+
+bool land_boxes_for(const Warp& warp) {
+  for (Barrier& barrier : barriers) {
+    if (!barrier.waiting_lanes[warp.index] || barrier.in_flight.empty()) continue;
+    const Box& box = barrier.in_flight.front();
+    memcpy(box.to, box.bytes.data(), box.bytes.size());
+    barrier.missing_bytes -= box.bytes.size();
+    barrier.in_flight.erase(barrier.in_flight.begin());
+    end_phase_if_complete(barrier);
+    return true;
+  }
+  return false;
+}
+
+void check_boxes_landed() {
+  for (const Barrier& barrier : barriers)
+    if (!barrier.in_flight.empty())
+      fail_in(&barrier.in_flight.front().issuer, "the block exits with a copy_box in flight on the barrier at byte %u",
+              barrier.address - SHARED_START);
+}
+
+std::string describe_barrier_wait(const Thread& thread) {
+  const auto is_awaited = [&](const Barrier& barrier) { return barrier.waiting_lanes[thread.warp()] >> thread.lane() & 1; };
+  const Barrier& barrier = *std::find_if(barriers.begin(), barriers.end(), is_awaited);
+  return text("barrier_wait at byte %u, whose phase %d lacks %d of %d arrivals and %d bytes",
+              barrier.address - SHARED_START, barrier.phase, barrier.missing_arrivals, barrier.arrivals,
+              barrier.missing_bytes);
+}
+
+}  // namespace emulator
