@@ -107,19 +107,29 @@ class Call:
         return self.value.shape[3]
 
     @property
+    def empty(self) -> bool:
+        """Whether the query, the key or the value has no elements."""
+        return 0 in (*self.query.shape, *self.key.shape, *self.value.shape)
+
+    @property
     def output(self) -> Layout:
         shape = (self.batch, self.heads, self.queries, self.value_size)
         return Layout(shape, strides_in_order_of(self.query.strides, shape), self.dtype, aligned=True)
 
 
-def strides_in_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Dense strides for `shape`, ordered as `strides` are. Broadcast dimensions and those of size 1 keep their place."""
-    ordered = [axis for axis in range(len(shape)) if strides[axis] != 0 and shape[axis] != 1]
+def memory_order(strides: tuple[int, ...], shape: tuple[int, ...]) -> list[int]:
+    """The axes from the outermost to the innermost. Broadcast ones and those of size 1 keep their place."""
+    ordered = [axis for axis in range(len(shape)) if shape[axis] != 1 and strides[axis] != 0]
     outermost_first = list(range(len(shape)))
     for place, axis in zip(ordered, sorted(ordered, key=lambda axis: -strides[axis]), strict=True):
         outermost_first[place] = axis
+    return outermost_first
+
+
+def strides_in_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense strides for `shape`, ordered as `strides` are."""
     dense, step = [0] * len(shape), 1
-    for axis in reversed(outermost_first):
+    for axis in reversed(memory_order(strides, shape)):
         dense[axis] = step
         step *= max(shape[axis], 1)
     return tuple(dense)

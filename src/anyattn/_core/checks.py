@@ -1,0 +1,172 @@
+"""The checks of a call's tensors. They read no contents, and torch.compile can trace them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from anyattn._spec.call import Tensors
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_NAMES = ("query", "key", "value", "attn_mask", "key_lengths", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k")
+
+
+class Frame(NamedTuple):
+    """What a call's tensors come to after broadcasting and autocast."""
+
+    batch_shape: tuple[int, ...]
+    """The dimensions before the heads: none in a packed call, or with fewer than four dimensions."""
+    heads: int
+    queries: int
+    keys: int
+    rank: int
+    packed: bool
+    autocast: torch.dtype | None
+
+
+def check_tensors(given: Tensors, packed: bool, enable_gqa: bool) -> Frame:
+    _check_kinds(given, packed)
+    autocast = _autocast_dtype(given.query)
+    _check_dtypes(given, autocast)
+    frame = _check_shapes(given, packed, enable_gqa, autocast)
+    if given.mask is not None:
+        _check_mask(given.mask, cast_dtype(given.query, autocast), frame)
+    _check_metadata(given, frame)
+    return frame
+
+
+def cast_dtype(tensor: torch.Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return autocast if autocast is not None and eligible else tensor.dtype
+
+
+def _autocast_dtype(query: torch.Tensor) -> torch.dtype | None:
+    kind = query.device.type
+    if kind == "meta" or query.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
+def _check_kinds(given: Tensors, packed: bool) -> None:
+    for name, tensor in zip(_NAMES, given):  # noqa: B905 (torch 2.7 cannot trace `strict`)
+        required = name in _NAMES[:3] or (packed and name in _NAMES[-2:])
+        if tensor is None and not required:
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
+            raise TypeError(f"{name} {kind}; it must be an ordinary dense tensor")
+        if tensor.device != given.query.device:
+            raise ValueError(f"{name} is on {tensor.device}; it must be on the query's device, {given.query.device}")
+
+
+def _check_dtypes(given: Tensors, autocast: torch.dtype | None) -> None:
+    dtype = cast_dtype(given.query, autocast)
+    if dtype not in _FLOATS:
+        raise TypeError(f"query has dtype {dtype}; it must be float16, bfloat16, float32 or float64")
+    for name, tensor in (("key", given.key), ("value", given.value)):
+        if cast_dtype(tensor, autocast) != dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must have the query's, {dtype}")
+
+
+def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torch.dtype | None) -> Frame:
+    rank = max(given.query.dim(), given.key.dim(), given.value.dim())
+    query = _padded_shape("query", given.query, rank, packed)
+    key = _padded_shape("key", given.key, rank, packed)
+    value = _padded_shape("value", given.value, rank, packed)
+    if key[-1] != query[-1]:
+        raise ValueError(f"key has head size {key[-1]}; it must have the query's, {query[-1]}")
+    if value[-2] != key[-2]:
+        raise ValueError(f"value has {value[-2]} tokens; it must have as many as key, {key[-2]}")
+
+    batch_shape, heads = query[:-3], query[-3]
+    for name, shape in (("key", key), ("value", value)):
+        batch_shape = _broadcast_batch(name, shape[:-3], batch_shape)
+        if heads == 1 and not enable_gqa:
+            heads = shape[-3]
+        _check_heads(name, shape[-3], heads, enable_gqa)
+    return Frame(batch_shape, heads, query[-2], key[-2], rank, packed, autocast)
+
+
+def _padded_shape(name: str, tensor: torch.Tensor, rank: int, packed: bool) -> tuple[int, ...]:
+    """(..., heads, tokens, size), with ones for the dimensions that it lacks."""
+    shape = tuple(tensor.shape)
+    if packed:
+        if len(shape) != 3:
+            raise ValueError(f"{name} has shape {shape}; packed, it must be (tokens, heads, size)")
+        return (shape[1], shape[0], shape[2])
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {shape}; it must have at least two dimensions, (..., tokens, size)")
+    return (1,) * (max(rank, 3) - len(shape)) + shape
+
+
+def _broadcast_batch(name: str, shape: tuple[int, ...], so_far: tuple[int, ...]) -> tuple[int, ...]:
+    joined = []
+    for axis, size in enumerate(shape):
+        if size != 1 and so_far[axis] != 1 and size != so_far[axis]:
+            raise ValueError(f"{name} has batch dimensions {shape}; they must broadcast with {so_far}")
+        joined.append(size if so_far[axis] == 1 else so_far[axis])
+    return tuple(joined)
+
+
+def _check_heads(name: str, own: int, heads: int, enable_gqa: bool) -> None:
+    if own == 1 or own == heads:
+        return
+    if own == 0 or heads % own != 0:
+        remedy = "a divisor of that" if enable_gqa else "as many, or 1, or a divisor with enable_gqa=True"
+        raise ValueError(f"{name} has {own} heads for {heads} query heads; it must have {remedy}")
+    if not enable_gqa:
+        raise ValueError(f"{name} has {own} heads for {heads} query heads; pass enable_gqa=True to share them")
+
+
+def _check_mask(mask: torch.Tensor, dtype: torch.dtype, frame: Frame) -> None:
+    if cast_dtype(mask, frame.autocast) not in (torch.bool, torch.float32, dtype):
+        raise TypeError(f"attn_mask has dtype {mask.dtype}; it must be bool, float32 or the query's, {dtype}")
+    scores = (*frame.batch_shape, frame.heads, frame.queries, frame.keys)[-frame.rank :]
+    if not 2 <= mask.dim() <= frame.rank or not _broadcasts_to(tuple(mask.shape), scores):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}; it must have at least two dimensions and broadcast to {scores}"
+        )
+
+
+def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return all(shape[-axis] == 1 or shape[-axis] == target[-axis] for axis in range(1, len(shape) + 1))
+
+
+def _check_metadata(given: Tensors, frame: Frame) -> None:
+    entries = frame.batch_shape
+    if given.cu_seqlens_q is not None and given.cu_seqlens_k is not None:
+        offsets = tuple(given.cu_seqlens_q.shape)
+        if len(offsets) != 1 or offsets[0] == 0:
+            raise ValueError(f"cu_seqlens_q has shape {offsets}; it must be (sequences + 1,)")
+        _check_table("cu_seqlens_q", given.cu_seqlens_q, _INTEGERS, [offsets], "(sequences + 1,)")
+        _check_table("cu_seqlens_k", given.cu_seqlens_k, _INTEGERS, [offsets], "that of cu_seqlens_q")
+        entries = (offsets[0] - 1,)
+    entry = "sequence" if frame.packed else "batch entry"
+    if given.key_lengths is not None:
+        if len(entries) == 0:
+            raise ValueError(
+                f"key_lengths needs a batch, but query has shape {tuple(given.query.shape)}; "
+                "pass (batch, heads, tokens, size)"
+            )
+        _check_table("key_lengths", given.key_lengths, _INTEGERS, [entries], f"one for each {entry}")
+    if given.alibi_slopes is not None:
+        shapes = [(frame.heads,), (1, frame.heads), (*entries, frame.heads)]
+        _check_table("alibi_slopes", given.alibi_slopes, _FLOATS, shapes, f"one a head, or a row for each {entry}")
+    if given.sinks is not None:
+        _check_table("sinks", given.sinks, _FLOATS, [(frame.heads,)], "one a head")
+
+
+def _check_table(
+    name: str, table: torch.Tensor, dtypes: tuple[torch.dtype, ...], shapes: list[tuple[int, ...]], meaning: str
+) -> None:
+    if table.dtype not in dtypes:
+        kind = "a floating-point type, such as float32" if torch.float32 in dtypes else "an integer type, such as int32"
+        raise TypeError(f"{name} has dtype {table.dtype}; it must have {kind}")
+    for shape in shapes:
+        if table.dim() == len(shape) and tuple(table.shape) == shape:
+            return
+    raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be {' or '.join(map(str, shapes))}: {meaning}")

@@ -1,0 +1,79 @@
+"""From normalized tensors and checked options to a `Call`, and from there to its route."""
+
+from __future__ import annotations
+
+import torch
+from torch.autograd import forward_ad
+
+from anyattn._core import dispatch
+from anyattn._core.options import Options
+from anyattn._routes import torch_route
+from anyattn._spec import settings
+from anyattn._spec.call import Call, Layout, Runner, Tensors
+from anyattn._spec.choice import Choice
+
+
+def needs_grad(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
+    _, _, queries, size = tensors.query.shape
+    keys = tensors.key.shape[2]
+    offsets = tensors.cu_seqlens_q
+    longest = (_at_most(options.max_seqlen_q, queries), _at_most(options.max_seqlen_k, keys))
+    return Call(
+        device=tensors.query.device,
+        query=_layout(tensors.query),
+        key=_layout(tensors.key),
+        value=_layout(tensors.value),
+        scale=max(size, 1) ** -0.5 if options.scale is None else options.scale,
+        mask=None if tensors.mask is None else _layout(tensors.mask),
+        left=_side(options.left, queries + keys),
+        right=_side(options.right, queries + keys),
+        bottom_right=options.bottom_right,
+        dropout_p=options.dropout_p,
+        softcap=options.softcap,
+        has_key_lengths=tensors.key_lengths is not None,
+        alibi_slopes=None if tensors.alibi_slopes is None else _layout(tensors.alibi_slopes),
+        has_sinks=tensors.sinks is not None,
+        sequences=None if offsets is None else offsets.shape[0] - 1,
+        longest=None if offsets is None else longest,
+        return_lse=options.return_lse,
+        needs_grad=needs_grad,
+    )
+
+
+def choice_for(call: Call, precision: str) -> Choice:
+    if _is_empty(call):
+        return Choice("torch", "exact", "the call is empty")
+    return dispatch.choice_for(call, precision, settings.current)
+
+
+def runner_for(call: Call, precision: str) -> Runner:
+    return torch_route.plan(call) if _is_empty(call) else dispatch.runner_for(call, precision, settings.current)
+
+
+def _is_empty(call: Call) -> bool:
+    return call.empty or call.sequences == 0
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_transformed():
+        return Layout.of(tensor)
+    # A fake or wrapped tensor has no address; its storage would be aligned.
+    aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+
+def _side(side: int | None, tokens: int) -> int | None:
+    return None if side is None or side >= tokens else side
+
+
+def _at_most(count: int | None, limit: int) -> int:
+    return limit if count is None else min(count, limit)

@@ -1,0 +1,135 @@
+"""The custom ops that stand for a call in a traced program.
+
+Exported programs store these schemas. A change that is not a new last argument with a default needs a new version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyattn._core import describe, plans
+from anyattn._core.options import Options
+from anyattn._routes import torch_route
+from anyattn._spec.call import Result, Tensors, memory_order
+
+# The fields of `Tensors`, the seed of dropout, and the fields of `Options`.
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, Tensor? sinks, "
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, float? scale, SymInt? left, SymInt? right, "
+    "bool bottom_right, float dropout_p, float? softcap, SymInt? max_seqlen_q, SymInt? max_seqlen_k, str precision, "
+    "bool return_lse"
+)
+_SEED = len(Tensors._fields)
+_END_OF_OPTIONS = _SEED + 1 + len(Options._fields)
+
+# The output's strides follow the query's, so a compiler must not reorder those.
+_TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
+_library = torch.library.Library("anyattn", "DEF")  # type: ignore[no-untyped-call]
+_library.define(f"attention_v1({_ARGUMENTS}, bool needs_grad) -> (Tensor, Tensor)", tags=_TAGS)  # type: ignore[no-untyped-call]
+_library.define(  # type: ignore[no-untyped-call]
+    f"attention_backward_v1(Tensor grad_output, Tensor? grad_lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS
+)
+_attention = torch.ops.anyattn.attention_v1.default
+_attention_backward = torch.ops.anyattn.attention_backward_v1.default
+
+
+def attend(tensors: Tensors, options: Options) -> Result:
+    # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
+    seed = torch_route.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
+    output, lse = _attention(*tensors, seed, *options, False)
+    return output, lse if options.return_lse else None
+
+
+def _parse(arguments: Sequence[Any]) -> tuple[Tensors, torch.Tensor | None, Options]:
+    return Tensors(*arguments[:_SEED]), arguments[_SEED], Options(*arguments[_SEED + 1 : _END_OF_OPTIONS])
+
+
+def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    query = arguments[0]
+    if torch.is_autocast_enabled(query.device.type):
+        # The casts were traced, and the result's dtype with them.
+        with torch.autocast(query.device.type, enabled=False):
+            return _forward(*arguments)
+    tensors, seed, options = _parse(arguments)
+    key = plans.key_of(tensors, ("op", *arguments[_SEED + 1 :]))
+    runner = plans.find(key)
+    if runner is None:
+        runner = describe.runner_for(describe.describe(tensors, options, arguments[-1]), options.precision)
+        plans.keep(key, runner, query.device)
+    if seed is None:
+        output, lse = runner(tensors)
+    else:
+        output, lse = torch_route.attend_seeded(describe.describe(tensors, options, False), tensors, seed)
+    return output, query.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors, _, options = _parse(arguments)
+    query = tensors.query
+    shape = (*query.shape[:3], tensors.value.shape[3])
+    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
+    order = memory_order(query.stride(), tuple(size if isinstance(size, int) else 2 for size in shape))
+    output = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
+    return output, query.new_empty(shape[:3] if options.return_lse else (0,), dtype=torch.float32)
+
+
+def _backward(
+    grad_output: torch.Tensor, grad_lse: torch.Tensor | None, wanted: list[bool], *arguments: Any
+) -> list[torch.Tensor]:
+    tensors, seed, options = _parse(arguments)
+    call = describe.describe(tensors, options, needs_grad=True)
+    with torch.autocast(call.device.type, enabled=False):
+        gradients = torch_route.gradients(call, tensors, seed, wanted, grad_output, grad_lse)
+    return [_like(tensors[slot], gradient) for slot, gradient in enumerate(gradients) if gradient is not None]
+
+
+def _like(tensor: Any, gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient with the strides that the fake promises."""
+    promised = torch.empty_like(tensor)
+    fits = gradient.stride() == promised.stride() and gradient.storage_offset() == 0
+    return gradient if fits else promised.copy_(gradient)
+
+
+def _backward_fake(
+    grad_output: torch.Tensor, grad_lse: torch.Tensor | None, wanted: list[bool], *arguments: Any
+) -> list[torch.Tensor]:
+    return [torch.empty_like(arguments[slot]) for slot in range(_SEED) if wanted[slot]]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        _, _, ctx.options = _parse(arguments)
+        ctx.save_for_backward(*arguments[: _SEED + 1])
+        with torch._C._AutoDispatchBelowAutograd():
+            output, lse = _attention(*arguments, True)
+        if not ctx.options.return_lse:
+            ctx.mark_non_differentiable(lse)
+        return output, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
+        wanted = list(ctx.needs_input_grad[:_SEED])
+        upstream = (grad_output, grad_lse if ctx.options.return_lse else None)
+        gradients = iter(_attention_backward(*upstream, wanted, *ctx.saved_tensors, *ctx.options))
+        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _autograd(*arguments: Any) -> Any:
+    # `needs_grad` is set here and not while tracing, so that a program exported with gradients enabled still gets
+    # the inference kernels when it runs without them.
+    if describe.needs_grad(Tensors(*arguments[:_SEED])):
+        return _Differentiable.apply(*arguments[:_END_OF_OPTIONS])  # type: ignore[no-untyped-call]
+    with torch._C._AutoDispatchBelowAutograd():
+        return _attention(*arguments)
+
+
+torch.library.impl("anyattn::attention_v1", "CompositeExplicitAutograd", _forward, lib=_library)
+torch.library.impl("anyattn::attention_v1", "Autograd", _autograd, lib=_library)
+torch.library.register_fake("anyattn::attention_v1", _forward_fake, lib=_library)
+torch.library.impl("anyattn::attention_backward_v1", "CompositeExplicitAutograd", _backward, lib=_library)
+torch.library.register_fake("anyattn::attention_backward_v1", _backward_fake, lib=_library)

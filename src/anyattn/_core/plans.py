@@ -1,0 +1,70 @@
+"""The plans of earlier calls, by a key that is cheap to build. A warm call does little but build it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from anyattn._spec import settings
+
+Plan = Callable[[Any], Any]
+"""Takes the tensors that its key was made from."""
+
+CAPACITY = 1024
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+
+_plans: dict[Hashable, Plan] = {}
+_writing = threading.Lock()
+_is_grad_enabled = torch.is_grad_enabled
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+find = _plans.get
+"""Raises TypeError for a key that holds an unhashable argument."""
+
+
+def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable:
+    """All that a call's checks and plan depend on, or None for tensors that no plan may serve."""
+    current = settings.current
+    # The types tell True from 1 and 1.0, which compare equal and are not equally valid.
+    key = [*scalars, *map(type, scalars), current.precision, current.route, current.strict, _is_grad_enabled()]
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+            elif type(tensor) in PLAIN_TENSORS:
+                key += (
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.device,
+                    tensor.data_ptr() & 15,
+                    tensor.requires_grad,
+                )
+            else:
+                return None
+    except RuntimeError:  # Nested, sparse and torch.func's tensors lack a shape, strides or an address.
+        return None
+    if _is_any_autocast_enabled():
+        kind = "cuda" if tensors[0] is not None and tensors[0].is_cuda else "cpu"
+        key.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
+    return tuple(key) if forward_ad._current_level < 0 else None
+
+
+def keep(key: Hashable, plan: Plan, device: torch.device) -> None:
+    # The key knows the autocast state of these two kinds of device only.
+    if key is None or device.type not in ("cuda", "cpu"):
+        return
+    with _writing:
+        if len(_plans) >= CAPACITY:
+            # The oldest goes, since keeping track of use would cost every warm call.
+            del _plans[next(iter(_plans))]
+        _plans[key] = plan
+
+
+def clear() -> None:
+    with _writing:
+        _plans.clear()

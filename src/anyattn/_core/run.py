@@ -1,0 +1,118 @@
+"""A call's way down: by the plan of an earlier call, or through its checks to a new plan or to the custom op."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from anyattn._core import describe, normalize, ops, plans, torch_forms
+from anyattn._core.checks import Frame, check_tensors
+from anyattn._core.options import Keywords, Options, check_flag, check_options
+from anyattn._spec.call import Result, Runner, Tensors
+from anyattn._spec.choice import Choice
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_new_tuple = tuple.__new__  # Half the cost of a NamedTuple's own constructor.
+
+
+def run(given: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    """The arguments are plain tuples with the fields of `Tensors` and `Keywords`, unchecked."""
+    if is_dynamo_compiling() or _dispatch_modes() or _is_jit_tracing():
+        return _run_cold(Tensors(*given), Keywords(*keywords), None, traced=True)
+    try:
+        key = plans.key_of(given, keywords if keywords[0] is None is keywords[-1] else _with_pairs_spread(keywords))
+        plan = plans.find(key)
+    except TypeError:  # The checks will say which argument it was.
+        key = plan = None
+    if plan is None:
+        return _run_cold(Tensors(*given), Keywords(*keywords), key, traced=False)
+    return plan(given)
+
+
+def choice_for(given: Tensors, keywords: Keywords) -> Choice:
+    if torch_forms.is_nested(given, keywords):
+        torch_forms.check_nested(given, keywords)
+        return torch_forms.NESTED_CHOICE
+    if torch_forms.is_causal_bias(given.mask):
+        given, keywords = torch_forms.without_causal_bias(given, keywords)
+    frame, options = _check(given, keywords)
+    if normalize.would_copy_mask(given.mask, frame):
+        return choice_for(normalize.first_dimension_at(given, 0, frame), keywords)
+    tensors = normalize.normalize(given, frame)
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or describe.is_transformed())
+    return describe.choice_for(call, options.precision)
+
+
+def _with_pairs_spread(keywords: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`window` and `longest` laid out flat, so that the key sees the types of their items, and a list can be hashed."""
+    window, longest = keywords[0], keywords[-1]
+    sides = window if isinstance(window, (tuple, list)) else ()
+    # A tensor's value is never read, and the key must not keep it alive.
+    hints = [(hint.shape, hint.dtype) if isinstance(hint, torch.Tensor) else hint for hint in longest or ()]
+    return (type(window), len(sides), *sides, *keywords[1:-1], *hints)
+
+
+def _check(given: Tensors, keywords: Keywords) -> tuple[Frame, Options]:
+    frame = check_tensors(given, keywords.longest is not None, check_flag("enable_gqa", keywords.enable_gqa))
+    return frame, check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None)
+
+
+def _run_cold(given: Tensors, keywords: Keywords, key: Hashable, traced: bool) -> Any:
+    if torch_forms.is_nested(given, keywords):
+        return torch_forms.attend_nested(given, keywords)
+    if torch_forms.is_causal_bias(given.mask):
+        given, keywords = torch_forms.without_causal_bias(given, keywords)
+        return run(given, keywords)
+    frame, options = _check(given, keywords)
+    if normalize.would_copy_mask(given.mask, frame):
+        return _run_in_parts(given, keywords, frame)
+    tensors = normalize.normalize(given, frame)
+    if traced or _holds_no_data(given):
+        return _finish(ops.attend(tensors, options), given.query, frame)
+
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or describe.is_transformed())
+    runner = describe.runner_for(call, options.precision)
+    converted = [slot for slot, tensor in enumerate(tensors) if tensor is not given[slot]]
+    plans.keep(key, _plan(runner, frame, converted, options.return_lse), call.device)
+    return _finish(runner(tensors), given.query, frame)
+
+
+def _holds_no_data(given: Tensors) -> bool:
+    """Whether a kernel may not read these: they are on the meta device, or of a subclass, as fake tensors are."""
+    return given.query.is_meta or any(
+        tensor is not None and type(tensor) not in plans.PLAIN_TENSORS for tensor in given
+    )
+
+
+def _run_in_parts(given: Tensors, keywords: Keywords, frame: Frame) -> Any:
+    parts = [run(normalize.first_dimension_at(given, index, frame), keywords) for index in range(frame.batch_shape[0])]
+    if not keywords.return_lse:
+        return normalize.in_order_of(given.query, torch.stack(parts))
+    output = normalize.in_order_of(given.query, torch.stack([part[0] for part in parts]))
+    return output, torch.stack([part[1] for part in parts])
+
+
+def _finish(result: Result, query: torch.Tensor, frame: Frame) -> Any:
+    output = normalize.restore_output(result[0], query, frame)
+    return output if result[1] is None else (output, normalize.restore_lse(result[1], frame))
+
+
+def _plan(runner: Runner, frame: Frame, converted: list[int], return_lse: bool) -> plans.Plan:
+    """What later calls with the same key need to do, and no more."""
+    if not converted and frame.rank == 4:
+        if return_lse:
+            return lambda given: runner(_new_tuple(Tensors, given))
+        return lambda given: runner(_new_tuple(Tensors, given))[0]
+    conversions = [(slot, normalize.CONVERSIONS[slot]) for slot in converted]
+
+    def convert_and_run(given: tuple[Any, ...]) -> Any:
+        tensors = list(given)
+        for slot, convert in conversions:
+            tensors[slot] = convert(tensors[slot], frame)
+        return _finish(runner(_new_tuple(Tensors, tensors)), given[0], frame)
+
+    return convert_and_run

@@ -1,0 +1,76 @@
+"""Arguments of torch's call that are not ordinary tensors: `CausalBias` and nested tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from anyattn._core.options import Keywords, check_flag, check_options
+from anyattn._spec import settings
+from anyattn._spec.call import Tensors
+from anyattn._spec.choice import Choice
+
+NESTED_CHOICE = Choice("torch", "exact", "only torch takes nested tensors")
+_LOWER_RIGHT = 2
+
+
+def is_causal_bias(mask: object) -> bool:
+    # By name, because importing its module imports torch's compiler, which takes seconds.
+    return type(mask).__name__ == "CausalBias"
+
+
+def without_causal_bias(given: Tensors, keywords: Keywords) -> tuple[Tensors, Keywords]:
+    """The same call with `is_causal` and `align` in place of the bias, whose storage means nothing."""
+    bias: Any = given.mask
+    if check_flag("is_causal", keywords.is_causal):
+        raise ValueError("is_causal is True and attn_mask is a CausalBias; pass only one of them")
+    align = "bottom_right" if bias.variant == _LOWER_RIGHT else "top_left"
+    if keywords.align is not None and keywords.align != align:
+        raise ValueError(f"align is {keywords.align!r}, but attn_mask is a CausalBias aligned {align!r}; pass None")
+    lengths = tuple(
+        [operand.shape[-2] for operand in given[:2] if isinstance(operand, torch.Tensor) and operand.dim() > 1]
+    )
+    if align == "bottom_right" and len(lengths) == 2 and lengths != (bias.seq_len_q, bias.seq_len_kv):
+        if bias.seq_len_q != bias.seq_len_kv:
+            raise ValueError(
+                f"attn_mask is a CausalBias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys; "
+                f"it must be for {lengths[0]} and {lengths[1]}"
+            )
+        align = "top_left"  # torch reads a square bias as is_causal, whatever the lengths.
+    return (
+        Tensors(*given[:3], None, *given[4:]),
+        Keywords(*keywords[:2], True, *keywords[3:6], align, *keywords[7:]),
+    )
+
+
+def is_nested(given: Tensors, keywords: Keywords) -> bool:
+    return keywords.longest is None and isinstance(given.query, torch.Tensor) and given.query.is_nested
+
+
+def check_nested(given: Tensors, keywords: Keywords) -> None:
+    beyond_torch = {
+        "window": keywords.window,
+        "align": None if keywords.align == "top_left" else keywords.align,
+        "key_lengths": given.key_lengths,
+        "softcap": keywords.softcap,
+        "alibi_slopes": given.alibi_slopes,
+        "sinks": given.sinks,
+        "return_lse": keywords.return_lse or None,
+    }
+    for name, value in beyond_torch.items():
+        if value is not None:
+            shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+            raise ValueError(f"{name} is {shown}, which nested tensors do not take; pack them for varlen_attention")
+    check_options(keywords, queries=0, keys=0, has_slopes=False)
+    check_flag("enable_gqa", keywords.enable_gqa)
+    route = settings.current.route
+    if route is not None and route != "torch":
+        raise ValueError(f"route is {route!r}, but only 'torch' takes nested tensors; pack them for varlen_attention")
+
+
+def attend_nested(given: Tensors, keywords: Keywords) -> torch.Tensor:
+    check_nested(given, keywords)
+    return torch._C._nn.scaled_dot_product_attention(
+        *given[:4], keywords.dropout_p, keywords.is_causal, scale=keywords.scale, enable_gqa=keywords.enable_gqa
+    )

@@ -1,0 +1,193 @@
+"""Attention in chunks of plain torch operations. Backward redoes each chunk, so that only the inputs are kept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from anyattn._routes.torch_route import walk
+from anyattn._routes.torch_route.dropout import draw_seed
+from anyattn._routes.torch_route.reach import Reach, reach_of
+from anyattn._routes.torch_route.softmax import dropout_factors, softmax_of, visible_product
+from anyattn._routes.torch_route.walk import Chunk
+from anyattn._spec.call import Call, Result, Tensors
+
+
+def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
+    if seed is None and call.dropout_p > 0:
+        seed = draw_seed(tensors.query.device)
+    if call.needs_grad:
+        output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
+    else:
+        output, lse = _forward(call, tensors, seed)
+    return output, lse if call.return_lse else None
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        call, seed, *tensors = arguments
+        return _forward(call, Tensors(*tensors), seed)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
+        seed, *tensors = ctx.saved_tensors
+        return None, None, *backward(ctx.call, Tensors(*tensors), seed, ctx.needs_input_grad[2:], grad_output, grad_lse)
+
+
+def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    layout = call.output
+    output = tensors.query.new_empty_strided(layout.shape, layout.strides)
+    lse = tensors.query.new_empty(layout.shape[:3], dtype=torch.float32)
+    reach = reach_of(call, tensors)
+    with torch.autocast(call.device.type, enabled=False):
+        for chunk, query, key, value in _chunks(call, tensors, reach):
+            softmax = softmax_of(call, tensors, reach, chunk, query, key)
+            if seed is not None:
+                softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
+            output[chunk[:3]] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total)
+            lse[chunk[:3]] = softmax.lse[..., 0]
+    if reach.invalid is not None:
+        output.masked_fill_(reach.invalid, math.nan)
+        lse.masked_fill_(reach.invalid[..., 0], math.nan)
+    return output, lse
+
+
+def backward(
+    call: Call,
+    tensors: Tensors,
+    seed: torch.Tensor | None,
+    wanted: Sequence[bool],
+    grad_output: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+) -> list[torch.Tensor | None]:
+    """One gradient for each field of `Tensors`, None unless wanted."""
+    dtype = _working_dtype(call)
+    sums: Any = [
+        torch.zeros_like(tensor, dtype=dtype) if needed and tensor is not None else None
+        for tensor, needed in zip(tensors, wanted, strict=True)
+    ]
+    reach = reach_of(call, tensors)
+    with torch.autocast(call.device.type, enabled=False):
+        for chunk, *operands in _chunks(call, tensors, reach):
+            upstream = grad_output[chunk[:3]].to(dtype), None if grad_lse is None else grad_lse[chunk[:3]][..., None]
+            _add_gradients(call, tensors, seed, reach, chunk, operands, upstream, Tensors(*sums))
+    if reach.invalid is not None and sums[0] is not None:
+        sums[0].masked_fill_(reach.invalid, math.nan)
+    return [
+        None if tensor is None or total is None else total.to(tensor.dtype)
+        for tensor, total in zip(tensors, sums, strict=True)
+    ]
+
+
+def _add_gradients(
+    call: Call,
+    tensors: Tensors,
+    seed: torch.Tensor | None,
+    reach: Reach,
+    chunk: Chunk,
+    operands: list[torch.Tensor],
+    upstream: tuple[torch.Tensor, torch.Tensor | None],
+    sums: Any,
+) -> None:
+    query, key, value = operands
+    grad_output, grad_lse = upstream
+    softmax = softmax_of(call, tensors, reach, chunk, query, key)
+    hidden_from_keys = None if softmax.hidden is None else softmax.hidden.mT
+
+    def visible(values: torch.Tensor) -> torch.Tensor:
+        return values if softmax.hidden is None else values.masked_fill_(softmax.hidden, 0)
+
+    weights = kept = visible(softmax.weights.div_(softmax.total))
+    grad_weights = visible(grad_output @ value.mT)
+    if seed is not None:
+        factors = dropout_factors(call, seed, chunk, query.dtype)
+        grad_weights *= factors
+        kept = factors.mul_(weights)
+    if sums.value is not None:
+        _add_to_shared_heads(call, sums.value, chunk, visible_product(kept.mT, grad_output, hidden_from_keys))
+
+    baseline = (weights * grad_weights).sum(3, keepdim=True)
+    if grad_lse is not None:
+        baseline -= grad_lse
+    grad_scores = visible(grad_weights.sub_(baseline).mul_(weights))
+    if sums.sinks is not None and softmax.sink_weight is not None:
+        sums.sinks[chunk.heads] -= (softmax.sink_weight / softmax.total * baseline).sum((0, 2, 3))
+    if sums.mask is not None:
+        part = chunk.of(sums.mask)
+        part += grad_scores.sum_to_size(part.shape)
+    if sums.alibi_slopes is not None and softmax.distance is not None:
+        _add_to_slopes(sums.alibi_slopes, reach, chunk, -(grad_scores * softmax.distance).sum(3))
+
+    if softmax.tanh is not None:
+        grad_scores *= visible(1 - softmax.tanh.square_())
+    if sums.query is not None:
+        sums.query[chunk[:3]] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
+    if sums.key is not None:
+        grad_key = visible_product(grad_scores.mT, query, hidden_from_keys).mul_(call.scale)
+        _add_to_shared_heads(call, sums.key, chunk, grad_key)
+
+
+def _add_to_shared_heads(call: Call, total: torch.Tensor, chunk: Chunk, gradient: torch.Tensor) -> None:
+    if total.shape[1] == call.heads:
+        total[chunk.batch, chunk.heads, chunk.keys].add_(gradient)
+    else:
+        total[chunk.batch, :, chunk.keys].index_add_(1, _shared_heads(call, total, chunk.heads), gradient)
+
+
+def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: Chunk, by_row: torch.Tensor) -> None:
+    if total.shape[0] == 1:
+        total[0, chunk.heads].add_(by_row.sum((0, 2)))
+    elif reach.sequence is None:
+        total[chunk.batch, chunk.heads].add_(by_row.sum(2))
+    else:
+        total[:, chunk.heads].index_add_(0, reach.sequence[0, 0, chunk.rows, 0], by_row[0].T)
+
+
+def _chunks(
+    call: Call, tensors: Tensors, reach: Reach
+) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
+    dtype = _working_dtype(call)
+    bands = walk.bands_of(call, reach)
+    for batch, heads in walk.head_groups(call, bands):
+        key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
+        for rows, keys in bands:
+            query = tensors.query[batch, heads, rows].to(dtype)
+            yield Chunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
+
+
+def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+    if operand.shape[1] == call.heads:
+        return operand[:, heads]
+    return operand.index_select(1, _shared_heads(call, operand, heads))
+
+
+def _shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+    return torch.arange(heads.start, heads.stop, device=operand.device) // (call.heads // operand.shape[1])
+
+
+def _working_dtype(call: Call) -> torch.dtype:
+    """fp32, unless the inputs or torch's settings call for fp64. Those settings belong to all threads, so they stay."""
+    # TF32 holds 16-bit inputs exactly, and the weights as well as a fused kernel does.
+    at_risk = call.device.type == "cpu" or (call.device.type == "cuda" and call.dtype == torch.float32)
+    if call.dtype == torch.float64 or (at_risk and _rounds_fp32_products(call.device)):
+        return torch.float64
+    return torch.float32
+
+
+def _rounds_fp32_products(device: torch.device) -> bool:
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    try:
+        return backend.matmul.fp32_precision in ("tf32", "bf16")
+    except AttributeError:  # Before torch 2.9 there is one setting for all backends.
+        return torch.get_float32_matmul_precision() != "highest"
