@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from anyattn._jit import devices, driver, nvrtc
+from anyattn._jit import compiler, devices, driver, nvrtc
 from anyattn._jit.launch import Address, TensorMap
 from anyattn._jit.program import KernelError, Program
 from anyattn._jit.structs import make_launch, structures
@@ -218,6 +218,20 @@ def test_new_threads_load_once_and_share_a_launcher(rig):
     assert sorted((stream, p.out, p.first.opaque[0]) for stream, p in seen) == [
         (STREAMS + 16 * (number + 1), x.data_ptr(), x.data_ptr()) for number, x in enumerate(tensors) for _ in range(25)
     ]
+
+
+def test_threads_compile_different_kernels_at_once(rig, monkeypatch):
+    both, compile_program = threading.Barrier(2, timeout=20), compiler.compile_program
+
+    def meet_and_compile(*given):
+        both.wait()
+        return compile_program(*given)
+
+    monkeypatch.setattr(compiler, "compile_program", meet_and_compile)
+    launches = [rig.launch(1, dataclasses.replace(rig.program, config=f"// {name}")) for name in "ab"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(rig.prepare, launches))
+    assert rig.variable("loads").value == 2
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from anyattn._jit import cache
 from anyattn._jit.discovery import Nvrtc
 from anyattn._jit.nvrtc import compile_source, find, remedy
 from anyattn._jit.program import KernelError, Program
+
+_building: dict[str, threading.Lock] = {}
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,13 @@ def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
     found = {program: cubin for program, key in keys.items() if (cubin := cache.read(key)) is not None}
 
     def build(program: Program) -> bytes:
-        cubin = compile_program(program, target).cubin
-        cache.write(keys[program], cubin)
+        key = keys[program]
+        # A lock for each kernel: threads that want the same one compile it once, and others do not wait.
+        with _building.setdefault(key, threading.Lock()):
+            cubin = cache.read(key)
+            if cubin is None:
+                cubin = compile_program(program, target).cubin
+                cache.write(key, cubin)
         return cubin
 
     missing = [program for program in keys if program not in found]

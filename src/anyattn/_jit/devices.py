@@ -53,13 +53,12 @@ class CudaDevice:
         raise KernelError("NVRTC {}.{} cannot compile for {}: install a newer torch".format(*card.nvrtc, card.name))
 
     def _load(self, programs: Sequence[Program], target: str) -> None:
-        # A thread whose kernels are all there does not wait for another's compiles.
-        if all(program in self._functions for program in programs):
-            return
-        with self._loading:
-            missing = [program for program in dict.fromkeys(programs) if program not in self._functions]
-            for program, cubin in zip(missing, compiler.cubins(missing, target), strict=True):
-                self._functions[program] = driver.load().load_function(cubin, program.name, program.shared_bytes)
+        missing = [program for program in programs if program not in self._functions]
+        # Compiled outside the lock, so that threads compile side by side.
+        for program, cubin in zip(missing, compiler.cubins(missing, target), strict=True):
+            with self._loading:
+                if program not in self._functions:
+                    self._functions[program] = driver.load().load_function(cubin, program.name, program.shared_bytes)
 
 
 _devices: dict[int, Device] = {}
