@@ -39,7 +39,7 @@ def find() -> Nvrtc | None:
 
 def remedy() -> str:
     """What a user without NVRTC can do."""
-    package = "nvidia-cuda-nvrtc-cu12" if _torch_major() == 12 else "nvidia-cuda-nvrtc"
+    package = "nvidia-cuda-nvrtc-cu12" if _torch_major() in (11, 12) else "nvidia-cuda-nvrtc"
     return f"install a CUDA build of torch, or run `pip install {package}`"
 
 

@@ -1,0 +1,276 @@
+"""Compiling and caching a tiny kernel with real NVRTC, and the hazards Cache and Machine."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from anyattn._jit import cache, compiler, nvrtc
+from anyattn._jit.program import KernelError, Program
+
+pytestmark = pytest.mark.skipif(nvrtc.find() is None, reason="needs NVRTC")
+
+TARGET = "sm_80"
+SOURCES = {
+    "fill.cu": """
+        #include <config.cuh>
+        #include <parts/twice.cuh>
+        extern "C" __global__ void fill(int* out) { *out = twice(VALUE); }
+    """,
+    "parts/twice.cuh": "int twice(int x) { return 2 * x; }",
+    "spill.cu": """
+        extern "C" __global__ void __launch_bounds__(1024, 2) spill(volatile float* data) {
+          float held[64];
+          #pragma unroll
+          for (int i = 0; i < 64; ++i) held[i] = data[i];
+          #pragma unroll
+          for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
+        }
+    """,
+}
+CHILD = """
+import multiprocessing, sys
+from pathlib import Path
+import torch
+from anyattn._jit import compiler, nvrtc
+from anyattn._jit.program import Program
+
+def work(root, everyone, number):
+    everyone.wait()
+    programs = [Program(root, "fill", f"#define VALUE {value}", 32, 0) for value in (1, 2)]
+    Path(f"{number}.cubins").write_bytes(b"".join(compiler.cubins(programs, "sm_80")))
+
+if __name__ == "__main__":
+    root, count = Path(sys.argv[1]), int(sys.argv[2])
+    torch.__file__ = str(Path(sys.argv[3], "__init__.py"))
+    # Forked where possible, so that torch is imported once. NVRTC is not loaded yet.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    everyone = context.Barrier(count, timeout=120)
+    children = [context.Process(target=work, args=(root, everyone, number)) for number in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    print(ascii(str(nvrtc.find().library)))
+    sys.exit(any(child.exitcode for child in children))
+"""
+
+
+def write_sources(root, **changes):
+    for name, text in (SOURCES | changes).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def fill(root, value=1):
+    return Program(root, "fill", f"#define VALUE {value}", 32, 0)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_sources(tmp_path / "my kernels, déjà vu")
+
+
+@pytest.fixture(autouse=True)
+def entries(tmp_path, monkeypatch):
+    """Lists the files of a new cache."""
+    monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path / "caché folder"))
+    return lambda: sorted((tmp_path / "caché folder").iterdir())
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The name of each file that reaches NVRTC."""
+    names, compile_source = [], compiler.compile_source
+
+    def spy(found, name, *rest):
+        names.append(name)
+        return compile_source(found, name, *rest)
+
+    monkeypatch.setattr(compiler, "compile_source", spy)
+    return names
+
+
+def run_children(folder, root, count, environment, torch_folder=None):
+    """Gives what each process compiled, and the NVRTC that they found by looking beside `torch_folder` first."""
+    (folder / "child.py").write_text(CHILD)
+    environment = environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "child.py", root, str(count), torch_folder or Path(torch.__file__).parent]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return [(folder / f"{number}.cubins").read_bytes() for number in range(count)], done.stdout.strip()
+
+
+def fresh_cubins(root):
+    return b"".join(compiler.compile_program(fill(root, value), TARGET).cubin for value in (1, 2))
+
+
+@pytest.mark.parametrize("found", nvrtc.find_all(), ids=lambda found: "{}.{}".format(*found.version))
+def test_each_compiler_gives_a_cubin_and_reports_spills(root, found):
+    lean = compiler.compile_program(fill(root), TARGET, found)
+    assert lean.cubin.startswith(b"\x7fELF")
+    assert (lean.spill_bytes, lean.stack_bytes, lean.serialized) == (0, 0, False)
+    heavy = compiler.compile_program(Program(root, "spill", "", 1024, 0), TARGET, found)
+    assert heavy.spill_bytes > 0
+    assert lean.registers < heavy.registers <= 32
+
+
+@pytest.mark.parametrize(
+    ("changes", "target", "message"),
+    [
+        ({"config": ""}, TARGET, r'(?s)fill\.cu.*"VALUE" is undefined'),
+        ({"name": "absent"}, TARGET, r"there is no absent\.cu"),
+        ({}, "sm_999", "could not compile"),
+    ],
+)
+def test_a_failed_compile_says_why(root, changes, target, message):
+    with pytest.raises(KernelError, match=message):
+        compiler.cubins([fill(root), dataclasses.replace(fill(root), **changes)], target)
+
+
+def test_a_compiler_that_does_not_load_is_a_kernel_error(root, tmp_path):
+    (tmp_path / "cut short").write_bytes(b"\x7fELF")
+    with pytest.raises(KernelError, match="cut short could not be loaded"):
+        compiler.compile_program(fill(root), TARGET, dataclasses.replace(nvrtc.find(), library=tmp_path / "cut short"))
+
+
+def test_a_kernel_is_compiled_once(root, compiles, entries):
+    one, two, one_again = compiler.cubins([fill(root, 1), fill(root, 2), fill(root, 1)], TARGET)
+    assert one == one_again != two
+    assert compiler.cubins([fill(root, 2), fill(root, 1)], TARGET) == [two, one]
+    assert (len(compiles), len(entries())) == (2, 2)
+
+
+def test_threads_that_want_one_kernel_compile_it_once(root, compiles):
+    everyone = threading.Barrier(4, timeout=60)
+
+    def work(_):
+        everyone.wait()
+        return compiler.cubins([fill(root)], TARGET)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(work, range(4)))) == 1
+    assert compiles == ["fill.cu"]
+
+
+def test_the_key_follows_all_that_a_cubin_depends_on(root, tmp_path, monkeypatch):
+    def key(program=None, target=TARGET, **changes):
+        return compiler.fingerprint(program or fill(root), target, dataclasses.replace(nvrtc.find(), **changes))
+
+    monkeypatch.setenv("_ANYATTN_BOUNDED_WAITS", "1")
+    assert key() == key(fill(write_sources(tmp_path / "moved")))
+    keys = [
+        key(),
+        key(fill(root, 2)),
+        key(fill(write_sources(tmp_path / "source", **{"fill.cu": "// edited"}))),
+        key(fill(write_sources(tmp_path / "header", **{"parts/twice.cuh": "// edited"}))),
+        key(target="sm_86"),
+        key(version=(12, 1)),
+        key(version=(12, 2)),
+        key(library=nvrtc.find().builtins),  # stands for a patch release: the same version in another file
+    ]
+    monkeypatch.delenv("_ANYATTN_BOUNDED_WAITS")
+    assert len({*keys, key()}) == len(keys) + 1
+
+
+DAMAGE = {
+    "truncated": lambda entry, other: entry[:-1],
+    "emptied": lambda entry, other: b"",
+    "zeroed": lambda entry, other: bytes(len(entry)),
+    "one bit flipped": lambda entry, other: entry[:500] + bytes([entry[500] ^ 1]) + entry[501:],
+    "overwritten by another entry": lambda entry, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(root, compiles, entries, damage):
+    programs = [fill(root, 1), fill(root, 2)]
+    expected = compiler.cubins(programs, TARGET)
+    victim, other = entries()
+    whole = victim.read_bytes()
+    victim.write_bytes(DAMAGE[damage](whole, other.read_bytes()))
+    assert compiler.cubins(programs, TARGET) == expected
+    assert (len(compiles), victim.read_bytes()) == (3, whole)
+
+
+def test_an_entry_that_cannot_be_replaced_is_kept_in_memory(root, compiles, entries):
+    expected = compiler.cubins([fill(root)], TARGET)
+    (entry,) = entries()
+    entry.unlink()
+    entry.mkdir()
+    assert [compiler.cubins([fill(root)], TARGET) for _ in range(2)] == [expected] * 2
+    assert (len(compiles), entries()) == (2, [entry])
+
+
+def test_a_user_with_no_home_compiles_once(root, compiles, monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    for name in ("ANYATTN_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(Path, "home", no_home)
+    monkeypatch.setattr(cache, "_unwritten", {})
+    assert compiler.cubins([fill(root)], TARGET) == compiler.cubins([fill(root)], TARGET)
+    assert (cache.folder(), len(compiles)) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("platform", "variable", "expected"),
+    [
+        ("linux", None, "home/.cache/anyattn"),
+        ("linux", "XDG_CACHE_HOME", "set/anyattn"),
+        ("win32", None, "home/AppData/Local/anyattn"),
+        ("win32", "LOCALAPPDATA", "set/anyattn"),
+        ("darwin", None, "home/Library/Caches/anyattn"),
+        ("win32", "ANYATTN_CACHE_DIR", "set"),
+    ],
+)
+def test_where_the_cache_lies(monkeypatch, platform, variable, expected):
+    for name in ("ANYATTN_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, "set" if name == variable else "")
+    with monkeypatch.context() as pretence:
+        pretence.setattr(Path, "home", lambda: Path("home"))
+        pretence.setattr(sys, "platform", platform)
+        folder = cache.folder()
+    assert folder == Path(expected)
+
+
+@pytest.mark.slow
+def test_eight_processes_start_cold_at_once(root, tmp_path, compiles, entries):
+    results, _ = run_children(tmp_path, root, 8, dict(os.environ))
+    assert len(entries()) == 2
+    assert b"".join(compiler.cubins([fill(root, 1), fill(root, 2)], TARGET)) == results[0]
+    assert compiles == []
+    assert results == [fresh_cubins(root)] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="lays out a Linux wheel")
+def test_a_bare_machine_with_a_read_only_home_and_an_awkward_path(tmp_path, monkeypatch):
+    home = tmp_path / "Zoë Müller's home"
+    root = write_sources(home / "kernels à la carte")
+    found, libraries = nvrtc.find(), home / "site packages/torch/lib"
+    libraries.mkdir(parents=True)
+    for file in (found.library, found.builtins):
+        shutil.copy(file, libraries)
+    (home / ".cache").touch()  # permissions do not stop root, but a file in the folder's place does
+    before = sorted(home.rglob("*"))
+    home.chmod(0o500)
+    monkeypatch.delenv("_ANYATTN_BOUNDED_WAITS", raising=False)
+    environment = {"HOME": str(home), "PATH": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    try:
+        results, library = run_children(tmp_path, root, 1, environment, libraries.parent)
+        assert sorted(home.rglob("*")) == before
+    finally:
+        home.chmod(0o700)
+        shutil.rmtree(libraries)
+    assert library == ascii(str(libraries / found.library.name))
+    assert results == [fresh_cubins(root)]
