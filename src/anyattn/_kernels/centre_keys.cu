@@ -1,6 +1,7 @@
 // The centre of each head's keys: the mean of an even sample of those that are seen. Any centre leaves the result
 // exact, so a sample serves, and spares a pass over the keys.
 #include <parts/token.cuh>
+#include <config.cuh>
 
 constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
 constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;

@@ -264,7 +264,7 @@ extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
     shared.value_ring.init(CONSUMER_WARPS);
   }
   if constexpr (SUM_BY_PRODUCT) {
-    constexpr int WORDS = ONES * KEYS / 4;
+    constexpr int WORDS = 8 * KEYS / 4;
     for (int i = thread; i < STAGES * WORDS; i += THREADS)
       ptx::store_shared(shared.values(i / WORDS).start + VALUE_SIZE * KEYS + i % WORDS * 4, ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f));
   }

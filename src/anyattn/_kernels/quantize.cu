@@ -1,5 +1,6 @@
 // Brings queries, keys and values into the formats that the tensor cores read, in one pass. A block takes KEYS tokens
 // of one head of one of the three.
+#include <parts/formats.cuh>
 #include <parts/token.cuh>
 
 constexpr int WARPS = THREADS / 32;
@@ -62,7 +63,7 @@ INLINE void quantize_queries(const Prepare& p, int index) {
   if constexpr (SAME<Key, i8>) token.rotate();
   const float scale = scale_for(largest_magnitude<Key, 2>(token), KEY_TOP);
   if (!exists) return;
-  token.store<Key>(at(p.query_out, sequence.batch, head, position), ptx::reciprocal(scale));
+  token.store<Key, PARTS>(at(p.query_out, sequence.batch, head, position), ptx::reciprocal(scale));
   if (lane_index() % 4 == 0)
     ptx::store(at<Vector<float, 2>>(p.row_scales, sequence.batch, head, position),
                {scale * p.scale / (SAME<Key, i8> ? token.BLOCK : 1), shift});
@@ -97,7 +98,7 @@ INLINE void quantize_keys(const Prepare& p, const Place& place) {
   }
   if constexpr (SAME<Key, i8>) token.rotate();
   const float scale = scale_for(largest_in_block<Key, 4>(token), KEY_TOP);
-  if (place.exists()) token.store<Key>(place.in(p.key_out), ptx::reciprocal(scale));
+  if (place.exists()) token.store<Key, PARTS>(place.in(p.key_out), ptx::reciprocal(scale));
   const int thread = ptx::thread_index();
   if (thread < 32 && thread % 8 == 0) ptx::store(place.tile_in<TileScales>(p.tile_scales)->key + thread / 8, scale);
 }
@@ -154,7 +155,7 @@ template <class T> INLINE void quantize_values(const Prepare& p, const Place& pl
     if (ptx::thread_index() == 0) ptx::store(&place.tile_in<TileScales>(p.tile_scales)->value, scale);
   }
   if constexpr (sizeof(T) == 1) store_by_channel(token, ptx::reciprocal(scale), place.tile_in<u8>(p.value_out));
-  else if (place.exists()) token.store<T>(place.in(p.value_out), ptx::reciprocal(scale));
+  else if (place.exists()) token.store<T, PARTS>(place.in(p.value_out), ptx::reciprocal(scale));
 }
 
 extern "C" KERNEL(quantize, THREADS, BLOCKS, Prepare) {

@@ -29,8 +29,9 @@ INLINE float soft_cap(float score, float cap) {
   return square < 0.01f ? series : quotient;
 }
 
+template <class Mask>
 INLINE void apply_mask(const Forward& p, const Work& work, Row row, int first_key, int r, Scores& scores) {
-  if constexpr (HAS_MASK) {
+  if constexpr (!SAME<Mask, void>) {
     constexpr int WIDTH = MASK_PAIRS ? 2 : 1;
     const u8* elements = at(p.mask, work.sequence.batch, row.head, row.query, first_key);
     const i64 stride = MASK_PAIRS ? sizeof(Mask) : p.mask.channel;
@@ -65,7 +66,7 @@ INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTi
     }
   }
   if (HAS_MASK && tile.flags & MASKED) {
-    UNROLL for (int r = 0; r < 2; ++r) apply_mask(p, work, rows[r], first_key, r, scores);
+    UNROLL for (int r = 0; r < 2; ++r) apply_mask<Mask>(p, work, rows[r], first_key, r, scores);
   }
   if (tile.flags & EDGE) {
     UNROLL for (int r = 0; r < 2; ++r) {

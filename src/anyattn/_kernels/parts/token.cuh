@@ -1,6 +1,5 @@
 // A token's channels, spread over four adjacent lanes: lane l has channels 8 (l % 4) and the next seven in every 32.
 #pragma once
-#include <parts/formats.cuh>
 #include <parts/sequence.cuh>
 
 template <int CHANNELS_> struct Token {
@@ -49,8 +48,8 @@ template <int CHANNELS_> struct Token {
     return {word(i), word(i + 4)};
   }
 
-  // Stores the token times `factor` as a row of T.
-  template <class T> INLINE void store(u8* to, float factor) const {
+  // Stores the token times `factor` as a row of T, or as PARTS of them.
+  template <class T, int PARTS> INLINE void store(u8* to, float factor) const {
     UNROLL for (int i = 0; i < COUNT; i += 8) {
       if constexpr (sizeof(T) == 1) {
         ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + channel(i)), bytes<T>(i, factor));

@@ -1,0 +1,76 @@
+"""From a call's description to the plan that runs it, or to torch if that plan cannot run."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+from anyattn._core import self_check
+from anyattn._core.choice import choose, is_lossy, missing
+from anyattn._jit import devices
+from anyattn._jit.launch import Device
+from anyattn._jit.program import KernelError
+from anyattn._routes import kernel_route, torch_route
+from anyattn._spec.call import Call, Result, Runner, Tensors
+from anyattn._spec.choice import Choice
+from anyattn._spec.settings import Settings
+
+_warned: set[str] = set()
+
+
+def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
+    device = devices.device_for(call.device)
+    return choose(call, device and device.card, precision, settings.route)
+
+
+def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
+    device = devices.device_for(call.device)
+    choice = choose(call, device and device.card, precision, settings.route)
+    if device is None or choice.route == "torch":
+        if call.needs_grad and is_lossy(call, precision) and settings.route is None:
+            _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
+        elif device and device.card.supported and choice.reason == missing(device.card):
+            _warn(f"{choice.reason}. Calls run through torch", settings)
+        return torch_route.plan(call)
+
+    variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
+    plan = kernel_route.plan(call, device.card, variant)
+    if device.is_capturing() and self_check.is_due(plan, device):
+        return _unchecked(plan, choice.precision, device, settings)
+    return _checked(plan, choice.precision, device, settings)
+
+
+def _checked(plan: kernel_route.Plan, precision: str, device: Device, settings: Settings) -> Runner:
+    try:
+        runner = plan.runner(device)
+        self_check.require(plan, precision, device)
+    except KernelError as error:
+        if settings.route is not None:
+            raise
+        _warn(f"{error}. Calls that need it run through torch", settings)
+        return torch_route.plan(plan.call)
+    return runner
+
+
+def _unchecked(plan: kernel_route.Plan, precision: str, device: Device, settings: Settings) -> Runner:
+    """The check synchronizes, which a capture forbids. So torch serves until this plan runs outside one."""
+    reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
+    if settings.route is not None:
+        raise KernelError(reason)
+    _warn(f"{reason}. This graph runs through torch", settings)
+    meanwhile = torch_route.plan(plan.call)
+    checked = functools.cache(lambda: _checked(plan, precision, device, settings))
+
+    def run(tensors: Tensors) -> Result:
+        waits = device.is_capturing() and self_check.is_due(plan, device)
+        return meanwhile(tensors) if waits else checked()(tensors)
+
+    return run
+
+
+def _warn(reason: str, settings: Settings) -> None:
+    if settings.strict:
+        raise RuntimeError(f"anyattn would warn, and strict is set: {reason}")
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"anyattn: {reason}", RuntimeWarning, stacklevel=2)

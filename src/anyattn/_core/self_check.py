@@ -1,0 +1,143 @@
+"""On a kind of card that the kernels have never run on, their first use compares them with torch."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from anyattn._jit import cache, compiler
+from anyattn._jit.launch import Device
+from anyattn._jit.program import KernelError, Program
+from anyattn._routes import kernel_route, torch_route
+from anyattn._routes.kernel_route.arrays import moves_in_packets
+from anyattn._spec.call import Call, Layout, Tensors
+from anyattn._spec.cards import Card
+from anyattn._spec.choice import ERROR_LIMITS
+
+_PASSED = "passed"
+_EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
+# The limits are for larger samples, and a fault is seldom subtle.
+_MARGIN = 1.5
+_BATCH, _HEADS, _KEY_HEADS = 2, 4, 2
+
+_verdicts: dict[tuple[tuple[Program, ...], Card], str] = {}
+
+
+def needed(card: Card) -> bool:
+    return not card.measured
+
+
+def is_due(plan: kernel_route.Plan, device: Device) -> bool:
+    return needed(device.card) and _verdict(plan, device) is None
+
+
+def require(plan: kernel_route.Plan, precision: str, device: Device) -> None:
+    """Raises `KernelError` unless the plan's kernels are right on this card."""
+    if not needed(device.card):
+        return
+    verdict = _verdict(plan, device)
+    if verdict is None:
+        verdict = _verdicts[plan.programs, device.card] = _examine(plan, precision, device)
+        cache.write(_cache_key(plan, device), verdict.encode())
+    if verdict != _PASSED:
+        raise KernelError(f"a kernel failed its self-check on {device.card.name}: {verdict}")
+
+
+def _verdict(plan: kernel_route.Plan, device: Device) -> str | None:
+    key = (plan.programs, device.card)
+    if key not in _verdicts and (stored := cache.read(_cache_key(plan, device))) is not None:
+        _verdicts[key] = stored.decode()
+    return _verdicts.get(key)
+
+
+def _cache_key(plan: kernel_route.Plan, device: Device) -> str:
+    kernels = [compiler.fingerprint(program, str(device.card.target)) for program in plan.programs]
+    return f"verdict {kernels} {device.card.name} {device.card.capability} {device.driver_version}"
+
+
+def _examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
+    call, tensors = _specimen(plan)
+    output, lse = kernel_route.plan(call, device.card, plan.variant).runner(device)(tensors)
+    wide = Tensors(*(_widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
+    true_output, true_lse = torch_route.plan(_described(call, wide))(wide)
+    assert lse is not None and true_lse is not None
+
+    limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
+    for name, got, true in (("output", output, true_output), ("log-sum-exp", lse, true_lse)):
+        error = float((got.cpu().double() - true).norm() / true.norm())
+        if not error <= limit:
+            return (
+                f"the {name} of {plan.variant.route} in {precision} is off by {error:.1e}, where {limit:.1e} is allowed"
+            )
+    return _PASSED
+
+
+def _widened(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """On the CPU and in float64, where no setting of torch's makes a product less exact."""
+    if tensor is None:
+        return None
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
+
+
+def _described(call: Call, tensors: Tensors) -> Call:
+    return dataclasses.replace(
+        call,
+        device=tensors.query.device,
+        query=Layout.of(tensors.query),
+        key=Layout.of(tensors.key),
+        value=Layout.of(tensors.value),
+        mask=None if tensors.mask is None else Layout.of(tensors.mask),
+        alibi_slopes=None if tensors.alibi_slopes is None else Layout.of(tensors.alibi_slopes),
+    )
+
+
+def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
+    """A small call that needs the same kernels: several tiles and a tail, with both plain tiles and edges."""
+    like, packed = plan.call, plan.call.sequences is not None
+    queries, keys = (13, 1110) if plan.variant.decoding else (171, 406)
+    batch, tokens = (1, _BATCH) if packed else (_BATCH, 1)
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def gaussian(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like.device, dtype)
+
+    def operand(layout: Layout, heads: int, length: int) -> torch.Tensor:
+        size = layout.shape[3]
+        # Rows that are out of line need one kernel more.
+        start = 0 if moves_in_packets(layout, 16) else 1
+        return gaussian(batch, heads, tokens * length, size + 8 - size % 8, dtype=like.dtype)[..., start : start + size]
+
+    def integers(*values: int) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=like.device)
+
+    mask = None
+    if like.mask is not None:
+        mask = gaussian(batch, 1, queries, keys) / 2
+        mask[..., :128], mask[..., 128:256] = -torch.inf, 0
+        mask = mask > -0.25 if like.mask.dtype == torch.bool else mask.to(like.mask.dtype)
+    tensors = Tensors(
+        operand(like.query, _HEADS, queries),
+        operand(like.key, _KEY_HEADS, keys),
+        operand(like.value, _KEY_HEADS, keys),
+        mask,
+        key_lengths=integers(keys, keys - 37),
+        alibi_slopes=None if like.alibi_slopes is None else gaussian(1, _HEADS).abs() / 256,
+        sinks=gaussian(_HEADS),
+        cu_seqlens_q=integers(0, queries - 9, 2 * queries) if packed else None,
+        cu_seqlens_k=integers(0, keys, 2 * keys) if packed else None,
+    )
+    call = dataclasses.replace(
+        _described(like, tensors),
+        scale=like.size**-0.5,
+        left=None,
+        right=0,
+        bottom_right=True,
+        softcap=like.softcap and 3.0,
+        has_key_lengths=True,
+        has_sinks=True,
+        sequences=_BATCH if packed else None,
+        longest=(queries + 9, keys) if packed else None,
+        return_lse=True,
+    )
+    return call, tensors

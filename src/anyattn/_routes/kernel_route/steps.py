@@ -1,0 +1,245 @@
+"""The launches that take one slice of heads from its inputs to its output."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from anyattn._jit.launch import Address, Launch
+from anyattn._jit.program import Program
+from anyattn._jit.structs import make_launch, structures
+from anyattn._routes.kernel_route import variant as programs
+from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
+from anyattn._routes.kernel_route.formats import ceil_div, round_up
+from anyattn._routes.kernel_route.geometry import Problem, Slice, Tiling, tiling_for
+from anyattn._routes.kernel_route.maps import operand_maps
+from anyattn._routes.kernel_route.variant import Variant
+from anyattn._spec.call import Call, Layout
+from anyattn._spec.cards import Card
+
+_LOG2_E = math.log2(math.e)
+_TILE_SCALES_BYTES = 32
+_SPAN_BYTES = 16
+
+
+def _launch(program: Program, blocks: int, structure: str, /, **fields: object) -> Launch:
+    return make_launch(program, blocks, structures(programs.SOURCES / "parameters.cuh")[structure], **_nested(fields))
+
+
+def _nested(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value._asdict() if isinstance(value, (Array, Problem, Tiling)) else value
+        for name, value in fields.items()
+    }
+
+
+def index_sequences(call: Call, sequences: int, scratch: Scratch) -> tuple[Launch, Address]:
+    """The launch that turns a packed call's offsets into spans, and where it puts them."""
+    spans = scratch.take((sequences + 2) * _SPAN_BYTES)
+    launch = _launch(
+        programs.INDEX_SEQUENCES,
+        1,
+        "IndexSequences",
+        query_offsets=Address(SLOTS["cu_seqlens_q"]),
+        key_offsets=Address(SLOTS["cu_seqlens_k"]),
+        key_lengths=Address(SLOTS["key_lengths"]) if call.has_key_lengths else None,
+        spans=spans,
+        sequences=sequences,
+        queries=call.queries,
+        keys=call.keys,
+    )
+    return launch, spans
+
+
+class Steps:
+    """Making one gives `launches`, and takes from `scratch` what they need."""
+
+    def __init__(
+        self, call: Call, card: Card, variant: Variant, part: Slice, spans: Address | None, scratch: Scratch
+    ) -> None:
+        self.launches: list[Launch] = []
+        self._call, self._card, self._variant, self._part, self._scratch = call, card, variant, part, scratch
+        self._open_side = call.queries + call.keys
+        self._problem = Problem(
+            spans,
+            Address(SLOTS["key_lengths"], 4 * part.first_batch) if call.has_key_lengths else None,
+            0 if call.sequences is None else call.sequences + 2,
+            *part.extent,
+            call.queries,
+            call.keys,
+            call.size,
+            call.value_size,
+            self._open_side if call.left is None else call.left,
+            self._open_side if call.right is None else call.right,
+            call.bottom_right,
+        )
+        self._tiling = tiling_for(self._problem, variant.tiles.rows, variant.decoding)
+        self._key_tiles = self._problem.tile_slots(call.keys, variant.tiles.keys)
+
+        masking, seen = self._survey_mask()
+        operands = self._quantize(seen) if variant.formats.prepares_keys else {}
+        operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
+        results = self._results()
+        if variant.decoding:
+            self._attend_in_splits(operands | masking, results)
+        else:
+            self._attend(operands | masking | results)
+
+    def _add(self, program: Program, blocks: int, structure: str, /, **fields: object) -> None:
+        self.launches.append(_launch(program, blocks, structure, **fields))
+
+    def _given(self, name: str) -> Array:
+        """This slice of the call's tensor."""
+        layout: Layout = getattr(self._call, name)
+        head = self._part.first_head * layout.shape[1] // self._call.heads
+        return Array.of(name, layout).starting_at(self._part.first_batch, head)
+
+    def _results(self) -> dict[str, Any]:
+        call, part = self._call, self._part
+        lse = Array(Address(SLOTS["lse"]), 4 * call.heads * call.queries, 4 * call.queries, 4)
+        return {
+            "out": self._given("output"),
+            "lse": lse.starting_at(part.first_batch, part.first_head) if call.return_lse else None,
+            "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
+        }
+
+    def _survey_mask(self) -> tuple[dict[str, Array], Array | None]:
+        """The mask and its tiles' kinds, and if keys are to be prepared, which of them are seen."""
+        layout, formats = self._call.mask, self._variant.formats
+        if layout is None or self._variant.mask is None:
+            return {}, None
+        mask, problem, tiling = self._given("mask"), self._problem, self._tiling._replace(splits=1)
+        # Along a dimension that the mask lacks, one survey serves all.
+        if not mask.batch and not problem.key_lengths:
+            problem = problem._replace(batch=1)
+        if not mask.head:
+            problem, tiling = problem._replace(key_heads=1, group=1), tiling._replace(group_tiles=1)
+        if not mask.token:
+            problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
+            tiling = tiling._replace(query_tiles=1)
+        head_tiles = problem.key_heads * tiling.group_tiles
+        kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, self._key_tiles)
+        seen = None
+        if formats.prepares_keys:
+            seen = self._scratch.array(problem.batch, problem.key_heads, 1, round_up(problem.keys, 4))
+            words = problem.batch * problem.key_heads * ceil_div(problem.keys, 4)
+            self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=seen.data, count=words)
+        program = programs.survey_mask(self._variant.mask, self._variant.tiles.keys)
+        self._add(
+            program,
+            problem.batch * head_tiles * tiling.query_tiles * ceil_div(self._key_tiles, program.threads // 32),
+            "SurveyMask",
+            problem=problem,
+            tiling=tiling,
+            mask=mask,
+            tile_kinds=kinds,
+            seen=seen,
+            key_tiles=self._key_tiles,
+            aligned=mask.channel != 0 and moves_in_packets(layout, 16),
+        )
+        return {"mask": mask, "tile_kinds": kinds}, seen
+
+    def _quantize(self, seen: Array | None) -> dict[str, Array]:
+        call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
+        batch, key_heads, heads = problem.batch, problem.key_heads, problem.key_heads * problem.group
+        array, sequences = self._scratch.array, problem.span_count or batch
+        prepared = {
+            "query": array(batch, heads, call.queries, formats.key_row_bytes),
+            "key": array(batch, key_heads, call.keys, formats.key_row_bytes),
+        }
+        if formats.values_by_channel:
+            prepared["value"] = array(batch, key_heads, self._key_tiles, math.prod(formats.value_tile(keys)))
+        elif formats.prepares_values:
+            prepared["value"] = array(batch, key_heads, call.keys, formats.value_tile(keys)[1])
+        scales = {
+            "row_scales": array(batch, heads, call.queries, 8),
+            "tile_scales": array(batch, key_heads, self._key_tiles, _TILE_SCALES_BYTES),
+        }
+        layouts: list[Layout] = [getattr(call, name) for name in prepared]
+        query_tiles = problem.tile_slots(call.queries, keys)
+        fields = {
+            "problem": problem,
+            **{name: self._given(name) for name in prepared},
+            **{f"{name}_out": place for name, place in prepared.items()},
+            **scales,
+            "centres": array(sequences, key_heads, 1, 4 * formats.size),
+            "seen": seen,
+            "scale": call.scale * _LOG2_E,
+            "query_tiles": query_tiles,
+            "key_tiles": self._key_tiles,
+            "aligned": all(moves_in_packets(x, 16) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
+        }
+        self._add(programs.centre_keys(formats), sequences * key_heads, "Prepare", **fields)
+        blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
+        self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
+        return prepared | scales
+
+    def _in_packets(self, name: str) -> Array:
+        """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""
+        layout: Layout = getattr(self._call, name)
+        given, extent = self._given(name), self._part.extent
+        if moves_in_packets(layout, 16):
+            return given
+        batch = extent.batch if given.batch else 1
+        heads = (extent.heads if name == "query" else extent.key_heads) if given.head else 1
+        tokens, size = layout.shape[2:]
+        copy = self._scratch.array(batch, heads, tokens, 2 * round_up(size, 8), 2)
+        blocks = ceil_div(batch * heads * tokens * ceil_div(size, 8), programs.REALIGN.threads)
+        places = {"from": given, "to": copy}
+        self._add(programs.REALIGN, blocks, "Realign", **places, batch=batch, heads=heads, tokens=tokens, size=size)
+        return copy
+
+    def _slopes(self) -> Array | None:
+        call, part = self._call, self._part
+        if call.alibi_slopes is None:
+            return None
+        slopes = Array(Address(SLOTS["alibi_slopes"]), 4 * call.heads * (call.alibi_slopes.shape[0] > 1), 4)
+        # The first span holds the rows before the first sequence.
+        return slopes.starting_at(part.first_batch if call.sequences is None else -1, part.first_head)
+
+    def _attend(self, arrays: dict[str, Any]) -> None:
+        call, problem, tiling, variant = self._call, self._problem, self._tiling, self._variant
+        # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
+        # where tiles differ in ways that only the device knows, the card's own scheduler does better.
+        uneven = call.sequences is not None or call.has_key_lengths
+        stays = variant.route == "wgmma" and not uneven
+        columns = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
+        one_sided = (call.left is None) != (call.right is None)
+        paired = stays and one_sided and columns * tiling.query_tiles > self._card.multiprocessors
+        units = columns * (ceil_div(tiling.query_tiles, 2) if paired else tiling.query_tiles)
+        fields = arrays | {
+            "problem": problem,
+            "tiling": tiling,
+            "slopes": self._slopes(),
+            "scale": call.scale * _LOG2_E,
+            "softcap": call.softcap and call.softcap * _LOG2_E,
+            "units": units,
+            "paired": paired,
+        }
+        blocks = min(units, self._card.multiprocessors * variant.tiles.blocks) if stays else units
+        if variant.route == "mma":
+            self._add(programs.forward(variant), blocks, "Forward", **fields)
+        else:
+            maps = operand_maps(variant, problem, tiling, arrays["query"], arrays["key"], arrays["value"])
+            self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=_nested(fields))
+
+    def _attend_in_splits(self, arrays: dict[str, Array], results: dict[str, Any]) -> None:
+        call, extent, splits = self._call, self._part.extent, self._tiling.splits
+        rows, split_bytes = (extent.batch, extent.heads, call.queries), 4 * call.value_size
+        parts = self._scratch.array(*rows, splits * split_bytes, 4)
+        part_lse = self._scratch.array(*rows, splits * 4, 4)
+        self._attend(arrays | {"out": parts, "lse": part_lse, "split_bytes": split_bytes})
+        self._add(
+            programs.merge_splits(self._variant.formats.input),
+            math.prod(rows),
+            "Merge",
+            **results,
+            parts=parts,
+            part_lse=part_lse,
+            split_bytes=split_bytes,
+            batch=extent.batch,
+            heads=extent.heads,
+            queries=call.queries,
+            value_size=call.value_size,
+            splits=splits,
+        )

@@ -1,0 +1,132 @@
+"""What a call's kernels are compiled for. No length, stride or count of heads is part of it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyattn._jit.program import Program
+from anyattn._routes.kernel_route import tiles as tile_tables
+from anyattn._routes.kernel_route.arrays import moves_in_packets
+from anyattn._routes.kernel_route.formats import TYPE_NAMES, Formats, formats_for
+from anyattn._routes.kernel_route.tiles import Tiles
+from anyattn._spec.call import Call
+from anyattn._spec.cards import Card
+
+SOURCES = Path(__file__).parents[2] / "_kernels"
+MOST_DECODING_QUERIES = 16
+
+
+def is_decoding(call: Call) -> bool:
+    return call.queries <= MOST_DECODING_QUERIES and call.sequences is None
+
+
+@dataclass(frozen=True)
+class Variant:
+    route: str
+    formats: Formats
+    tiles: Tiles
+    decoding: bool
+    mask: str | None
+    mask_pairs: bool
+    """Whether two neighbours in the mask can be read at once."""
+    softcap: bool
+    slopes: bool
+    wide_stores: bool
+    """Whether four channels of the output can be written at once."""
+
+
+def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
+    formats, decoding = formats_for(call, card, route, precision), is_decoding(call)
+    mask, softcap, slopes = call.mask, call.softcap is not None, call.alibi_slopes is not None
+    return Variant(
+        route,
+        formats,
+        tile_tables.tiles_for(route, formats, card, decoding, hooked=mask is not None or softcap or slopes),
+        decoding,
+        mask=None if mask is None else TYPE_NAMES[mask.dtype],
+        mask_pairs=mask is not None and mask.shape[3] % 2 == 0 and moves_in_packets(mask, 2 * mask.dtype.itemsize),
+        softcap=softcap,
+        slopes=slopes,
+        wide_stores=call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1),
+    )
+
+
+def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str | int) -> Program:
+    """A string names a type."""
+    lines = [
+        f"using {key} = {value};"
+        if isinstance(value, str)
+        else f"constexpr {type(value).__name__} {key} = {str(value).lower()};"
+        for key, value in (constants | {"THREADS": threads, "SHARED_BYTES": shared_bytes}).items()
+    ]
+    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes)
+
+
+def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
+    return {
+        "Input": formats.input,
+        "Key": formats.key,
+        "Value": formats.value,
+        "TileSum": formats.tile_sum or "float",
+        "PARTS": formats.parts,
+        "PREPARED_VALUES": formats.prepares_values,
+        "SIZE": formats.size,
+        "VALUE_SIZE": formats.value_size,
+        "KEYS": keys,
+    }
+
+
+@functools.cache
+def forward(variant: Variant) -> Program:
+    formats, tiles = variant.formats, variant.tiles
+    return _program(
+        f"forward_{variant.route}",
+        tiles.threads,
+        tile_tables.shared_bytes(variant.route, formats, tiles),
+        **_format_constants(formats, tiles.keys),
+        **dict(tiles.switches),
+        ROWS=tiles.rows,
+        STAGES=tiles.stages,
+        BLOCKS=tiles.blocks,
+        UNIT_SCALED=formats.unit_scaled,
+        Mask=variant.mask or "void",
+        MASK_PAIRS=variant.mask_pairs,
+        HAS_SOFTCAP=variant.softcap,
+        HAS_SLOPES=variant.slopes,
+        Output="float" if variant.decoding else formats.input,
+        WIDE_STORES=variant.wide_stores,
+    )
+
+
+@functools.cache
+def quantize(formats: Formats, keys: int) -> Program:
+    threads, widest = 4 * keys, max(formats.size, formats.value_size)
+    shared_bytes = 4 * (threads // 32 + 1) * formats.value_size + keys * (formats.value_size + 16)
+    resident_threads = 1024 if widest <= 128 and formats.input != "float" else 512
+    blocks = min(resident_threads // threads, 4)
+    return _program("quantize", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=blocks)
+
+
+@functools.cache
+def centre_keys(formats: Formats) -> Program:
+    threads = 256
+    return _program(
+        "centre_keys", threads, 8 * threads + threads // 8 * formats.size, Input=formats.input, SIZE=formats.size
+    )
+
+
+@functools.cache
+def survey_mask(mask: str, keys: int) -> Program:
+    return _program("survey_mask", 128, Mask=mask, KEYS=keys)
+
+
+@functools.cache
+def merge_splits(output: str) -> Program:
+    return _program("merge_splits", 128, Output=output)
+
+
+REALIGN = _program("realign", 256)
+CLEAR = _program("clear", 256)
+INDEX_SEQUENCES = _program("index_sequences", 256, 8 * 256)
