@@ -38,7 +38,8 @@ struct MatrixLoad { u32* to; const u8* row; };
 }
 
 void note_write(u32 address, u32 bytes) {
-  for (u32 offset = 0; offset < bytes; offset += 16) fences_before_write[(address + offset - SHARED_START) / 16] = fences;
+  for (u32 offset = 0; offset < bytes; offset += 16)
+    fences_before_write[(address + offset - SHARED_START) / 16] = fences;
 }
 
 void perform_load_matrices(Warp& warp) {

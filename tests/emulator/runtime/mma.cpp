@@ -19,10 +19,23 @@ Adder mma_adder(Format format, Sums sums) {
   return format == E4M3 ? Adder{4, 13, to_f16 ? 23 : 13, to_f16} : Adder{4, 24, 23, to_f16};
 }
 
-// 9.0 and 10.x have no such instruction: the compiler makes two f16 products from zero, and an ordinary sum.
-void multiply_add_via_f16(u32* sums, Operand& a, Operand& b, bool to_f16) {
+// One half of each word of e4m3, as a word of f16.
+void widen_half(Operand& to, const Operand& from, int count, int half) {
+  alignas(64) u32 words[128];
+  for (int i = 0; i < count; ++i) words[i] = pack_f16(from.values[2 * half][i], from.values[2 * half + 1][i]);
+  to.decode(words, count, F16);
+}
+
+// 9.0 and 10.x have no such instruction. The assembler chains two f16 products from zero, on the low and then the high
+// halves of the registers, and ends with an ordinary sum.
+void multiply_add_via_f16(u32* sums, const Operand& a, const Operand& b, Sums kind) {
   alignas(64) u32 products[128] = {};
-  multiply_add(products, a, b, 8, {4, 25, 23, to_f16});
+  static Operand a_half, b_half;
+  for (int half = 0; half < 2; ++half) {
+    widen_half(a_half, a, 128, half);
+    widen_half(b_half, b, 64, half);
+    multiply_add(products, a_half, b_half, 8, mma_adder(F16, kind));
+  }
   for (int i = 0; i < 128; ++i) sums[i] = bit_cast<u32>(bit_cast<float>(sums[i]) + bit_cast<float>(products[i]));
 }
 
@@ -41,8 +54,7 @@ void perform_mma(Warp& warp) {
   static Operand a, b;
   a.decode(a_words, 128, format);
   b.decode(b_words, 64, format == U8 ? I8 : format);
-  if (format == E4M3 && launch.architecture >= 90 && launch.architecture < 120)
-    multiply_add_via_f16(sums, a, b, kind == F16_SUMS);
+  if (format == E4M3 && launch.architecture >= 90 && launch.architecture < 120) multiply_add_via_f16(sums, a, b, kind);
   else multiply_add(sums, a, b, 8, mma_adder(format, kind));
 #pragma GCC unroll 32
   for (int lane = 0; lane < 32; ++lane)

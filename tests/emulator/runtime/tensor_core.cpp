@@ -34,7 +34,8 @@ template <int EXPONENT_BITS, int MANTISSA_BITS> Floats widen(Ints code) {
   constexpr int BITS = EXPONENT_BITS + MANTISSA_BITS, BIAS = (1 << (EXPONENT_BITS - 1)) - 1;
   constexpr float SUBNORMAL_STEP = 1.f / (1 << (BIAS - 1 + MANTISSA_BITS));
   const Ints magnitude = code & ((1 << BITS) - 1), shifted = magnitude << (23 - MANTISSA_BITS);
-  Ints bits = magnitude < (1 << MANTISSA_BITS) ? Ints(to_floats(magnitude) * SUBNORMAL_STEP) : shifted + ((127 - BIAS) << 23);
+  Ints bits = magnitude < (1 << MANTISSA_BITS) ? Ints(to_floats(magnitude) * SUBNORMAL_STEP)
+                                               : shifted + ((127 - BIAS) << 23);
   // f16 gives its last exponent to infinity and NaN, and e4m3 only its last code to NaN.
   bits = magnitude >= (BITS == 15 ? 0x7C00 : 0x7F) ? shifted | EXPONENT_FIELD : bits;
   return Floats(bits | (code >> BITS << 31));
@@ -77,7 +78,8 @@ Floats add_group(Floats old, const Operand& a, const Operand& b, int a_start, in
   for (Floats& top : tops) top = larger(unit_of(old), Floats{} + 0x1p-101f);
   for (int word = 0; word < WORDS; ++word)
     for (int place = 0; place < PLACES; ++place)
-      tops[place] = larger(read<Floats>(&a.units[place][a_start + 16 * word]) * b.units[place][b_start + word], tops[place]);
+      tops[place] =
+          larger(read<Floats>(&a.units[place][a_start + 16 * word]) * b.units[place][b_start + word], tops[place]);
   Floats top = tops[0];
   for (int place = 1; place < PLACES; ++place) top = larger(top, tops[place]);
   const Ints step = Ints(top) - (adder.fraction_bits << 23);
@@ -123,7 +125,8 @@ void Operand::decode(const u32* words, int count, Format new_format) {
 void multiply_add(u32* sums, const Operand& a, const Operand& b, int columns, const Adder& adder) {
   if (b.format == I8) {
     for (int row = 0; row < 16; row += WIDTH)
-      for (int column = 0; column < columns; ++column) add_integer_products(sums + 16 * column + row, a, b, row, column);
+      for (int column = 0; column < columns; ++column)
+        add_integer_products(sums + 16 * column + row, a, b, row, column);
   } else if (b.format == E4M3) {
     (adder.words_in_group == 8 ? add_products<4, 8> : add_products<4, 4>)(sums, a, b, columns, adder);
   } else {

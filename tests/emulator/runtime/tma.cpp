@@ -57,7 +57,8 @@ int end_phase_if_complete(Barrier& barrier) {
 
 const Map& checked_map(const void* address) {
   const u64 offset = static_cast<const u8*>(address) - launch.parameters;
-  if (offset >= u64(launch.kernel->parameter_bytes)) fail("copy_box is given a copy of a map, not the parameter itself");
+  if (offset >= u64(launch.kernel->parameter_bytes))
+    fail("copy_box is given a copy of a map, not the parameter itself");
   const Map& map = *static_cast<const Map*>(address);
   if (map.mark != MAP_MARK) fail("copy_box finds no tensor map at byte %llu of the parameters", offset);
   return map;
@@ -159,7 +160,7 @@ void check_boxes_landed() {
 }
 
 std::string describe_barrier_wait(const Thread& thread) {
-  const auto is_awaited = [&](const Barrier& barrier) { return barrier.waiting_lanes[thread.warp()] >> thread.lane() & 1; };
+  const auto is_awaited = [&](const Barrier& each) { return each.waiting_lanes[thread.warp()] >> thread.lane() & 1; };
   const Barrier& barrier = *std::find_if(barriers.begin(), barriers.end(), is_awaited);
   return text("barrier_wait at byte %u, whose phase %d lacks %d of %d arrivals and %d bytes",
               barrier.address - SHARED_START, barrier.phase, barrier.missing_arrivals, barrier.arrivals,
