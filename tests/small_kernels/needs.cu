@@ -1,0 +1,35 @@
+// Each instruction that some card lacks, alone. The assembler gets one at a time, since it judges the whole kernel.
+#include <arguments.cuh>
+#include <config.cuh>
+
+enum Operation {
+  PACK_E4M3, MMA_E4M3, MMA_E4M3_F16, MMA_UNIT_SCALED, BARRIER_EXPECT, BARRIER_WAIT, FENCE_ASYNC_PROXY, COPY_BOX,
+  SHRINK_REGISTERS, WGMMA_FENCE
+};
+
+template <int OPERATION> INLINE void perform(const Needs& p) {
+  const u32 word = ptx::load(p.in), a[4] = {word, word, word, word}, barrier = ptx::shared_start() + 128;
+  const bool first = ptx::thread_index() == 0;
+  float sums[4] = {};
+  u32 words[2] = {};
+  if constexpr (OPERATION == PACK_E4M3) words[0] = ptx::pack_e4m3(ptx::as_float(word), 0, 0, 0);
+  if constexpr (OPERATION == MMA_E4M3) ptx::mma<e4m3>(sums, a, word, word);
+  if constexpr (OPERATION == MMA_E4M3_F16) ptx::mma<e4m3>(words, a, word, word);
+  if constexpr (OPERATION == MMA_UNIT_SCALED) ptx::mma_unit_scaled(sums, a, word, word);
+  if constexpr (OPERATION == FENCE_ASYNC_PROXY) ptx::fence_async_proxy();
+  if constexpr (OPERATION == SHRINK_REGISTERS) ptx::shrink_registers<40>();
+  if constexpr (OPERATION == WGMMA_FENCE) ptx::wgmma_fence();
+  if (first) {
+    ptx::barrier_init(barrier, 1);
+    if constexpr (OPERATION == COPY_BOX) ptx::copy_box(ptx::shared_start(), p.map, 0, 0, 0, 0, 0, barrier);
+    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_EXPECT) ptx::barrier_expect(barrier, 128);
+    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_WAIT) ptx::barrier_wait(barrier, OPERATION != COPY_BOX);
+    ptx::store(p.out, words[0] + ptx::as_bits(sums[0]));
+  }
+}
+
+extern "C" KERNEL(needs, 128, 1, Needs) {
+  static_for<FIRST, END, 1>([&](auto operation) {
+    if (p.operation == operation.VALUE) perform<operation.VALUE>(p);
+  });
+}
