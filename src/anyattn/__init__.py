@@ -18,10 +18,11 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
-        # A statement, because torch.compile can trace one and cannot trace importlib.
         from anyattn._core import api
 
-        return getattr(api, name)
+        # Stored, since coming here would cost each `anyattn.attention` a microsecond.
+        globals()[name] = getattr(api, name)
+        return globals()[name]
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import torch
-from torch.autograd import forward_ad
 
-from anyattn._core import dispatch
+from anyattn._core import dispatch, plans
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
 from anyattn._spec import settings
@@ -15,11 +14,6 @@ from anyattn._spec.choice import Choice
 
 def needs_grad(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
@@ -64,7 +58,7 @@ def _is_empty(call: Call) -> bool:
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_transformed():
+    if type(tensor) in plans.PLAIN_TENSORS and not plans.is_transformed():
         return Layout.of(tensor)
     # A fake or wrapped tensor has no address; its storage would be aligned.
     aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from anyattn._core.checks import Frame, cast_dtype
-from anyattn._spec.call import Tensors
+from anyattn._spec.call import Tensors, memory_order
 
 _INT32_MAX = 2**31 - 1
 
@@ -36,10 +36,15 @@ def restore_lse(lse: torch.Tensor, frame: Frame) -> torch.Tensor:
 
 
 def in_order_of(query: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    """A copy of `output` in the query's memory order, if they have one shape."""
-    if output.shape != query.shape:
-        return output
-    return torch.empty_like(query, dtype=output.dtype).copy_(output)
+    """A copy of `output` in the query's memory order."""
+    return empty_in_order_of(query, tuple(output.shape), output.dtype).copy_(output)
+
+
+def empty_in_order_of(query: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
+    sizes = tuple([size if isinstance(size, int) else 2 for size in shape])
+    order = memory_order(query.expand(*shape[:-1], -1).stride(), sizes)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=query.device)
 
 
 def would_copy_mask(mask: torch.Tensor | None, frame: Frame) -> bool:
@@ -69,7 +74,7 @@ def first_dimension_at(given: Tensors, index: int, frame: Frame) -> Tensors:
 
 def _restore_batch(result: torch.Tensor, frame: Frame) -> torch.Tensor:
     if frame.rank > 4:
-        return result.unflatten(0, frame.batch_shape)
+        return torch.unflatten(result, 0, frame.batch_shape)
     for _ in range(4 - frame.rank):
         result = result.squeeze(0)
     return result
@@ -104,10 +109,13 @@ def _without_repeats(mask: torch.Tensor) -> torch.Tensor:
     """Undo `expand`, so that no cast or copy can fill it out. Each repeat has a gradient of its own, though."""
     if mask.requires_grad and torch.is_grad_enabled():
         return mask
-    for axis in range(mask.dim()):
-        if mask.stride(axis) == 0 and mask.shape[axis] > 1:
-            mask = mask.narrow(axis, 0, 1)
+    for axis in _repeated_axes(mask):
+        mask = mask.narrow(axis, 0, 1)
     return mask
+
+
+def _repeated_axes(tensor: torch.Tensor) -> list[int]:
+    return [axis for axis in range(tensor.dim()) if tensor.stride(axis) == 0 and tensor.shape[axis] > 1]
 
 
 def _operand(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
@@ -125,7 +133,7 @@ def _query(query: torch.Tensor, frame: Frame) -> torch.Tensor:
 def _mask(mask: torch.Tensor, frame: Frame) -> torch.Tensor:
     mask = _without_repeats(mask)
     # An expanded bias that needs a gradient stays as it is, since a cast would fill it out; routes take fp32 too.
-    if mask.dtype != torch.float32 or all(stride != 0 for stride in mask.stride()):
+    if mask.dtype != torch.float32 or not _repeated_axes(mask):
         mask = _autocast(mask, frame)
     mask = _with_rank(mask, max(frame.rank, 4))
     if frame.rank <= 4:

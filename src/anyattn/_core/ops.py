@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from anyattn._core import describe, plans
+from anyattn._core import describe, normalize, plans
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
-from anyattn._spec.call import Result, Tensors, memory_order
+from anyattn._routes.torch_route import traced_dropout
+from anyattn._spec import settings
+from anyattn._spec.call import Result, Tensors
 
 # The fields of `Tensors`, the seed of dropout, and the fields of `Options`.
 _ARGUMENTS = (
@@ -27,9 +29,9 @@ _END_OF_OPTIONS = _SEED + 1 + len(Options._fields)
 
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
-_library = torch.library.Library("anyattn", "DEF")  # type: ignore[no-untyped-call]
-_library.define(f"attention_v1({_ARGUMENTS}, bool needs_grad) -> (Tensor, Tensor)", tags=_TAGS)  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("anyattn", "DEF")
+_library.define(f"attention_v1({_ARGUMENTS}, bool needs_grad) -> (Tensor, Tensor)", tags=_TAGS)
+_library.define(
     f"attention_backward_v1(Tensor grad_output, Tensor? grad_lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS
 )
 _attention = torch.ops.anyattn.attention_v1.default
@@ -37,10 +39,21 @@ _attention_backward = torch.ops.anyattn.attention_backward_v1.default
 
 
 def attend(tensors: Tensors, options: Options) -> Result:
+    if options.dropout_p > 0 and _is_torchs_dropout(tensors, options):
+        output = traced_dropout.attend(tensors, options.dropout_p, options.right == 0, options.scale)
+        return normalize.in_order_of(tensors.query, output), None
     # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
     seed = torch_route.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
     output, lse = _attention(*tensors, seed, *options, False)
     return output, lse if options.return_lse else None
+
+
+def _is_torchs_dropout(tensors: Tensors, options: Options) -> bool:
+    """Whether a call with dropout may be traced as torch's own, with nothing to add, refuse or warn about."""
+    if options.dropout_p == 1 or options.softcap is not None or options.return_lse or options.precision != "exact":
+        return False
+    fits = traced_dropout.takes(tensors, options.scale, options.left, options.right, options.bottom_right)
+    return fits and settings.current.route in (None, "torch")
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Tensors, torch.Tensor | None, Options]:
@@ -69,11 +82,8 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     tensors, _, options = _parse(arguments)
     query = tensors.query
-    shape = (*query.shape[:3], tensors.value.shape[3])
-    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
-    order = memory_order(query.stride(), tuple(size if isinstance(size, int) else 2 for size in shape))
-    output = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
-    return output, query.new_empty(shape[:3] if options.return_lse else (0,), dtype=torch.float32)
+    output = normalize.empty_in_order_of(query, (*query.shape[:3], tensors.value.shape[3]), query.dtype)
+    return output, query.new_empty(query.shape[:3] if options.return_lse else (0,), dtype=torch.float32)
 
 
 def _backward(

@@ -66,7 +66,8 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool)
     if check_flag("is_causal", keywords.is_causal):
         right = 0
 
-    dropout_p = _check_number("dropout_p", keywords.dropout_p)
+    # Models write `self.training and self.dropout`.
+    dropout_p = 0.0 if keywords.dropout_p is False else _check_number("dropout_p", keywords.dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
     softcap = None if keywords.softcap is None else _check_number("softcap", keywords.softcap)

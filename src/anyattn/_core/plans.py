@@ -21,13 +21,21 @@ _plans: dict[Hashable, Plan] = {}
 _writing = threading.Lock()
 _is_grad_enabled = torch.is_grad_enabled
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_are_transforms_active = torch._C._are_functorch_transforms_active
 
 find = _plans.get
 """Raises TypeError for a key that holds an unhashable argument."""
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
+    return forward_ad._current_level >= 0 or _are_transforms_active()
+
+
 def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable:
     """All that a call's checks and plan depend on, or None for tensors that no plan may serve."""
+    if is_transformed():
+        return None
     current = settings.current
     # The types tell True from 1 and 1.0, which compare equal and are not equally valid.
     key = [*scalars, *map(type, scalars), current.precision, current.route, current.strict, _is_grad_enabled()]
@@ -46,12 +54,12 @@ def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable:
                 )
             else:
                 return None
-    except RuntimeError:  # Nested, sparse and torch.func's tensors lack a shape, strides or an address.
+    except RuntimeError:  # Nested and sparse tensors lack a shape, strides or an address.
         return None
     if _is_any_autocast_enabled():
         kind = "cuda" if tensors[0] is not None and tensors[0].is_cuda else "cpu"
         key.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
-    return tuple(key) if forward_ad._current_level < 0 else None
+    return tuple(key)
 
 
 def keep(key: Hashable, plan: Plan, device: torch.device) -> None:

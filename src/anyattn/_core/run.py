@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ def run(given: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
 
 
 def choice_for(given: Tensors, keywords: Keywords) -> Choice:
+    keywords = torch_forms.with_plain_scalars(keywords)
     if torch_forms.is_nested(given, keywords):
         torch_forms.check_nested(given, keywords)
         return torch_forms.NESTED_CHOICE
@@ -43,7 +44,7 @@ def choice_for(given: Tensors, keywords: Keywords) -> Choice:
     if normalize.would_copy_mask(given.mask, frame):
         return choice_for(normalize.first_dimension_at(given, 0, frame), keywords)
     tensors = normalize.normalize(given, frame)
-    call = describe.describe(tensors, options, describe.needs_grad(tensors) or describe.is_transformed())
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or plans.is_transformed())
     return describe.choice_for(call, options.precision)
 
 
@@ -62,6 +63,8 @@ def _check(given: Tensors, keywords: Keywords) -> tuple[Frame, Options]:
 
 
 def _run_cold(given: Tensors, keywords: Keywords, key: Hashable, traced: bool) -> Any:
+    if torch_forms.has_boxed_scalar(keywords):
+        return run(given, torch_forms.with_plain_scalars(keywords))
     if torch_forms.is_nested(given, keywords):
         return torch_forms.attend_nested(given, keywords)
     if torch_forms.is_causal_bias(given.mask):
@@ -74,11 +77,13 @@ def _run_cold(given: Tensors, keywords: Keywords, key: Hashable, traced: bool) -
     if traced or _holds_no_data(given):
         return _finish(ops.attend(tensors, options), given.query, frame)
 
-    call = describe.describe(tensors, options, describe.needs_grad(tensors) or describe.is_transformed())
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or plans.is_transformed())
     runner = describe.runner_for(call, options.precision)
-    converted = [slot for slot, tensor in enumerate(tensors) if tensor is not given[slot]]
-    plans.keep(key, _plan(runner, frame, converted, options.return_lse), call.device)
-    return _finish(runner(tensors), given.query, frame)
+    result = runner(tensors)
+    finished = _finish(result, given.query, frame)
+    if key is not None:
+        plans.keep(key, _plan(runner, frame, given, tensors, result, finished), call.device)
+    return finished
 
 
 def _holds_no_data(given: Tensors) -> bool:
@@ -101,18 +106,40 @@ def _finish(result: Result, query: torch.Tensor, frame: Frame) -> Any:
     return output if result[1] is None else (output, normalize.restore_lse(result[1], frame))
 
 
-def _plan(runner: Runner, frame: Frame, converted: list[int], return_lse: bool) -> plans.Plan:
-    """What later calls with the same key need to do, and no more."""
-    if not converted and frame.rank == 4:
-        if return_lse:
+def _plan(runner: Runner, frame: Frame, given: Tensors, tensors: Tensors, result: Result, finished: Any) -> plans.Plan:
+    """What later calls with the same key need to do, and no more, learnt from what this one did."""
+    conversions = [
+        (slot, _as_one_view(before, after) or _converter(slot, frame))
+        for slot, (before, after) in enumerate(zip(given, tensors, strict=True))
+        if before is not None and after is not None and after is not before
+    ]
+    returns_lse = result[1] is not None
+    if not conversions and frame.rank == 4:
+        if returns_lse:
             return lambda given: runner(_new_tuple(Tensors, given))
         return lambda given: runner(_new_tuple(Tensors, given))[0]
-    conversions = [(slot, normalize.CONVERSIONS[slot]) for slot in converted]
+    restore = None if returns_lse else _as_one_view(result[0], finished)
 
     def convert_and_run(given: tuple[Any, ...]) -> Any:
         tensors = list(given)
         for slot, convert in conversions:
-            tensors[slot] = convert(tensors[slot], frame)
-        return _finish(runner(_new_tuple(Tensors, tensors)), given[0], frame)
+            tensors[slot] = convert(tensors[slot])
+        result = runner(_new_tuple(Tensors, tensors))
+        return restore(result[0]) if restore else _finish(result, given[0], frame)
 
     return convert_and_run
+
+
+def _converter(slot: int, frame: Frame) -> Callable[[torch.Tensor], torch.Tensor]:
+    convert = normalize.CONVERSIONS[slot]
+    return lambda tensor: convert(tensor, frame)
+
+
+def _as_one_view(before: torch.Tensor, after: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """One operation that does what a chain of views did, since each costs a microsecond. Its gradient would be slow."""
+    if after is before:
+        return lambda tensor: tensor
+    if before.requires_grad or before.numel() == 0 or after.data_ptr() != before.data_ptr():
+        return None
+    shape, strides = tuple(after.shape), after.stride()
+    return lambda tensor: tensor.as_strided(shape, strides)

@@ -1,8 +1,8 @@
-"""Arguments of torch's call that are not ordinary tensors: `CausalBias` and nested tensors."""
+"""The rarer forms of argument that torch's call takes: boxed scalars, `CausalBias` and nested tensors."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,33 @@ from anyattn._spec.choice import Choice
 
 NESTED_CHOICE = Choice("torch", "exact", "only torch takes nested tensors")
 _LOWER_RIGHT = 2
+_Fields = TypeVar("_Fields", Tensors, Keywords)
+_TORCH_SCALARS = ("dropout_p", "is_causal", "scale", "enable_gqa")
+
+
+def has_boxed_scalar(keywords: Keywords) -> bool:
+    return any(_is_boxed(getattr(keywords, name)) for name in _TORCH_SCALARS)
+
+
+def with_plain_scalars(keywords: Keywords) -> Keywords:
+    """As in torch, a tensor is read at each call, with a wait if it is on a GPU. No plan is keyed on one."""
+    boxed = [name for name in _TORCH_SCALARS if _is_boxed(getattr(keywords, name))]
+    return _replaced(keywords, {name: getattr(keywords, name).item() for name in boxed})
+
+
+def _replaced(fields: _Fields, changes: dict[str, Any]) -> _Fields:
+    """A named tuple's `_replace`, which torch 2.7 cannot trace."""
+    kind = type(fields)
+    return kind(*[changes.get(name, getattr(fields, name)) for name in kind._fields])
+
+
+def _is_boxed(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dim() == 0 and not value.requires_grad
+    if value is None or isinstance(value, (int, float)):
+        return False
+    # NumPy's bool is of no standard type, and torch.compile takes all its scalars for arrays.
+    return type(value).__name__ in ("bool", "bool_", "ndarray") and value.ndim == 0
 
 
 def is_causal_bias(mask: object) -> bool:
@@ -29,7 +56,11 @@ def without_causal_bias(given: Tensors, keywords: Keywords) -> tuple[Tensors, Ke
     if keywords.align is not None and keywords.align != align:
         raise ValueError(f"align is {keywords.align!r}, but attn_mask is a CausalBias aligned {align!r}; pass None")
     lengths = tuple(
-        [operand.shape[-2] for operand in given[:2] if isinstance(operand, torch.Tensor) and operand.dim() > 1]
+        [
+            operand.shape[-2]
+            for operand in (given.query, given.key)
+            if isinstance(operand, torch.Tensor) and operand.dim() > 1
+        ]
     )
     if align == "bottom_right" and len(lengths) == 2 and lengths != (bias.seq_len_q, bias.seq_len_kv):
         if bias.seq_len_q != bias.seq_len_kv:
@@ -38,10 +69,7 @@ def without_causal_bias(given: Tensors, keywords: Keywords) -> tuple[Tensors, Ke
                 f"it must be for {lengths[0]} and {lengths[1]}"
             )
         align = "top_left"  # torch reads a square bias as is_causal, whatever the lengths.
-    return (
-        Tensors(*given[:3], None, *given[4:]),
-        Keywords(*keywords[:2], True, *keywords[3:6], align, *keywords[7:]),
-    )
+    return _replaced(given, {"mask": None}), _replaced(keywords, {"is_causal": True, "align": align})
 
 
 def is_nested(given: Tensors, keywords: Keywords) -> bool:
@@ -71,6 +99,7 @@ def check_nested(given: Tensors, keywords: Keywords) -> None:
 
 def attend_nested(given: Tensors, keywords: Keywords) -> torch.Tensor:
     check_nested(given, keywords)
+    tensors = given.query, given.key, given.value, given.mask
     return torch._C._nn.scaled_dot_product_attention(
-        *given[:4], keywords.dropout_p, keywords.is_causal, scale=keywords.scale, enable_gqa=keywords.enable_gqa
+        *tensors, keywords.dropout_p, keywords.is_causal, scale=keywords.scale, enable_gqa=keywords.enable_gqa
     )

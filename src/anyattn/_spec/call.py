@@ -119,11 +119,16 @@ class Call:
 
 def memory_order(strides: tuple[int, ...], shape: tuple[int, ...]) -> list[int]:
     """The axes from the outermost to the innermost. Broadcast ones and those of size 1 keep their place."""
-    ordered = [axis for axis in range(len(shape)) if shape[axis] != 1 and strides[axis] != 0]
-    outermost_first = list(range(len(shape)))
-    for place, axis in zip(ordered, sorted(ordered, key=lambda axis: -strides[axis]), strict=True):
-        outermost_first[place] = axis
-    return outermost_first
+    places = [axis for axis in range(len(shape)) if shape[axis] != 1 and strides[axis] != 0]
+    order = list(range(len(shape)))
+    # An insertion sort, since torch.compile cannot trace `sorted` over symbolic strides.
+    for last in range(1, len(places)):
+        for index in range(last, 0, -1):
+            outer, inner = places[index - 1], places[index]
+            if strides[order[outer]] >= strides[order[inner]]:
+                break
+            order[outer], order[inner] = order[inner], order[outer]
+    return order
 
 
 def strides_in_order_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:

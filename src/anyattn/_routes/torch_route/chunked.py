@@ -38,6 +38,17 @@ class _Differentiable(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> Any:
+        def sample(index: int) -> Any:
+            own = (
+                item if axis is None else item.select(axis, index) for item, axis in zip(arguments, axes, strict=True)
+            )
+            return _Differentiable.apply(*own)  # type: ignore[no-untyped-call]
+
+        outputs, lses = zip(*map(sample, range(info.batch_size)), strict=True)
+        return (torch.stack(outputs), torch.stack(lses)), (0, 0)
+
+    @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
         seed, *tensors = ctx.saved_tensors

@@ -83,7 +83,7 @@ class _Form:
         self.output = call.output
 
     def has_kernel(self, tensors: Tensors) -> bool:
-        query, key, value = self._fit(tensors)
+        query, key, value = map(_outside_vmap, self._fit(tensors))
         mask = None if tensors.mask is None else masked.specimen(tensors.mask, query)
         try:
             backend = torch._fused_sdp_choice(
@@ -91,7 +91,7 @@ class _Form:
             )
         except RuntimeError:
             return False
-        return backend not in (int(SDPBackend.MATH), int(SDPBackend.ERROR))
+        return backend not in (SDPBackend.MATH.value, SDPBackend.ERROR.value)
 
     def runner(self) -> Runner:
         call = self.call
@@ -130,7 +130,7 @@ class _Form:
             query, key, value, mask, self.call.dropout_p, self.causal, scale=self.scale, enable_gqa=self.share_heads
         )
         if output.requires_grad and self.call.device.type != "cpu":
-            output.register_hook(_compact_if_wide)  # type: ignore[no-untyped-call]
+            output.register_hook(_compact_if_wide)
         return output
 
     def _lay_out(self, output: torch.Tensor) -> torch.Tensor:
@@ -142,6 +142,13 @@ class _Form:
             if all(size == 1 or one == other for size, one, other in zip(shape, found, strides, strict=True)):
                 return output.as_strided(shape, strides)
         return output.new_empty_strided(shape, strides, dtype=dtype).copy_(output[..., : shape[3]])
+
+
+def _outside_vmap(operand: torch.Tensor) -> torch.Tensor:
+    """The operand or a stand-in with its layout, since torch cannot be asked for a kernel with `vmap`'s tensors."""
+    if not torch._C._are_functorch_transforms_active():
+        return operand
+    return torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device=operand.device)
 
 
 def _causality(call: Call) -> bool | None:

@@ -39,7 +39,7 @@ def attend(
     if query.requires_grad or key.requires_grad or value.requires_grad:
         # Autograd would otherwise keep every converted band.
         attend_band = partial(checkpoint, attend_band, use_reentrant=False, preserve_rng_state=call.dropout_p > 0)
-    bands = zip(query.split(rows, 2), mask.split(rows, 2), strict=True)  # type: ignore[no-untyped-call]
+    bands = zip(query.split(rows, 2), mask.split(rows, 2), strict=True)
     return torch.cat([attend_band(query_band, key, value, mask_band) for query_band, mask_band in bands], 2)
 
 
