@@ -1,0 +1,60 @@
+"""Attention in float64, and how far a result lies from it. It shares no code with the routes that it judges."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from anyattn.cli.inputs import Inputs
+
+SAMPLED_QUERIES = 256
+
+
+@dataclass(frozen=True)
+class Errors:
+    largest: float
+    relative_l2: float
+    cosine: float
+
+    @classmethod
+    def of(cls, result: torch.Tensor, expected: torch.Tensor) -> Errors:
+        if result.shape != expected.shape:
+            raise ValueError(f"the result has shape {tuple(result.shape)}, not {tuple(expected.shape)}")
+        result = result.double()
+        difference = result - expected
+        cosine = (result * expected).sum() / (result.norm() * expected.norm())
+        return cls(difference.abs().max().item(), (difference.norm() / expected.norm()).item(), cosine.item())
+
+
+def causal_mask(queries: int, keys: int, device: torch.device, first_query: int = 0) -> torch.Tensor:
+    return torch.arange(first_query, queries, device=device)[:, None] >= torch.arange(keys, device=device)
+
+
+def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float | None = None) -> torch.Tensor:
+    """`visible` is a bool mask of (queries, keys) in which every query sees a key."""
+    query, key, value = inputs
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    group = query.shape[1] // key.shape[1]
+    heads = []
+    # One head at a time, so that long sequences fit on small cards.
+    for head in range(query.shape[1]):
+        scores = query[:, head].double() @ key[:, head // group].double().mT * scale
+        if visible is not None:
+            scores.masked_fill_(~visible, -math.inf)
+        heads.append(scores.softmax(-1) @ value[:, head // group].double())
+    return torch.stack(heads, 1)
+
+
+def sample(output: torch.Tensor) -> torch.Tensor:
+    """The last queries of the first batch entry. A whole long call would take minutes in float64."""
+    return output[:1, :, -SAMPLED_QUERIES:]
+
+
+def sampled_reference(inputs: Inputs, causal: bool, scale: float | None = None) -> torch.Tensor:
+    """What `sample` of the output should be."""
+    query, key, value = inputs
+    queries, keys = query.shape[2], key.shape[2]
+    visible = causal_mask(queries, keys, query.device, max(queries - SAMPLED_QUERIES, 0)) if causal else None
+    return reference((sample(query), key[:1], value[:1]), visible, scale)

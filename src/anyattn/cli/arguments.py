@@ -1,0 +1,82 @@
+"""The command line. A released flag is kept for good."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Iterable
+
+import anyattn
+from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn.cli.shapes import DEFAULT_PRESETS, DTYPES, PRESETS
+
+RIVALS = ("sageattention", "flash-attn", "flash-attn-3", "xformers", "comfy-kitchen", "torch-flash")
+
+
+class UsageError(Exception):
+    """The arguments parse, but ask for something that cannot be done."""
+
+
+def make_parser() -> argparse.ArgumentParser:
+    # No abbreviations anywhere: a new flag would break those that scripts had come to use.
+    parser = argparse.ArgumentParser(
+        prog="anyattn", description="Inspect, check and time anyattn on this machine.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"anyattn {anyattn.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"Use this to {summary}.", allow_abbrev=False)
+        subparser.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU, or else the CPU)")
+        subparser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+        return subparser
+
+    command("info", "show versions, cards, the compiler, the cache, and what runs where")
+    _add_verify_flags(command("verify", "check each route and precision against float64"))
+    _add_bench_flags(command("bench", "time anyattn against torch and other installed libraries"))
+    return parser
+
+
+def _add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    _add_names(parser, "--route", ROUTES, "all that this machine has")
+    _add_names(parser, "--precision", PRECISIONS, "all that each route has")
+    _add_names(parser, "--dtype", DTYPES, "all")
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    _add_names(parser, "--preset", PRESETS, f"without --shape, {' '.join(DEFAULT_PRESETS)}")
+    parser.add_argument(
+        "--shape",
+        type=_dimensions,
+        nargs="+",
+        action="extend",
+        metavar="BxHxTxD",
+        help="batch, heads, tokens and head size, such as 2x24x4096x128",
+    )
+    parser.add_argument("--keys", type=_positive, metavar="N", help="how many keys (default: as many as queries)")
+    parser.add_argument("--key-heads", type=_positive, metavar="N", help="key and value heads, for grouped attention")
+    parser.add_argument("--dtype", choices=DTYPES, help="the inputs' type (default: the preset's, or bf16)")
+    parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
+    _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, and fp16 for fp32 inputs")
+    parser.add_argument("--route", choices=ROUTES, help="force this route (default: anyattn chooses)")
+    _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
+    parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")
+
+
+def _add_names(parser: argparse.ArgumentParser, flag: str, names: Iterable[str], default: str) -> None:
+    choices = tuple(names)
+    description = f"any of {', '.join(choices)} (default: {default})"
+    parser.add_argument(flag, choices=choices, nargs="+", action="extend", metavar="NAME", help=description)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _dimensions(text: str) -> tuple[int, ...]:
+    parts = re.split("[xX,]", text)
+    if len(parts) != 4:
+        raise argparse.ArgumentTypeError(f"{text!r} is not batch x heads x tokens x head size, such as 2x24x4096x128")
+    return tuple(map(_positive, parts))

@@ -1,0 +1,227 @@
+"""`anyattn bench`: whole calls of anyattn, torch and other libraries, timed in turns."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+import torch
+
+import anyattn
+from anyattn.cli import accuracy, display, machine, rivals, timing
+from anyattn.cli.arguments import UsageError
+from anyattn.cli.inputs import Inputs, gaussians
+from anyattn.cli.shapes import DEFAULT_PRESETS, PRESETS, Shape
+
+
+@dataclass
+class Result:
+    """One contender on one shape. What could not be measured is None."""
+
+    library: str
+    precision_asked: str | None = None
+    route: str | None = None
+    precision: str | None = None
+    reason: str | None = None
+    milliseconds: float | None = None
+    tflops: float | None = None
+    speedup: float | None = None
+    """torch's time over this one's."""
+    peak_bytes: int | None = None
+    relative_l2: float | None = None
+    failure: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.library if self.precision_asked is None else f"{self.library} {self.precision_asked}"
+
+
+@dataclass
+class Benchmark:
+    preset: str | None
+    shape: Shape
+    results: list[Result]
+    failure: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        """A rival's failure is not ours."""
+        return self.failure is not None or any(result.failure for result in self.results if result.library == "anyattn")
+
+
+def run(arguments: Namespace) -> int:
+    device = machine.select_device(arguments.device)
+    shapes = _shapes(arguments, device)
+    benchmarks = []
+    forced = anyattn.settings(route=arguments.route) if arguments.route else nullcontext()
+    # Some rivals print, which would spoil the JSON.
+    with forced, redirect_stdout(sys.stderr), display.progress(len(shapes) + 1) as step:
+        step("looking for rivals")
+        loaded, unusable = _load_rivals(arguments.rival)
+        for preset, shape in shapes:
+            step(f"compiling and timing {preset or shape}")
+            precisions = list(dict.fromkeys(arguments.precision or _default_precisions(shape)))
+            try:
+                benchmarks.append(
+                    Benchmark(preset, shape, _measure(shape, precisions, loaded, device, arguments.rounds))
+                )
+            except Exception as error:  # Such as inputs that do not fit: the next shape may.
+                benchmarks.append(Benchmark(preset, shape, [], display.one_line(error)))
+
+    notes = _notes(device, shrunk=any(preset for preset, _ in shapes))
+    if arguments.json:
+        report = {"notes": notes, "unusable_rivals": unusable, "benchmarks": [asdict(each) for each in benchmarks]}
+        display.print_json(machine.report_header(device) | report)
+    else:
+        print(machine.headline(device), *notes, *(f"{name}: {why}" for name, why in unusable.items()), sep="\n")
+        _print_tables(benchmarks)
+    return int(any(benchmark.failed for benchmark in benchmarks))
+
+
+def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None, Shape]]:
+    presets = arguments.preset or (() if arguments.shape else DEFAULT_PRESETS)
+    named: list[tuple[str | None, Shape]] = [
+        (name, PRESETS[name].shrunk() if device.type == "cpu" else PRESETS[name]) for name in presets
+    ]
+    named += [(None, Shape.of(*dimensions)) for dimensions in arguments.shape or ()]
+    given = {field: getattr(arguments, field) for field in ("keys", "key_heads", "dtype", "causal")}
+    changes = {field: value for field, value in given.items() if value is not None}
+    named = [(name, replace(shape, **changes)) for name, shape in named]
+    for name, shape in named:
+        if shape.heads % shape.key_heads:
+            raise UsageError(
+                f"--key-heads {shape.key_heads} does not divide the {shape.heads} heads of {name or shape}"
+            )
+    return named
+
+
+def _default_precisions(shape: Shape) -> tuple[str, ...]:
+    return ("exact", "fp16", "int8", "fp8") if shape.dtype == "fp32" else ("exact", "int8", "fp8")
+
+
+def _load_rivals(asked: Sequence[str] | None) -> tuple[dict[str, rivals.Attend], dict[str, str]]:
+    """The rivals that import, and what is wrong with the others. One that is absent counts only if it was asked for."""
+    loaded, unusable = {}, {}
+    for name in asked or rivals.LIBRARIES:
+        try:
+            attend = None if name == "none" else rivals.load(name)
+        except Exception as error:
+            unusable[name] = f"installed, but it does not import: {display.one_line(error)}"
+            continue
+        if attend is not None:
+            loaded[name] = attend
+        elif asked and name != "none":
+            unusable[name] = "not installed"
+    return loaded, unusable
+
+
+def _measure(
+    shape: Shape, precisions: Sequence[str], loaded: Mapping[str, rivals.Attend], device: torch.device, rounds: int
+) -> list[Result]:
+    inputs = gaussians(shape, device)
+    expected = accuracy.sampled_reference(inputs, shape.causal)
+    ours = partial(anyattn.attention, *inputs, is_causal=shape.causal, enable_gqa=shape.grouped)
+    contenders = [
+        (Result("torch"), partial(rivals.torch_attention, inputs, shape.causal)),
+        *((Result("anyattn", precision), partial(ours, precision=precision)) for precision in precisions),
+        *((Result(name), partial(attend, inputs, shape.causal)) for name, attend in loaded.items()),
+    ]
+
+    def first_calls(result: Result, call: Callable[[], torch.Tensor]) -> None:
+        result.relative_l2 = accuracy.Errors.of(accuracy.sample(call()), expected).relative_l2
+        result.peak_bytes = timing.peak_bytes(call, device)
+        if result.library == "anyattn":
+            _record_choice(result, inputs, shape)
+
+    timing.compile_in_parallel(call for result, call in contenders if result.library == "anyattn")
+    for result, call in contenders:
+        _guarded(result, partial(first_calls, result, call))
+
+    working = {result.name: partial(_guarded, result, call) for result, call in contenders if not result.failure}
+    times = timing.interleaved_ms(working, device, rounds)
+    results = [result for result, _ in contenders]
+    for result in results:
+        if not result.failure:
+            result.milliseconds = times[result.name]
+            result.tflops = shape.operations / result.milliseconds / 1e9
+            result.speedup = None if results[0].failure else times["torch"] / result.milliseconds
+    return results
+
+
+def _record_choice(result: Result, inputs: Inputs, shape: Shape) -> None:
+    choice = anyattn.explain(
+        *inputs, is_causal=shape.causal, enable_gqa=shape.grouped, precision=result.precision_asked
+    )
+    result.route, result.precision, result.reason = choice.route, choice.precision, choice.reason
+
+
+def _guarded(result: Result, call: timing.Work) -> None:
+    """Keeps a failure to its contender. One that worked at first may fail while it is timed, for want of memory."""
+    try:
+        call()
+    except Exception as error:
+        result.failure = display.one_line(error)
+
+
+def _notes(device: torch.device, shrunk: bool) -> list[str]:
+    notes = []
+    if device.type == "cpu":
+        shapes = " with small shapes" if shrunk else ""
+        notes.append(f"No GPU is in use: this ran on the CPU{shapes}, and says nothing of a GPU's speed.")
+    if why := machine.why_no_kernels(machine.card_of(device)):
+        notes.append(f"No kernels: {why}")
+    return notes
+
+
+def _print_tables(benchmarks: Sequence[Benchmark]) -> None:
+    columns = ("", "ran as", "ms", "TFLOPS", "vs torch", "peak MiB", "error")
+    for benchmark in benchmarks:
+        title = f"{benchmark.preset}: {benchmark.shape}" if benchmark.preset else str(benchmark.shape)
+        if benchmark.failure:
+            print(f"\n{title}\nfailed: {benchmark.failure}")
+            continue
+        display.print_table(title, columns, map(_row, benchmark.results), text=(0, 1))
+        for result in benchmark.results:
+            if result.failure:
+                print(f"{result.name}: {result.failure}")
+    if len(benchmarks) > 1:
+        _print_summary(benchmarks)
+    print("\n'vs torch' is torch's time over this one's, for whole calls. Peak memory includes the output.")
+    print(
+        f"The error is relative L2 against float64, on the last {accuracy.SAMPLED_QUERIES} queries of Gaussian inputs."
+    )
+
+
+def _row(result: Result) -> list[str]:
+    if result.failure:
+        return [result.name, "did not run"]
+    return [
+        result.name,
+        f"{result.route} {result.precision}" if result.route else "",
+        f"{result.milliseconds:.3f}",
+        f"{result.tflops:.4g}",
+        _ratio(result.speedup),
+        "-" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.1f}",
+        display.percent(result.relative_l2),
+    ]
+
+
+def _print_summary(benchmarks: Sequence[Benchmark]) -> None:
+    speedups = [
+        {result.precision_asked or result.library: result.speedup for result in benchmark.results[1:]}
+        for benchmark in benchmarks
+    ]
+    names = list(dict.fromkeys(name for row in sorted(speedups, key=len, reverse=True) for name in row))
+    rows = [
+        [benchmark.preset or str(benchmark.shape), *(_ratio(row.get(name)) for name in names)]
+        for benchmark, row in zip(benchmarks, speedups, strict=True)
+    ]
+    display.print_table("Speed against torch", ["", *names], rows)
+
+
+def _ratio(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.2f}x"

@@ -1,0 +1,108 @@
+"""The calls that `anyattn verify` makes, and the error that each is allowed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import anyattn
+from anyattn._spec.choice import ERROR_LIMITS
+from anyattn.cli.accuracy import Errors, causal_mask, reference
+from anyattn.cli.inputs import Inputs, gaussians, generator
+from anyattn.cli.shapes import Shape
+
+_PACKED_LENGTHS = (300, 1, 129, 470)
+_LARGE = {"fp16": 3e3, "bf16": 3e6, "fp32": 3e6}
+"""Products of these overflow fp16. So do the values themselves, where their type allows it."""
+
+
+@dataclass(frozen=True)
+class Check:
+    case: str
+    precision: str
+    shape: Shape
+
+
+def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Check]:
+    """No full product, since each precision, dtype, head size and feature costs a compile.
+
+    Every shape pools at least 256 rows and 32,768 elements, as the error limits assume.
+    """
+    pairs = [
+        (precision, dtype) for precision in precisions for dtype in dtypes if precision != "fp16" or dtype == "fp32"
+    ]
+    for index, (precision, dtype) in enumerate(pairs):
+        size = (64, 128)[index % 2]
+        yield Check("plain", precision, Shape.of(2, 2, 512, size, dtype))
+        yield Check("causal", precision, Shape.of(1, 4, 601, size, dtype, causal=True))
+        yield Check("odd lengths", precision, Shape.of(1, 4, 333, size, dtype, keys=1013, key_heads=2))
+        yield Check("large values", precision, Shape.of(2, 2, 384, size, dtype))
+    # The features run at both ends of the list: the finest precision and the coarsest.
+    for precision, dtype in dict.fromkeys(pairs[:1] + pairs[-1:]):
+        yield Check("masked", precision, Shape.of(2, 2, 401, 128, dtype, keys=700))
+        yield Check("packed", precision, Shape.of(1, 4, sum(_PACKED_LENGTHS), 64, dtype))
+        yield Check("decoding", precision, Shape.of(4, 16, 4, 128, dtype, keys=2500, key_heads=2))
+
+
+class Trial:
+    """A check with its tensors."""
+
+    def __init__(self, check: Check, device: torch.device) -> None:
+        self.check = check
+        self.inputs: Inputs = gaussians(check.shape, device)
+        self.scale = check.shape.size**-0.5
+        self.visible = _visible(check, device)
+        if check.case == "large values":
+            # The scale undoes the factor in the scores, so the limits for unit Gaussians still hold.
+            factor = _LARGE[check.shape.dtype]
+            self.scale /= factor**2
+            for tensor in self.inputs:
+                tensor.mul_(factor)
+
+    def attend(self) -> torch.Tensor:
+        shape, precision = self.check.shape, self.check.precision
+        if self.check.case == "packed":
+            query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in self.inputs)
+            starts = torch.tensor([0, *accumulate(_PACKED_LENGTHS)], dtype=torch.int32, device=query.device)
+            longest = max(_PACKED_LENGTHS)
+            output = anyattn.varlen_attention(query, key, value, starts, starts, longest, longest, precision=precision)
+            return output.transpose(0, 1)[None]
+        mask = self.visible if self.check.case == "masked" else None
+        return anyattn.attention(
+            *self.inputs, mask, is_causal=shape.causal, scale=self.scale, enable_gqa=shape.grouped, precision=precision
+        )
+
+    def errors_and_limit(self) -> tuple[Errors, float]:
+        expected = reference(self.inputs, self.visible, self.scale)
+        return Errors.of(self.attend(), expected), self._limit(expected)
+
+    def _limit(self, expected: torch.Tensor) -> float:
+        if self.check.precision != "exact":
+            return ERROR_LIMITS[self.check.precision]
+        query, key, value = self.inputs
+        # Repeated keys and a full mask: a form that a fused kernel of torch's takes in every dtype.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        theirs = scaled_dot_product_attention(query, key, value, self.visible, scale=self.scale)
+        their_error = Errors.of(theirs, expected).relative_l2
+        epsilon = torch.finfo(query.dtype).eps
+        # A fault of torch's own, or its NaN, must not widen the limit.
+        credible = their_error < max(epsilon, 1e-5)
+        return max(2 * their_error if credible else 0, epsilon / 2, 3e-6)
+
+
+def _visible(check: Check, device: torch.device) -> torch.Tensor | None:
+    queries, keys = check.shape.queries, check.shape.keys
+    if check.case == "masked":
+        # Tiles of each kind: wholly visible, mixed, and wholly hidden.
+        visible = torch.rand(queries, keys, generator=generator(device), device=device) < 0.5
+        visible[:, :256] = True
+        visible[:, 512:] = False
+        return visible
+    if check.case == "packed":
+        sequence = torch.repeat_interleave(torch.tensor(_PACKED_LENGTHS)).to(device)
+        return sequence[:, None] == sequence
+    return causal_mask(queries, keys, device) if check.shape.causal else None

@@ -1,0 +1,125 @@
+"""What runs where on a card, found by putting made-up calls to the function that chooses routes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from anyattn._core.choice import choose, is_lossy
+from anyattn._routes import kernel_route
+from anyattn._spec.call import Call, Layout
+from anyattn._spec.cards import Card
+from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn.cli.inputs import torch_dtype
+from anyattn.cli.machine import why_no_kernels
+from anyattn.cli.shapes import Shape
+
+TYPICAL = Shape.of(2, 24, 4096, 128)
+_KERNEL_ROUTES = tuple(route for route in ROUTES if route != "torch")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Why a call gets no kernel in the precision that it asks for."""
+
+    reason: str
+    remedy: str | None
+    """None where the reason includes it."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    route: str
+    precision: str
+    gap: Gap | None
+
+
+class _Feature(NamedTuple):
+    call: Call
+    remedy: str = "none is needed for a right result; only the speed-up is lost"
+
+
+def features_by_precision(device: torch.device, card: Card | None) -> dict[str, dict[str, Cell]]:
+    return {
+        name: {precision: _cell(feature, card, precision) for precision in PRECISIONS}
+        for name, feature in _features(device).items()
+    }
+
+
+def typical_refusal(device: torch.device, card: Card | None, route: str, precision: str) -> str | None:
+    """Why a route has no such precision on this card, or None if it has."""
+    dtype = "fp32" if precision == "fp16" else "bf16"
+    return _refusal(_call(device, replace(TYPICAL, dtype=dtype)), card, route, precision)
+
+
+def _refusal(call: Call, card: Card | None, route: str, precision: str) -> str | None:
+    if route == "torch":
+        return "the torch route always runs exact" if is_lossy(call, precision) else None
+    if card is None or card.target is None:
+        return why_no_kernels(card)
+    return kernel_route.refusal(call, card, route, _in_effect(call, precision))
+
+
+def _in_effect(call: Call, precision: str) -> str:
+    return precision if is_lossy(call, precision) else "exact"
+
+
+def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
+    choice = choose(feature.call, card, precision, None)
+    if choice.route != "torch" and choice.precision == _in_effect(feature.call, precision):
+        return Cell(choice.route, choice.precision, None)
+    return Cell(choice.route, choice.precision, _gap(feature, card, precision, choice.reason))
+
+
+def _gap(feature: _Feature, card: Card | None, precision: str, reason: str) -> Gap:
+    if why := why_no_kernels(card):
+        return Gap(why, None)
+    if all(refusals := [typical_refusal(feature.call.device, card, route, precision) for route in _KERNEL_ROUTES]):
+        # The last route is the one that every card has, so its refusal is the telling one.
+        return Gap(str(refusals[-1]), "none is needed for a right result; a finer precision stands in")
+    for route in _KERNEL_ROUTES:
+        if _refusal(feature.call, card, route, precision) is None:
+            return Gap(reason, f"ANYATTN_ROUTE={route} forces the kernel; compare with `anyattn bench --route {route}`")
+    return Gap(reason, feature.remedy)
+
+
+def _features(device: torch.device) -> dict[str, _Feature]:
+    def shaped(**changes: Any) -> Call:
+        return _call(device, replace(TYPICAL, **changes))
+
+    plain, scores = shaped(), (1, 1, TYPICAL.queries, TYPICAL.keys)
+    return {
+        "bf16 inputs": _Feature(plain),
+        "fp16 inputs": _Feature(shaped(dtype="fp16")),
+        "fp32 inputs": _Feature(shaped(dtype="fp32")),
+        "causal": _Feature(replace(plain, right=0)),
+        "bool mask": _Feature(replace(plain, mask=_dense(scores, torch.bool))),
+        "additive mask": _Feature(replace(plain, mask=_dense(scores, plain.dtype))),
+        "window": _Feature(replace(plain, left=512, right=512)),
+        "key_lengths": _Feature(replace(plain, has_key_lengths=True)),
+        "softcap": _Feature(replace(plain, softcap=30.0)),
+        "alibi_slopes": _Feature(replace(plain, alibi_slopes=_dense((1, TYPICAL.heads), torch.float32))),
+        "sinks": _Feature(replace(plain, has_sinks=True)),
+        "return_lse": _Feature(replace(plain, return_lse=True)),
+        "grouped heads": _Feature(shaped(key_heads=8)),
+        "packed": _Feature(replace(shaped(batch=1, queries=16384, keys=16384), sequences=4, longest=(4096, 4096))),
+        "decoding": _Feature(shaped(queries=1, keys=32768, key_heads=8)),
+        "head size 64": _Feature(shaped(size=64)),
+        "head size 256": _Feature(shaped(size=256)),
+        "head size 512": _Feature(shaped(size=512)),
+        "dropout": _Feature(replace(plain, dropout_p=0.1), "for inference, pass dropout_p=0 or call model.eval()"),
+        "gradients": _Feature(replace(plain, needs_grad=True), "for inference, run under torch.no_grad()"),
+    }
+
+
+def _call(device: torch.device, shape: Shape) -> Call:
+    dtype = torch_dtype(shape.dtype)
+    query = _dense((shape.batch, shape.heads, shape.queries, shape.size), dtype)
+    key = _dense((shape.batch, shape.key_heads, shape.keys, shape.size), dtype)
+    return Call(device, query, key, key, scale=shape.size**-0.5)
+
+
+def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    return Layout(shape, torch.empty(shape, device="meta").stride(), dtype, aligned=True)

@@ -1,0 +1,77 @@
+"""The device that a command runs on, and the facts that every report starts with."""
+
+from __future__ import annotations
+
+import platform
+
+import torch
+
+import anyattn
+from anyattn._core.choice import missing
+from anyattn._jit import devices
+from anyattn._spec.cards import Card
+from anyattn.cli.arguments import UsageError
+
+
+def gpus() -> list[torch.device]:
+    return [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+
+
+def select_device(name: str | None) -> torch.device:
+    """The device of that name, or the best at hand. A GPU becomes the current one, as events and rivals expect."""
+    present = {str(device): device for device in (*gpus(), torch.device("cpu"))}
+    device = next(iter(present.values())) if name is None else present.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise UsageError(f"--device {name} is not one that can be used here; choose from {', '.join(present)}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def card_of(device: torch.device) -> Card | None:
+    found = devices.device_for(device)
+    return None if found is None else found.card
+
+
+def why_no_kernels(card: Card | None) -> str | None:
+    """With the remedy. A call knows only that its tensors are on the CPU; a command can say why they are."""
+    if card is not None:
+        return missing(card)
+    if gpus():
+        return "the kernels need an NVIDIA card: leave out --device cpu"
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA: if you have an NVIDIA card, install a CUDA build from pytorch.org"
+    return f"torch sees no NVIDIA card: check CUDA_VISIBLE_DEVICES, and that the driver runs CUDA {torch.version.cuda}"
+
+
+def driver_cuda(device: torch.device) -> str | None:
+    """The newest CUDA version that the driver runs."""
+    found = devices.device_for(device)
+    number = 0 if found is None else found.driver_version
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "anyattn": anyattn.__version__,
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def device_name(device: torch.device) -> str:
+    card = card_of(device)
+    return "CPU" if card is None else card.name
+
+
+def headline(device: torch.device) -> str:
+    return f"anyattn {anyattn.__version__}, torch {torch.__version__}, {device_name(device)}"
+
+
+def report_header(device: torch.device) -> dict[str, object]:
+    return {"versions": versions(), "device": str(device), "device_name": device_name(device)}

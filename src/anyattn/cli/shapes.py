@@ -1,0 +1,77 @@
+"""The shapes that are benchmarked and verified, without torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+"""torch's name for each of ours."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    heads: int
+    queries: int
+    size: int
+    keys: int
+    key_heads: int
+    dtype: str
+    causal: bool
+
+    @classmethod
+    def of(
+        cls,
+        batch: int,
+        heads: int,
+        tokens: int,
+        size: int,
+        dtype: str = "bf16",
+        *,
+        keys: int | None = None,
+        key_heads: int | None = None,
+        causal: bool = False,
+    ) -> Shape:
+        """Self-attention, unless the keywords say otherwise."""
+        return cls(batch, heads, tokens, size, keys or tokens, key_heads or heads, dtype, causal)
+
+    @property
+    def grouped(self) -> bool:
+        return self.key_heads != self.heads
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions of both products, on the scores that are visible."""
+        diagonal = min(self.queries, self.keys)
+        triangle = diagonal * (diagonal + 1) // 2 + (self.queries - diagonal) * self.keys
+        return 4 * self.batch * self.heads * self.size * (triangle if self.causal else self.queries * self.keys)
+
+    def shrunk(self) -> Shape:
+        """The same kind of call, small enough for a CPU."""
+        key_heads = min(self.key_heads, 2)
+        heads = key_heads * min(self.heads // self.key_heads, 2)
+        queries, keys = min(self.queries, 256), min(self.keys, 256)
+        return replace(self, batch=min(self.batch, 2), heads=heads, key_heads=key_heads, queries=queries, keys=keys)
+
+    def __str__(self) -> str:
+        parts = [f"{self.batch}x{self.heads}x{self.queries}x{self.size} {self.dtype}"]
+        if self.keys != self.queries:
+            parts.append(f"{self.keys} keys")
+        if self.grouped:
+            parts.append(f"{self.key_heads} key heads")
+        if self.causal:
+            parts.append("causal")
+        return ", ".join(parts)
+
+
+PRESETS = {
+    "wan": Shape.of(1, 12, 32760, 128),  # Wan 1.3B, 81 frames at 480p
+    "wan-14b": Shape.of(1, 40, 75600, 128),  # 81 frames at 720p
+    "flux": Shape.of(1, 24, 4608, 128),  # 1024 by 1024, and 512 tokens of text
+    "sdxl": Shape.of(2, 10, 4096, 64, "fp16"),  # 1024 by 1024, with guidance
+    "sharp": Shape.of(35, 16, 577, 64, "fp32"),  # the ViT, on its 35 patches
+    "llama": Shape.of(1, 32, 8192, 128, key_heads=8, causal=True),  # the 8B model reading a prompt
+}
+
+DEFAULT_PRESETS = tuple(name for name in PRESETS if name != "wan-14b")
+"""The one left out takes minutes on a small card."""

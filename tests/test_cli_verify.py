@@ -1,0 +1,115 @@
+"""`anyattn verify` on the CPU and in the emulator, with right results and with wrong ones."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import anyattn
+from anyattn._spec.choice import ERROR_LIMITS
+from anyattn.cli import checks, coverage, main
+from anyattn.cli.accuracy import Errors
+from emulator import emulate
+
+CASES = {"plain", "causal", "odd lengths", "large values", "masked", "packed", "decoding"}
+
+
+@pytest.fixture
+def verify(capsys):
+    def verify(*flags):
+        status = main(["verify", "--device", "cpu", "--json", *flags])
+        return status, json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return verify
+
+
+def spoil(monkeypatch, change):
+    attention = anyattn.attention
+    monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: change(attention(*given, **keywords)))
+
+
+def failed_cases(report):
+    return {check["case"] for check in report["checks"] if not check["passed"]}
+
+
+def test_the_torch_route_passes(verify):
+    status, report = verify()
+    assert (status, report["passed"]) == (0, True)
+    assert {(check["route"], check["precision"]) for check in report["checks"]} == {("torch", "exact")}
+    assert {check["shape"]["dtype"] for check in report["checks"]} == {"fp16", "bf16", "fp32"}
+    assert {check["case"] for check in report["checks"]} == CASES
+    assert all(0 < check["relative_l2"] <= check["limit"] < 0.01 for check in report["checks"])
+    assert "CPU" in report["notes"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+def test_a_card_is_verified_on_the_routes_that_it_has(verify):
+    with emulate("8.9"):
+        status, report = verify("--precision", "fp8", "--dtype", "bf16")
+    assert (status, len(report["checks"])) == (0, len(CASES))
+    assert {(check["route"], check["precision"]) for check in report["checks"]} == {("mma", "fp8")}
+    assert all(check["relative_l2"] > 0.005 for check in report["checks"]), "exact arithmetic stood in"
+
+
+def test_a_slightly_wrong_result_fails(monkeypatch, capsys):
+    spoil(monkeypatch, lambda output: output * 1.0001)
+    assert main(["verify", "--device", "cpu", "--dtype", "fp32"]) == 1
+    text = capsys.readouterr().out
+    assert "FAILED torch exact, causal" in text
+    assert "6 of 7 checks failed" in text
+
+
+def test_a_fault_in_torch_does_not_widen_the_limit(monkeypatch, verify):
+    theirs = checks.scaled_dot_product_attention
+    monkeypatch.setattr(checks, "scaled_dot_product_attention", lambda *given, **more: 2 * theirs(*given, **more))
+    spoil(monkeypatch, lambda output: output * 1.01)
+    assert failed_cases(verify("--dtype", "fp32")[1]) == CASES - {"packed"}
+
+
+def test_a_nan_fails_and_leaves_valid_json(monkeypatch, verify):
+    spoil(monkeypatch, lambda output: output.index_fill(2, torch.tensor([0]), torch.nan))
+    status, report = verify("--dtype", "fp32")
+    assert (status, failed_cases(report)) == (1, CASES - {"packed"})
+
+
+def test_a_dropped_mask_fails(monkeypatch, verify):
+    attention = anyattn.attention
+    monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: attention(*given[:3], **keywords))
+    status, report = verify("--dtype", "fp32")
+    assert (status, failed_cases(report)) == (1, {"masked"})
+
+
+def test_an_exception_fails_its_own_check_only(monkeypatch, verify):
+    monkeypatch.setattr(anyattn, "varlen_attention", lambda *given, **keywords: 1 / 0)
+    status, report = verify("--dtype", "fp32")
+    assert (status, failed_cases(report)) == (1, {"packed"})
+    assert any("ZeroDivisionError" in str(check["failure"]) for check in report["checks"])
+
+
+def test_a_fall_back_cannot_pass_for_a_kernel(monkeypatch, verify):
+    monkeypatch.setattr(coverage, "typical_refusal", lambda *given: None)
+    status, report = verify("--route", "mma", "--precision", "int8", "--dtype", "bf16")
+    assert (status, failed_cases(report)) == (1, CASES)
+
+
+@pytest.mark.parametrize(("share_of_limit", "expected_status"), [(0.9, 0), (1.1, 1)])
+def test_a_lossy_precision_is_held_to_its_limit(monkeypatch, verify, share_of_limit, expected_status):
+    monkeypatch.setattr(coverage, "typical_refusal", lambda *given: None)
+    spoil(monkeypatch, lambda output: output * (1 + share_of_limit * ERROR_LIMITS["int8"]))
+    assert verify("--route", "torch", "--precision", "int8", "--dtype", "fp32")[0] == expected_status
+
+
+def test_every_check_pools_enough_for_the_limits():
+    shapes = {check.shape for check in checks.checks_for(("exact", "fp16", "int8", "fp8"), ("fp16", "bf16", "fp32"))}
+    assert {shape.size for shape in shapes} == {64, 128}
+    for shape in shapes:
+        rows = shape.batch * shape.heads * shape.queries
+        assert rows >= 256
+        assert rows * shape.size >= 32768
+
+
+def test_the_three_measures_of_error():
+    errors = Errors.of(torch.tensor([4.0, 3.0]), torch.tensor([3.0, 4.0], dtype=torch.float64))
+    assert (errors.largest, errors.relative_l2, errors.cosine) == pytest.approx((1, 2**0.5 / 5, 24 / 25))
