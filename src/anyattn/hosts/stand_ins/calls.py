@@ -1,0 +1,54 @@
+"""What the adapters share: anyattn's calls as these packages make them, and the refusal of an argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn import attention, varlen_attention
+
+Result = tuple[Tensor, Any]
+"""The output, and the LSE if it was asked for."""
+
+
+def heads_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Result:
+    _check_ranks(query, key, value, "(batch, heads, tokens, size)")
+    return _call(attention, (query, key, value), keywords)
+
+
+def tokens_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Result:
+    _check_ranks(query, key, value, "(batch, tokens, heads, size)")
+    output, lse = _call(attention, (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)), keywords)
+    return output.transpose(1, 2), lse
+
+
+def packed(*arguments: Any, **keywords: Any) -> Result:
+    return _call(varlen_attention, arguments, keywords)
+
+
+def refuse(function: str, remedy: str, **arguments: Any) -> None:
+    """Raises for the first of these that is not None."""
+    for name, value in arguments.items():
+        if value is not None:
+            shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"{name} is {shown}, which anyattn's stand-in for {function} does not take; {remedy}")
+
+
+def _check_ranks(query: Tensor, key: Tensor, value: Tensor, layout: str) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() != 4:
+            raise ValueError(f"the {name} has shape {tuple(tensor.shape)}; it must be {layout}")
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
+    query = arguments[0]
+    kind = query.device.type
+    # Autocast leaves the originals' inputs alone, so a model that widens them on purpose gets what it asked for.
+    if kind != "meta" and torch.is_autocast_enabled(kind) and query.dtype != torch.get_autocast_dtype(kind):
+        with torch.autocast(kind, enabled=False):
+            return _call(function, arguments, keywords)
+    result = function(*arguments, enable_gqa=True, **keywords)
+    return result if isinstance(result, tuple) else (result, None)

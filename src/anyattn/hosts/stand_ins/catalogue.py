@@ -1,0 +1,83 @@
+"""What each stand-in consists of. A new one is an entry here and the adapters that it names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Project(NamedTuple):
+    """A distribution, as `importlib.metadata` reports it."""
+
+    name: str
+    release: str
+    """The original's release whose interface is followed. Hosts compare it with their minimum."""
+    packages: tuple[str, ...]
+
+    @property
+    def version(self) -> str:
+        return f"{self.release}+anyattn"
+
+
+class Entry(NamedTuple):
+    projects: tuple[Project, ...]
+    modules: Mapping[str, tuple[str, ...]]
+    """For each module, where its names come from: "adapter" for its `__all__`, or "adapter:name". An adapter is a
+    module of this folder. A module whose name starts another's is a package."""
+    hosts: tuple[str, ...]
+    """Modules that look for the package once, when they are imported."""
+    programs: Mapping[str, str] = {}
+    """Modules that run with `python -m`, and the adapter that each is."""
+
+    @property
+    def packages(self) -> dict[str, Project]:
+        return {package: project for project in self.projects for package in project.packages}
+
+
+_COMFYUI = "comfy.ldm.modules.attention"
+_FMHA = ("xformers_attention", "xformers_operators", "xformers_bias:AttentionBias", "xformers_bias:LowerTriangularMask")
+_OPERATOR = ("xformers_operators:FwOp", "xformers_operators:BwOp")
+
+CATALOGUE = {
+    "sageattention": Entry(
+        (Project("sageattention", "2.2.0", ("sageattention",)),),
+        {"sageattention": ("sage",), "sageattention.core": ("sage",)},
+        hosts=("diffusers", _COMFYUI),
+    ),
+    "sageattn3": Entry(
+        (Project("sageattn3", "1.0.0", ("sageattn3",)),),
+        {"sageattn3": ("sage:sageattn3_blackwell",), "sageattn3.api": ("sage:sageattn3_blackwell",)},
+        hosts=(_COMFYUI,),
+    ),
+    "xformers": Entry(
+        (Project("xformers", "0.0.32.post2", ("xformers",)),),
+        {
+            "xformers": ("xformers_operators:_has_cpp_library",),
+            "xformers.version": (),
+            "xformers.ops": (*_FMHA, "xformers_layers"),
+            "xformers.ops.fmha": (*_FMHA, "xformers_bias:BlockDiagonalMask"),
+            "xformers.ops.fmha.attn_bias": ("xformers_bias",),
+            "xformers.ops.fmha.cutlass": _OPERATOR,
+            "xformers.ops.fmha.flash": _OPERATOR,
+            # Left to the original, the first import of this module would replace the function of the same name.
+            "xformers.ops.unbind": ("xformers_layers:unbind",),
+        },
+        hosts=("diffusers", _COMFYUI),
+        programs={"xformers.info": "xformers_info"},
+    ),
+    "flash_attn": Entry(
+        (
+            Project("flash-attn", "2.8.4", ("flash_attn",)),
+            Project("flash-attn-3", "3.0.0", ("flash_attn_3", "flash_attn_interface")),
+        ),
+        {
+            "flash_attn": ("flash2",),
+            "flash_attn.bert_padding": ("flash_padding",),
+            "flash_attn.flash_attn_interface": ("flash2", "flash2_passes"),
+            "flash_attn_3": (),
+            "flash_attn_3.flash_attn_interface": ("flash3",),
+            "flash_attn_interface": ("flash3",),
+        },
+        hosts=("diffusers", "transformers", _COMFYUI),
+    ),
+}

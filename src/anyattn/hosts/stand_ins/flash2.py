@@ -1,0 +1,179 @@
+"""FlashAttention 2's public functions. Each is spelled out, since transformers reads their signatures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from anyattn.hosts.stand_ins import flash_cache
+from anyattn.hosts.stand_ins.calls import refuse
+from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend((q, k, v), (), dropout_p, alibi_slopes, options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend(unpack("qkv", qkv, 3), (), dropout_p, alibi_slopes, options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend((q, *unpack("kv", kv, 2)), (), dropout_p, alibi_slopes, options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    refuse("flash_attn_varlen_func", flash_cache.UNPAGED, block_table=block_table)
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend((q, k, v), packing, dropout_p, alibi_slopes, options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend(unpack("qkv", qkv, 3), packing, dropout_p, alibi_slopes, options)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _attend((q, *unpack("kv", kv, 2)), packing, dropout_p, alibi_slopes, options)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    refuse("flash_attn_with_kvcache", flash_cache.UNPAGED, block_table=block_table)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    cache = flash_cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad)
+    rotary = flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, None)
+    return flash_cache.decode(q, k, v, cache, rotary, {**options, "alibi_slopes": alibi_slopes})
+
+
+def _attend(
+    tensors: Sequence[Tensor], packing: Sequence[Any], dropout_p: float, slopes: Tensor | None, options: dict[str, Any]
+) -> Any:
+    if options["return_lse"] and dropout_p > 0:
+        raise ValueError(
+            f"dropout_p is {dropout_p} and the attention probabilities are asked for, but anyattn keeps no record of "
+            "what it dropped; pass dropout_p=0, or get the LSE from anyattn.attention"
+        )
+    output, lse = attend(tensors, packing, {**options, "dropout_p": dropout_p, "alibi_slopes": slopes})
+    return output if lse is None else (output, marked(lse), output.new_empty(0))
+
+
+def marked(lse: Tensor) -> Tensor:
+    """Version 2 marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)

@@ -1,0 +1,198 @@
+"""FlashAttention 3, whose arguments lie in other positions than version 2's. Those that schedule work are hints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn.hosts.stand_ins import flash_cache
+from anyattn.hosts.stand_ins.calls import refuse
+from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    output, lse = attend((q, k, v), (), keywords(softmax_scale, causal, window_size, softcap, return_attn_probs))
+    return output if lse is None else (output, lse)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    if qkv.dim() == 5:
+        q, k, v = unpack("qkv", qkv, 3)
+    elif num_heads_q is None or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
+        raise ValueError(
+            f"num_heads_q is {num_heads_q}; it must split qkv's {qkv.shape[2]} heads into those of q, and two equal "
+            "numbers for k and v"
+        )
+    else:
+        q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, 2)
+    _refuse_extras(None, q_descale, k_descale, v_descale, attention_chunk)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, window_size=window_size, softcap=softcap, return_attn_probs=return_attn_probs
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    # The original leaves the unused queries' rows undefined, so their number matters only where it moves a diagonal.
+    if options["is_causal"] or options["window"] is not None:
+        refuse("flash_attn_varlen_func", "with causal or window_size, pack only the used queries", seqused_q=seqused_q)
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    output, lse = attend((q, k, v), packing, {**options, "key_lengths": seqused_k})
+    if seqused_q is not None:
+        # Whatever those rows' upstream gradient holds must not reach the keys and values.
+        places = torch.arange(q.shape[0], device=q.device)
+        sequence = torch.bucketize(places, cu_seqlens_q[1:-1].long(), right=True)
+        output = output.masked_fill((places - cu_seqlens_q[sequence] >= seqused_q[sequence])[:, None, None], 0)
+    return output if lse is None else (output, lse)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    name = "flash_attn_with_kvcache"
+    refuse(name, flash_cache.UNPAGED, page_table=page_table)
+    refuse(name, "pass the new tokens as a batch", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
+    return flash_cache.decode(
+        q,
+        k,
+        v,
+        flash_cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad),
+        flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+        keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse),
+    )
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins results over disjoint keys: (parts, batch, tokens, heads, size), and their LSEs without the size."""
+    lse = lse_partial.logsumexp(0)
+    parts = out_partial * (lse_partial - lse).exp()[..., None]
+    output = parts.masked_fill((lse_partial == -math.inf)[..., None], 0).sum(0)
+    return (output.to(out_dtype or output.dtype) if out is None else out.copy_(output)), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *hints: Any,
+    **named_hints: Any,
+) -> Tensor:
+    """Empty: anyattn schedules each call itself."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+def _refuse_extras(
+    qv: Tensor | None, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None, chunk: int
+) -> None:
+    name = "flash_attn_interface"
+    refuse(name, "join qv to q and v to k along the head size", qv=qv)
+    remedy = 'pass 16-bit inputs, and set the precision to "fp8"'
+    refuse(name, remedy, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    refuse(name, "pass each chunk as a packed sequence", attention_chunk=chunk or None)

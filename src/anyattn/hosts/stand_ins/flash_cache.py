@@ -1,0 +1,110 @@
+"""The cache of `flash_attn_with_kvcache`: rotate the new tokens, append them, and attend to what is filled."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn.hosts.stand_ins.flash_calls import attend
+
+UNPAGED = "gather the pages into a (batch, tokens, heads, size) cache"
+
+
+class Cache(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    lengths: int | Tensor | None
+    """The filled tokens of each sequence before this call, left padding included. None is all of them."""
+    slots: Tensor | None
+    """Each sequence's row of the cache. None is the first rows."""
+    left_padding: Tensor | None
+
+
+class Rotary(NamedTuple):
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    starts: Tensor | None
+    """The position of each sequence's first new token. None is its place in the cache."""
+
+
+def decode(
+    query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary, options: dict[str, Any]
+) -> Any:
+    _check(query, key, value, cache, rotary)
+    batch, lengths = query.shape[0], cache.lengths
+    with torch.no_grad():
+        if key is not None and value is not None and lengths is not None:
+            starts = torch.full((batch,), lengths, device=query.device) if isinstance(lengths, int) else lengths
+            if rotary.cos is not None:
+                first = starts if rotary.starts is None else rotary.starts
+                # Without a diagonal, the original takes every query to be at the first new position.
+                ordered = options["is_causal"] or options["window"] is not None
+                query = _rotated(query, _positions(first, query.shape[1] if ordered else 1), rotary)
+                key = _rotated(key, _positions(first, key.shape[1]), rotary)
+            _append(cache, key, value, starts)
+            lengths = lengths + key.shape[1]
+
+        if isinstance(lengths, Tensor):
+            options, lengths = {**options, "key_lengths": lengths}, None
+        rows = slice(batch) if cache.slots is None else cache.slots
+        keys, values = cache.keys[:, :lengths][rows], cache.values[:, :lengths][rows]
+        if cache.left_padding is not None:
+            visible = torch.arange(keys.shape[1], device=keys.device) >= cache.left_padding[:, None]
+            options = {**options, "attn_mask": visible[:, None, None]}
+        output, lse = attend((query, keys, values), (), options)
+    return output if lse is None else (output, lse)
+
+
+def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
+    """Before anything is written."""
+    if (key is None) != (value is None):
+        raise ValueError("only one of k and v is given; pass both or neither")
+    if (rotary.cos is None) != (rotary.sin is None):
+        raise ValueError("only one of rotary_cos and rotary_sin is given; pass both or neither")
+    if key is None and rotary.cos is not None:
+        raise ValueError("rotary_cos is given without new tokens; pass k and v too, or rotate q beforehand")
+    if key is not None and cache.lengths is None:
+        raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
+    batch = query.shape[0]
+    if cache.slots is None and cache.keys.shape[0] < batch:
+        raise ValueError(f"k_cache has {cache.keys.shape[0]} rows; it must have one for each of {batch} sequences")
+    tables = (("cache_seqlens", cache.lengths), ("cache_batch_idx", cache.slots), ("cache_leftpad", cache.left_padding))
+    for name, table in tables:
+        if isinstance(table, Tensor) and tuple(table.shape) != (batch,):
+            raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be ({batch},)")
+    if key is not None and value is not None:
+        for name, new, stored in (("k", key, cache.keys), ("v", value, cache.values)):
+            shape = (batch, key.shape[1], *stored.shape[2:])
+            if tuple(new.shape) != shape:
+                raise ValueError(f"{name} has shape {tuple(new.shape)}; it must be {shape}")
+    room = cache.keys.shape[1] - (0 if key is None else key.shape[1])
+    if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= room:
+        raise ValueError(f"cache_seqlens is {cache.lengths}; in this cache it must be from 0 to {room}")
+
+
+def _positions(starts: Tensor, tokens: int) -> Tensor:
+    return starts[:, None].long() + torch.arange(tokens, device=starts.device)
+
+
+def _append(cache: Cache, key: Tensor, value: Tensor, starts: Tensor) -> None:
+    rows = torch.arange(key.shape[0], device=key.device) if cache.slots is None else cache.slots
+    # A sequence that overflows stays within its own row, and its length then makes its output NaN.
+    places = _positions(starts, key.shape[1]).clamp(0, cache.keys.shape[1] - 1)
+    cache.keys[rows[:, None], places] = key
+    cache.values[rows[:, None], places] = value
+
+
+def _rotated(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    assert rotary.cos is not None
+    assert rotary.sin is not None
+    cos, sin = rotary.cos[positions][:, :, None].float(), rotary.sin[positions][:, :, None].float()
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
+    result = tokens.clone()
+    result[..., first] = tokens[..., first] * cos - tokens[..., second] * sin
+    result[..., second] = tokens[..., first] * sin + tokens[..., second] * cos
+    return result

@@ -1,0 +1,54 @@
+"""The installed module that a stand-in hides, as a source of the names that the stand-in lacks."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class Original:
+    """It is often broken, which is why it is stood in for. So it runs only for a name that its source mentions."""
+
+    def __init__(self, spec: ModuleSpec | None, imported: ModuleType | None) -> None:
+        self.folders = list(spec.submodule_search_locations or ()) if spec else []
+        self._spec = spec
+        self._module = imported
+        self._failure: Exception | None = None
+
+    def stand_behind(self, stand_in: ModuleType) -> None:
+        own = set(vars(stand_in))
+
+        def look_up(name: str) -> Any:
+            if self._module is None and not name.startswith("__") and self._may_define(name):
+                self._run(stand_in, own)
+            if self._failure is None and not name.startswith("__") and name in getattr(self._module, "__dict__", ()):
+                return getattr(self._module, name)
+            why = "" if self._failure is None else f", and the installed original fails to import: {self._failure!r}"
+            raise AttributeError(f"anyattn's stand-in for {stand_in.__name__} has no {name!r}{why}") from self._failure
+
+        vars(stand_in)["__getattr__"] = look_up
+
+    def _may_define(self, name: str) -> bool:
+        if self._spec is None or self._spec.loader is None:
+            return False
+        read = getattr(self._spec.loader, "get_source", None)
+        source = read(self._spec.name) if read else None
+        return source is None or re.search(rf"\b{re.escape(name)}\b|\bimport \*", source) is not None
+
+    def _run(self, stand_in: ModuleType, own: set[str]) -> None:
+        """Outside `sys.modules`, so that its own imports of the package get the stand-in too."""
+        assert self._spec is not None
+        assert self._spec.loader is not None
+        try:
+            self._module = importlib.util.module_from_spec(self._spec)
+            self._spec.loader.exec_module(self._module)
+        except Exception as error:
+            self._failure = error
+            return
+        # `from .name import name` has just bound the submodule in the stand-in, where it would hide the function.
+        for name, value in vars(self._module).items():
+            if name not in own and isinstance(vars(stand_in).get(name), ModuleType):
+                setattr(stand_in, name, value)
