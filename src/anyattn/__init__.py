@@ -5,23 +5,29 @@ Importing this package does not import torch: each name is loaded at its first u
 
 from typing import TYPE_CHECKING
 
+from anyattn import hosts
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import settings
 
 __version__ = "0.1.0"
-__all__ = ["Choice", "attention", "explain", "settings", "varlen_attention"]
+__all__ = ["Choice", "attention", "audit", "explain", "hosts", "settings", "varlen_attention"]
 
 if TYPE_CHECKING:
     from anyattn._core.api import attention, explain, varlen_attention
+    from anyattn._core.audit import audit
 else:
+    _HOMES = {
+        "attention": "_core.api",
+        "audit": "_core.audit",
+        "explain": "_core.api",
+        "varlen_attention": "_core.api",
+    }
 
     def __getattr__(name):
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
-        from anyattn._core import api
-
         # Stored, since coming here would cost each `anyattn.attention` a microsecond.
-        globals()[name] = getattr(api, name)
+        globals()[name] = getattr(__import__(f"anyattn.{_HOMES[name]}", fromlist=[name]), name)
         return globals()[name]
 
     def __dir__():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from anyattn._core import dispatch, plans
+from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
 from anyattn._spec import settings
@@ -50,7 +51,9 @@ def choice_for(call: Call, precision: str) -> Choice:
 
 
 def runner_for(call: Call, precision: str) -> Runner:
-    return torch_route.plan(call) if _is_empty(call) else dispatch.runner_for(call, precision, settings.current)
+    if _is_empty(call):
+        return watched(torch_route.plan(call), call, choice_for(call, precision))
+    return dispatch.runner_for(call, precision, settings.current)
 
 
 def _is_empty(call: Call) -> bool:

@@ -7,6 +7,7 @@ import warnings
 
 from anyattn._core import self_check
 from anyattn._core.choice import choose, is_lossy, missing
+from anyattn._core.observe import watched
 from anyattn._jit import devices
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError
@@ -31,41 +32,45 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
             _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
         elif device and device.card.supported and choice.reason == missing(device.card):
             _warn(f"{choice.reason}. Calls run through torch", settings)
-        return torch_route.plan(call)
+        return watched(torch_route.plan(call), call, choice)
 
     variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
     plan = kernel_route.plan(call, device.card, variant)
     if device.is_capturing() and self_check.is_due(plan, device):
-        return _unchecked(plan, choice.precision, device, settings)
-    return _checked(plan, choice.precision, device, settings)
+        return _unchecked(plan, choice, device, settings)
+    return _checked(plan, choice, device, settings)
 
 
-def _checked(plan: kernel_route.Plan, precision: str, device: Device, settings: Settings) -> Runner:
+def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     try:
         runner = plan.runner(device)
-        self_check.require(plan, precision, device)
+        self_check.require(plan, choice.precision, device)
     except KernelError as error:
         if settings.route is not None:
             raise
         _warn(f"{error}. Calls that need it run through torch", settings)
-        return torch_route.plan(plan.call)
-    return runner
+        return _fall_back(plan.call, str(error))
+    return watched(runner, plan.call, choice)
 
 
-def _unchecked(plan: kernel_route.Plan, precision: str, device: Device, settings: Settings) -> Runner:
+def _unchecked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     """The check synchronizes, which a capture forbids. So torch serves until this plan runs outside one."""
     reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
     if settings.route is not None:
         raise KernelError(reason)
     _warn(f"{reason}. This graph runs through torch", settings)
-    meanwhile = torch_route.plan(plan.call)
-    checked = functools.cache(lambda: _checked(plan, precision, device, settings))
+    meanwhile = _fall_back(plan.call, reason)
+    checked = functools.cache(lambda: _checked(plan, choice, device, settings))
 
     def run(tensors: Tensors) -> Result:
         waits = device.is_capturing() and self_check.is_due(plan, device)
         return meanwhile(tensors) if waits else checked()(tensors)
 
     return run
+
+
+def _fall_back(call: Call, reason: str) -> Runner:
+    return watched(torch_route.plan(call), call, Choice("torch", "exact", reason))
 
 
 def _warn(reason: str, settings: Settings) -> None:

@@ -6,16 +6,19 @@ Exported programs store these schemas. A change that is not a new last argument 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from anyattn._core import describe, normalize, plans
+from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
 from anyattn._routes.torch_route import traced_dropout
 from anyattn._spec import settings
 from anyattn._spec.call import Result, Tensors
+from anyattn._spec.choice import Choice
 
 # The fields of `Tensors`, the seed of dropout, and the fields of `Options`.
 _ARGUMENTS = (
@@ -26,6 +29,7 @@ _ARGUMENTS = (
 )
 _SEED = len(Tensors._fields)
 _END_OF_OPTIONS = _SEED + 1 + len(Options._fields)
+_DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout")
 
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
@@ -75,7 +79,8 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if seed is None:
         output, lse = runner(tensors)
     else:
-        output, lse = torch_route.attend_seeded(describe.describe(tensors, options, False), tensors, seed)
+        call = describe.describe(tensors, options, False)
+        output, lse = watched(partial(torch_route.attend_seeded, call, seed=seed), call, _DROPOUT_CHOICE)(tensors)
     return output, query.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from anyattn._core import observe
 from anyattn._spec import settings
 
 Plan = Callable[[Any], Any]
@@ -39,6 +40,8 @@ def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable:
     current = settings.current
     # The types tell True from 1 and 1.0, which compare equal and are not equally valid.
     key = [*scalars, *map(type, scalars), current.precision, current.route, current.strict, _is_grad_enabled()]
+    if observe.watcher is not None:
+        key.append(observe.watcher)
     try:
         for tensor in tensors:
             if tensor is None:

@@ -1,0 +1,120 @@
+"""An audit's totals, as plain data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anyattn._spec.call import Call
+from anyattn._spec.choice import Choice
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The calls that share a caller, a shape and a route."""
+
+    caller: str
+    query: tuple[int, ...]
+    """(batch, heads, tokens, size), like `key`. Packed sequences are a batch of one."""
+    key: tuple[int, ...]
+    dtype: str
+    device: str
+    features: tuple[str, ...]
+    route: str
+    precision: str
+    reason: str
+    count: int = 0
+    seconds: float | None = None
+    """Their total, on the device."""
+    error: float | None = None
+    """The largest relative L2 error of a call's sampled rows."""
+
+    @classmethod
+    def like(cls, caller: str, call: Call, choice: Choice) -> Calls:
+        where = (str(call.dtype).removeprefix("torch."), str(call.device))
+        how = (choice.route, choice.precision, choice.reason)
+        return cls(caller, call.query.shape, call.key.shape, *where, _features(call), *how)
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    number: int
+    """Among the audit's calls, from 1."""
+    caller: str
+    query: tuple[int, ...]
+    route: str
+    precision: str
+    inputs_not_finite: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ScoreMatrices:
+    caller: str
+    cause: str
+    shape: tuple[int, ...]
+    bytes: int
+    """Of one such matrix."""
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    calls: list[Calls]
+    first_not_finite: NotFinite | None
+    score_matrices: list[ScoreMatrices]
+
+
+class Findings(NamedTuple):
+    """What was measured of one call."""
+
+    seconds: float | None = None
+    not_finite: tuple[str, ...] = ()
+    error: float | None = None
+
+
+class Ledger:
+    def __init__(self, measures_error: bool) -> None:
+        self.measures_error = measures_error
+        self._calls: dict[Calls, Calls] = {}
+        self._matrices: dict[ScoreMatrices, int] = {}
+        self._first_not_finite: NotFinite | None = None
+        self._count = 0
+
+    def add_call(self, kind: Calls, found: Findings) -> None:
+        self._count += 1
+        total = self._calls.get(kind, kind)
+        seconds = total.seconds if found.seconds is None else (total.seconds or 0) + found.seconds
+        error = _worst(total.error, found.error) if self.measures_error else None
+        self._calls[kind] = replace(total, count=total.count + 1, seconds=seconds, error=error)
+        if self._first_not_finite is None and "output" in found.not_finite:
+            inputs = tuple(name for name in found.not_finite if name != "output")
+            self._first_not_finite = NotFinite(self._count, kind.caller, kind.query, kind.route, kind.precision, inputs)
+
+    def add_matrix(self, kind: ScoreMatrices) -> None:
+        self._matrices[kind] = self._matrices.get(kind, 0) + 1
+
+    def report(self) -> Report:
+        matrices = [replace(kind, count=count) for kind, count in self._matrices.items()]
+        return Report(list(self._calls.values()), self._first_not_finite, matrices)
+
+
+def _worst(one: float | None, other: float | None) -> float | None:
+    known = [error for error in (one, other) if error is not None]
+    return math.nan if any(map(math.isnan, known)) else max(known, default=None)
+
+
+def _features(call: Call) -> tuple[str, ...]:
+    present = {
+        "mask": call.mask is not None,
+        "causal": call.right == 0,
+        "window": call.left is not None or bool(call.right),
+        "packed": call.sequences is not None,
+        "key_lengths": call.has_key_lengths,
+        "softcap": call.softcap is not None,
+        "alibi": call.alibi_slopes is not None,
+        "sinks": call.has_sinks,
+        "dropout": call.dropout_p > 0,
+        "gradients": call.needs_grad,
+    }
+    return tuple(name for name, used in present.items() if used)

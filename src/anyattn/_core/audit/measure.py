@@ -1,0 +1,109 @@
+"""The measurements of one call. On a GPU they are queued behind it and read later, so that the program does not wait."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from anyattn._core import plans
+from anyattn._core.audit.ledger import Findings
+from anyattn._routes.torch_route.reach import reach_of
+from anyattn._routes.torch_route.softmax import softmax_of, visible_product
+from anyattn._routes.torch_route.walk import Chunk
+from anyattn._spec.call import Call, Result, Runner, Tensors
+
+_SAMPLED_HEADS, _SAMPLED_ROWS = 8, 32
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Measurement:
+    """Runs a call. It keeps none of the call's tensors."""
+
+    def __init__(self, measures_error: bool) -> None:
+        self._measures_error = measures_error
+        self._seconds: float | None = None
+        self._events: list[Any] = []
+        self._names: list[str] = []
+        self._figures: torch.Tensor | None = None
+
+    def run(self, runner: Runner, call: Call, tensors: Tensors) -> Result:
+        # Nothing runs during a capture, and the tensors of `torch.func` cannot be read.
+        if call.empty or plans.is_transformed() or is_capturing():
+            return runner(tensors)
+        self._mark(call.device)
+        start = time.perf_counter()
+        result = runner(tensors)
+        if call.device.type == "cpu":
+            self._seconds = time.perf_counter() - start
+        self._mark(call.device)
+
+        with torch.no_grad(), torch.autocast(call.device.type, enabled=False):
+            figures = _are_finite(tensors, result[0])
+            if self._measures_error and call.dropout_p == 0:
+                figures["error"] = _sampled_error(call, tensors, result[0])
+            self._names = list(figures)
+            stacked = torch.stack([figure.float() for figure in figures.values()])
+            self._figures = stacked.to("cpu", non_blocking=call.device.type == "cuda")
+        self._mark(call.device)
+        return result
+
+    def is_ready(self) -> bool:
+        return not self._events or self._events[-1].query()
+
+    def findings(self) -> Findings:
+        if self._figures is None:
+            return Findings()
+        if self._events:
+            self._events[-1].synchronize()
+            self._seconds = self._events[0].elapsed_time(self._events[1]) / 1000
+        figures = dict(zip(self._names, self._figures.tolist(), strict=True))
+        error = figures.pop("error", None)
+        return Findings(self._seconds, tuple(name for name, finite in figures.items() if not finite), error)
+
+    def _mark(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record(torch.cuda.current_stream(device))
+
+
+def _are_finite(tensors: Tensors, output: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By reductions, since `isfinite` would allocate a flag for each element."""
+    whole = {"output": output, "query": tensors.query, "key": tensors.key, "value": tensors.value}
+    whole |= {} if tensors.alibi_slopes is None else {"alibi_slopes": tensors.alibi_slopes}
+    largest = {name: torch.linalg.vector_norm(tensor, math.inf) for name, tensor in whole.items()}
+    # In these two, -inf is an ordinary value.
+    for name, logits in (("attn_mask", tensors.mask), ("sinks", tensors.sinks)):
+        if logits is not None and logits.is_floating_point():
+            largest[name] = logits.amax()
+    return {name: value < math.inf for name, value in largest.items()}
+
+
+def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.Tensor:
+    """Relative L2, on evenly spaced rows of evenly spaced heads."""
+    dtype = torch.float32 if call.dtype.itemsize == 2 or call.device.type == "mps" else torch.float64
+    reach = reach_of(call, tensors)
+    step = math.ceil(call.queries / _SAMPLED_ROWS)
+    rows = slice((call.queries - 1) % step, call.queries, step)
+    all_heads = call.batch * call.heads
+    sampled = min(all_heads, _SAMPLED_HEADS)
+    found, expected = [], []
+    for index in range(sampled):
+        # Evenly from the first to the last, since a fixed step could meet the same head in each batch entry.
+        entry, head = divmod(index * (all_heads - 1) // max(sampled - 1, 1), call.heads)
+        chunk = Chunk(slice(entry, entry + 1), slice(head, head + 1), rows, slice(0, call.keys))
+        key, value = (
+            operand[entry, head * operand.shape[1] // call.heads][None, None].to(dtype)
+            for operand in (tensors.key, tensors.value)
+        )
+        softmax = softmax_of(call, tensors, reach, chunk, tensors.query[chunk[:3]].to(dtype), key)
+        expected.append(visible_product(softmax.weights, value, softmax.hidden) / softmax.total)
+        found.append(output[chunk[:3]])
+    exact = torch.cat(expected)
+    error: torch.Tensor = torch.dist(torch.cat(found).to(dtype), exact) / exact.norm().clamp(torch.finfo(dtype).tiny)
+    return error

@@ -1,0 +1,20 @@
+"""The point at which an audit sees calls. Plans are keyed on `watcher`, so an unwatched plan holds no trace of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from anyattn._spec.call import Call, Result, Runner, Tensors
+from anyattn._spec.choice import Choice
+
+Watcher = Callable[[Runner, Call, Choice, Tensors], Result]
+"""Runs the runner on the tensors, and takes note."""
+
+watcher: Watcher | None = None
+"""Set while any audit is on. Read it as an attribute of this module."""
+
+
+def watched(runner: Runner, call: Call, choice: Choice) -> Runner:
+    """`choice` is what the runner really does, after any fall-back."""
+    watch = watcher
+    return runner if watch is None else lambda tensors: watch(runner, call, choice, tensors)
