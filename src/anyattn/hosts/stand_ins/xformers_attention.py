@@ -82,7 +82,7 @@ def _attend(
     query, key, value = tensors
     _check(query, key, value)
     heads = tuple(query.shape[2:-1])
-    keywords = {"dropout_p": p, "scale": scale, "precision": "exact", "return_lse": return_lse}
+    keywords: dict[str, Any] = {"dropout_p": p, "scale": scale, "precision": "exact", "return_lse": return_lse}
     if isinstance(bias, AttentionBias):
         left, right, align = bias._band()
         keywords.update(window=None if left is None and right is None else (left, right), align=align)

@@ -53,7 +53,7 @@ class Sequences:
         self.check("the tensor", x)
         counts = [1] * (len(self.seqstart_py) - 1) if batch_sizes is None else batch_sizes
         starts = [self.seqstart_py[first] for first in (0, *itertools.accumulate(counts))]
-        pieces = x[0].split([stop - start for start, stop in itertools.pairwise(starts)])  # type: ignore[no-untyped-call]
+        pieces = x[0].split([stop - start for start, stop in itertools.pairwise(starts)])
         return [piece.unflatten(0, (count, len(piece) // count)) for piece, count in zip(pieces, counts, strict=True)]
 
     def check(self, name: str, tensor: Tensor) -> None:

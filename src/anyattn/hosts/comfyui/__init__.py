@@ -1,0 +1,1 @@
+"""The ComfyUI nodes. The root of the repository hands them to ComfyUI."""

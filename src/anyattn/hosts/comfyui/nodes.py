@@ -1,0 +1,90 @@
+"""The two nodes. Saved workflows hold their ids, and their inputs by position: a new input goes last, as optional."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.settings import check_one_of
+from anyattn.hosts.comfyui import override, report, steps
+
+DISPLAY_NAMES = {"AnyattnPatch": "anyattn", "AnyattnReport": "anyattn report"}
+
+_KEY = "anyattn"
+_AUDITS = ("off", "calls", "calls and error")
+
+
+def classes(command_line: report.CommandLine) -> dict[str, type]:
+    """`command_line` runs `anyattn info`. It is passed in, as the commands lie in a layer above this one."""
+    report_node = type("Report", (Report,), {"command_line": staticmethod(command_line)})
+    return {"AnyattnPatch": Patch, "AnyattnReport": report_node}
+
+
+class Patch:
+    DESCRIPTION = "Runs this model's attention through anyattn, masked calls included."
+    CATEGORY = "anyattn"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        count = {"default": 0, "min": 0, "max": 10000}
+        precision = "The coarsest arithmetic allowed. A finer one runs where it is faster, or the card has no other."
+        audit = "Record each sampler's calls for the report node. It slows sampling a little."
+        return {
+            "required": {
+                "model": ("MODEL",),
+                "precision": (list(PRECISIONS), {"default": "fp8", "tooltip": precision}),
+                "exact_first_steps": ("INT", {**count, "tooltip": "Each sampler runs so many first steps exact."}),
+                "exact_last_steps": ("INT", {**count, "tooltip": "Each sampler runs so many last steps exact."}),
+                "audit": (list(_AUDITS), {"default": "off", "tooltip": audit}),
+            }
+        }
+
+    def patch(
+        self, model: Any, precision: str, exact_first_steps: int = 0, exact_last_steps: int = 0, audit: str = "off"
+    ) -> tuple[Any]:
+        # ComfyUI checks a widget's value, but not one that comes from another node.
+        check_one_of("precision", precision, PRECISIONS)
+        check_one_of("audit", audit, _AUDITS)
+        for name, count in (("exact_first_steps", exact_first_steps), ("exact_last_steps", exact_last_steps)):
+            if count < 0:
+                raise ValueError(f"{name} is {count}; it must be 0 or more")
+
+        patched = model.clone()
+        override.install(patched.model_options.setdefault("transformer_options", {}), precision)
+        for kind in (steps.WRAPS, report.WRAPS):
+            patched.remove_wrappers_with_key(kind, _KEY)
+        if exact_first_steps or exact_last_steps:
+            wrapper = steps.keeping_exact(exact_first_steps, exact_last_steps, precision)
+            patched.add_wrapper_with_key(steps.WRAPS, _KEY, wrapper)
+        if audit != "off":
+            patched.add_wrapper_with_key(report.WRAPS, _KEY, report.auditing(audit == "calls and error"))
+        return (patched,)
+
+
+class Report:
+    DESCRIPTION = "What anyattn can do on this machine, and where the last audited run's attention went."
+    CATEGORY = "anyattn"
+    FUNCTION = "show"
+    RETURN_TYPES = ("STRING",)
+    RETURN_NAMES = ("report",)
+    OUTPUT_NODE = True
+
+    command_line: report.CommandLine
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        samples = ("LATENT", {"tooltip": "Connect the last sampler, so that the report comes after it."})
+        return {"required": {}, "optional": {"samples": samples}}
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> float:
+        return math.nan  # Unequal to itself, so ComfyUI never shows a cached report.
+
+    def show(self, samples: Any = None) -> dict[str, Any]:
+        text = report.text(self.command_line)
+        logging.info("anyattn report\n%s", text)
+        return {"ui": {"text": (text,)}, "result": (text,)}

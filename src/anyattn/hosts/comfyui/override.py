@@ -1,0 +1,96 @@
+"""ComfyUI's attention convention, and the override that sends one model's calls to anyattn.
+
+Overrides are plain functions, since ComfyUI deep-copies a model's options.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn import attention
+
+SLOT = "optimized_attention_override"
+PRECISION = "anyattn_precision"
+"""The key of `transformer_options` that holds this step's precision. A compiled model is guarded on its value, which
+changes twice in a run at most; on a step's number or sigma it would recompile at each step."""
+
+Function = Callable[..., Tensor]
+
+
+def install(transformer_options: dict[str, Any], precision: str) -> None:
+    earlier = transformer_options.get(SLOT)
+    transformer_options[PRECISION] = precision
+    if earlier is not _override and not hasattr(earlier, "anyattn_chained"):
+        transformer_options[SLOT] = _override if earlier is None else _chained(earlier)
+
+
+def _override(func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    return _attention(*args, **kwargs)
+
+
+def _chained(earlier: Function) -> Function:
+    """The earlier override may change the mathematics, so it still runs, with anyattn as its built-in function."""
+
+    def override(func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+        options = kwargs["transformer_options"]
+
+        def built_in(*inner_args: Any, **inner_kwargs: Any) -> Tensor:
+            return _attention(*inner_args, **{"transformer_options": options, **inner_kwargs})
+
+        return earlier(built_in, *args, **kwargs)
+
+    override.anyattn_chained = True  # type: ignore[attr-defined]
+    return override
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _shaped(*_attend(q, k, v, *args, **kwargs))
+
+
+def _attention_of_containers(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
+    # No name holds the inputs here, so they are freed before the output is copied into another order.
+    return _shaped(*_attend(q.take(), k.take(), v.take(), *args, **kwargs))
+
+
+_override.container_function = _attention_of_containers  # type: ignore[attr-defined]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    attn_precision: torch.dtype | None = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, bool]:
+    """Gives (batch, heads, tokens, size), and whether the caller wants that shape."""
+    grouped = bool(kwargs.get("enable_gqa"))
+    if not skip_reshape:
+        size = query.shape[-1] // heads
+        query = _split(query, heads, size)
+        key = _split(key, key.shape[-1] // size if grouped else heads, size)
+        value = _split(value, value.shape[-1] // size if grouped else heads, size)
+    if mask is not None:
+        # Unlike in torch, a third dimension is the batch.
+        mask = mask.unsqueeze(1) if mask.dim() == 3 else mask
+        if mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
+            mask = mask.float()
+    exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
+    precision = "exact" if exact else (kwargs.get("transformer_options") or {}).get(PRECISION)
+    output = attention(query, key, value, mask, scale=kwargs.get("scale"), enable_gqa=grouped, precision=precision)
+    return output, skip_output_reshape
+
+
+def _split(tensor: Tensor, heads: int, size: int) -> Tensor:
+    return tensor.reshape(tensor.shape[0], -1, heads, size).transpose(1, 2)
+
+
+def _shaped(output: Tensor, heads_apart: bool) -> Tensor:
+    return output if heads_apart else output.transpose(1, 2).flatten(2)

@@ -1,0 +1,61 @@
+"""What the report node says: the text of `anyattn info`, and the audits of the last prompt that had any."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anyattn import audit
+from anyattn.hosts import stand_ins
+
+CommandLine = Callable[[list[str]], object]
+
+WRAPS = "outer_sample"
+"""ComfyUI's name for one whole run of a sampler."""
+
+_audits: list[tuple[str | None, object]] = []
+"""The prompt and the audit of each sampler's run."""
+
+
+def auditing(measure_error: bool) -> Callable[..., Any]:
+    def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        prompt = _running_prompt()
+        with audit(measure_error=measure_error) as seen:
+            # Kept before the run, since one that fails is the one to look at.
+            _audits[:] = [*(kept for kept in _audits if prompt is not None and kept[0] == prompt), (prompt, seen)]
+            return executor(*args, **kwargs)
+
+    return wrapper
+
+
+def text(command_line: CommandLine) -> str:
+    parts = [_info(command_line), f"Stand-ins: {', '.join(stand_ins.enabled()) or 'none'}"]
+    parts += [f"Sampler {number} of the last audited run\n{seen}" for number, (_, seen) in enumerate(_audits, 1)]
+    if not _audits:
+        parts.append("No run has been audited. Set `audit` in the anyattn node, and connect `samples` to the sampler.")
+    return "\n\n".join(part.rstrip() for part in parts)
+
+
+def _running_prompt() -> str | None:
+    executing = sys.modules.get("comfy_execution.utils")
+    context = executing and executing.get_executing_context()
+    return context.prompt_id if context else None
+
+
+def _info(command_line: CommandLine) -> str:
+    # The command makes its device the current one, and ComfyUI computes on whichever that is.
+    device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            command_line(["info", "--device", device])
+        except ModuleNotFoundError as error:
+            # ComfyUI does not require rich, and the facts that matter most are printed before the table.
+            if (error.name or "").partition(".")[0] != "rich":
+                raise
+            print("\nThe table of routes is left out, as it needs the package rich.")
+    return printed.getvalue()

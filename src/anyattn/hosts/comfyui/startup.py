@@ -1,0 +1,32 @@
+"""The stand-ins that ComfyUI starts with. This must not import torch: ComfyUI has yet to set CUDA's variables."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from argparse import Namespace
+
+from anyattn._spec.settings import check_one_of
+from anyattn.hosts import stand_ins
+
+# Only with the flag, since some nodes turn to lossy attention as soon as Sage can be imported.
+_FLAGS = {"use_sage_attention": "sageattention", "use_flash_attention": "flash_attn"}
+
+
+def enable_stand_ins(arguments: Namespace) -> None:
+    """`arguments` is ComfyUI's command line."""
+    for flag, name in _FLAGS.items():
+        if getattr(arguments, flag, False) and not _is_installed(name):
+            stand_ins.stand_in(name)
+    for name in os.environ.get("ANYATTN_STAND_IN", "").replace(",", " ").split():
+        check_one_of("a name in ANYATTN_STAND_IN", name, stand_ins.NAMES)
+        stand_ins.stand_in(name)
+    if names := stand_ins.enabled():
+        logging.info("anyattn stands in for %s", ", ".join(names))
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    # A folder with no `__init__.py` is what an uninstall leaves behind.
+    return spec is not None and spec.origin is not None

@@ -1,0 +1,36 @@
+"""Which steps of a sampler run exact. It is settled once a step, outside the model, where nothing is compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from anyattn.hosts.comfyui.override import PRECISION
+
+WRAPS = "calc_cond_batch"
+"""ComfyUI's name for one evaluation of the model on all its conditions, ControlNets included."""
+
+# Samplers reach a step's sigma by arithmetic of their own.
+_ROUNDING = 1e-5
+
+
+def keeping_exact(first: int, last: int, precision: str) -> Callable[..., Any]:
+    def wrapper(executor: Any, model: Any, conds: Any, x: Any, sigma: Tensor, model_options: Any) -> Any:
+        # This is the sampler's own copy of the options.
+        options = model_options["transformer_options"]
+        schedule = options.get("sample_sigmas")
+        # With no schedule, nothing says that this is not one of those steps.
+        lossy = schedule is not None and first <= _step_at(sigma, schedule) < len(schedule) - 1 - last
+        options[PRECISION] = precision if lossy else "exact"
+        return executor(model, conds, x, sigma, model_options)
+
+    return wrapper
+
+
+def _step_at(sigma: Tensor, schedule: Tensor) -> int:
+    """A step runs from its own sigma up to, and without, the next. Schedules that add noise run upwards."""
+    now, sigmas = float(sigma.flatten()[0]), schedule.tolist()
+    direction = 1 if sigmas[0] >= sigmas[-1] else -1
+    return sum(direction * (start - now) >= -_ROUNDING * now for start in sigmas[1:-1])
