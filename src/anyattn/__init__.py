@@ -10,16 +10,20 @@ from anyattn._spec.choice import Choice
 from anyattn._spec.settings import settings
 
 __version__ = "0.1.0"
-__all__ = ["Choice", "attention", "audit", "explain", "hosts", "settings", "varlen_attention"]
+__all__ = ["Choice", "attention", "audit", "explain", "hosts", "patch", "settings", "stand_in", "varlen_attention"]
 
 if TYPE_CHECKING:
     from anyattn._core.api import attention, explain, varlen_attention
     from anyattn._core.audit import audit
+    from anyattn.hosts._patch import patch
+    from anyattn.hosts.stand_ins import stand_in
 else:
     _HOMES = {
         "attention": "_core.api",
         "audit": "_core.audit",
         "explain": "_core.api",
+        "patch": "hosts._patch",
+        "stand_in": "hosts.stand_ins",
         "varlen_attention": "_core.api",
     }
 

@@ -1,4 +1,4 @@
-"""The measurements of one call. On a GPU they are queued behind it and read later, so that the program does not wait."""
+"""The measurements of one call. On a GPU they are queued behind it and read later, so that nothing waits."""
 
 from __future__ import annotations
 

@@ -1,0 +1,72 @@
+"""`patch`: torch's own attention, served by anyattn."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+import torch
+
+from anyattn._spec import settings
+from anyattn.hosts import _multihead, _sdpa
+
+_patches: list[Patch] = []
+_installed = ExitStack()
+
+
+class Patch:
+    """A patch that is in force until `undo` or the end of a `with` block."""
+
+    def __init__(self, precision_before: str | None) -> None:
+        self._precision_before = precision_before
+
+    def undo(self) -> None:
+        """Patches may be undone in any order, and more than once. The last one restores torch."""
+        with _sdpa.lock:
+            if self not in _patches:
+                return
+            later = [other for other in _patches[_patches.index(self) + 1 :] if other._precision_before is not None]
+            if self._precision_before is not None:
+                if later:
+                    later[0]._precision_before = self._precision_before
+                else:
+                    settings.settings(precision=self._precision_before)
+            _patches.remove(self)
+            if not _patches:
+                _installed.close()
+
+    def __enter__(self) -> Patch:
+        if self not in _patches:
+            raise RuntimeError("this patch has been undone; call anyattn.patch() again")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def patch(*, precision: str | None = None) -> Patch:
+    """Send `scaled_dot_product_attention`, `nn.MultiheadAttention` and the Transformer layers through anyattn.
+
+    It applies at once, to the whole process, until `.undo()` or the end of a `with` block. Patches nest.
+
+    Args:
+        precision: The setting of that name for as long as the patch lasts. None leaves it as it is.
+    """
+    with _sdpa.lock:
+        handle = Patch(None if precision is None else settings.current.precision)
+        if precision is not None:
+            settings.settings(precision=precision)
+        if not _patches:
+            _install()
+        _patches.append(handle)
+    return handle
+
+
+def _install() -> None:
+    _sdpa.hold(_installed)
+    _installed.callback(_sdpa.release, _installed)
+    _sdpa.replace(_installed, torch.nn.MultiheadAttention, "forward", _multihead.forward)
+    # The fast path of the Transformer layers never calls their attention module.
+    _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    _multihead.switch_fast_path_off()
+    _installed.callback(setattr, _sdpa.state, "patched", False)
+    _sdpa.state.patched = True

@@ -1,0 +1,143 @@
+"""anyattn for one model of diffusers, whatever the rest of the process does.
+
+Every default processor ends in `F.scaled_dot_product_attention`, through the dispatcher or not. So that function is
+replaced, and serves the calls that a thread makes while it is inside the model.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from anyattn._spec import settings
+from anyattn._spec.choice import PRECISIONS
+from anyattn.hosts import _sdpa
+
+__all__ = ["apply"]
+
+_CLAIMS = "_anyattn_claims"
+_BY_HAND = ("AttnProcessor", "AttnAddedKVProcessor", "SlicedAttnProcessor", "SlicedAttnAddedKVProcessor")
+
+
+class _Claim:
+    """One call of `apply`. A module keeps a list of them, and the last one wins."""
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+
+
+class _Handle:
+    def __init__(self, undoing: ExitStack) -> None:
+        self._undoing = undoing
+
+    def undo(self) -> None:
+        """Give the model back its own attention. A second call does nothing."""
+        with _sdpa.lock:
+            self._undoing.close()
+
+
+def apply(model: nn.Module, *, precision: str | None = None) -> _Handle:
+    """Send the attention of one model through anyattn, until the handle's `.undo()`.
+
+    Args:
+        model: A transformer, UNet or VAE, or any part of one.
+        precision: The coarsest arithmetic allowed in this model. None follows the setting.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as pipe.transformer")
+    if precision is not None:
+        settings.check_one_of("precision", precision, PRECISIONS)
+    model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
+    _warn_of_unreachable(model)
+
+    claim = _Claim(precision or _sdpa.SETTING)
+    with _sdpa.lock, ExitStack() as undoing:
+        _sdpa.hold(claim)
+        undoing.callback(_sdpa.release, claim)
+        # Each part, since `decode`, a block compiled on its own and a checkpoint's second pass all skip the whole.
+        for module in model.modules():
+            if module is model or not type(module).__module__.startswith("torch."):
+                _claim(module, claim)
+                undoing.callback(_give_up, module, claim)
+        return _Handle(undoing.pop_all())
+
+
+def _claim(module: nn.Module, claim: _Claim) -> None:
+    if _CLAIMS not in vars(module):
+        claims = vars(module)[_CLAIMS] = _Claims(module)
+        # Not a hook, which compiled models do not notice and which an interrupt would leave half done.
+        wrapper = functools.partial(_forward, claims.held, module.forward)
+        claims.wrapper = vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
+    vars(module)[_CLAIMS].held.append(claim)
+
+
+def _give_up(module: nn.Module, claim: _Claim) -> None:
+    claims = vars(module)[_CLAIMS]
+    claims.held.remove(claim)
+    if claims.held:
+        return
+    del vars(module)[_CLAIMS]
+    if claims.backend is not None:
+        processor, before, ours = claims.backend
+        if processor._attention_backend is ours:
+            processor._attention_backend = before
+    # If an offloading hook has wrapped ours since, ours stays beneath it and does nothing.
+    if vars(module).get("forward") is claims.wrapper:
+        del vars(module)["forward"]
+        if claims.own_forward is not None:
+            vars(module)["forward"] = claims.own_forward
+
+
+class _Claims:
+    """A module's claims, and what to restore when the last has gone."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.held: list[_Claim] = []
+        self.own_forward = vars(module).get("forward")
+        self.wrapper: object = None
+        self.backend: tuple[Any, object, object] | None = None
+        processor: Any = getattr(module, "processor", None)
+        if hasattr(processor, "_attention_backend") and getattr(processor, "_parallel_config", None) is None:
+            from diffusers.models.attention_dispatch import AttentionBackendName
+
+            self.backend = processor, processor._attention_backend, AttentionBackendName.NATIVE
+            processor._attention_backend = AttentionBackendName.NATIVE
+
+
+def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    outer = _sdpa.scope.precision
+    # No needless write, which `torch.compile` refuses inside a checkpoint.
+    if not claims or claims[-1].precision == outer:
+        return forward(*arguments, **keywords)
+    _sdpa.scope.precision = claims[-1].precision
+    try:
+        return forward(*arguments, **keywords)
+    finally:
+        _sdpa.scope.precision = outer
+
+
+def _warn_of_unreachable(model: nn.Module) -> None:
+    if names := sorted(set(_unreachable(model))):
+        reason = (
+            f"this model's {', '.join(names)} will not use anyattn, since it does not call torch's "
+            "scaled_dot_product_attention; switch to the default processor and the native backend"
+        )
+        if settings.current.strict:
+            raise RuntimeError(f"anyattn would warn, and strict is set: {reason}")
+        warnings.warn(f"anyattn: {reason}", RuntimeWarning, stacklevel=3)
+
+
+def _unreachable(model: nn.Module) -> Iterator[str]:
+    for module in model.modules():
+        processor: Any = getattr(module, "processor", None)
+        name = type(processor).__name__
+        if name in _BY_HAND or "XFormers" in name:
+            yield name
+        # Its backend is left alone, since a ring needs an LSE that the native one does not give.
+        elif getattr(processor, "_parallel_config", None) and processor._attention_backend not in (None, "native"):
+            yield f"context-parallel {name}"
