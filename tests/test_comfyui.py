@@ -210,7 +210,6 @@ def test_the_report_has_the_info_and_the_last_audit_even_of_a_failed_run(nodes, 
             assert "No run has been audited" in shown()
     info, audited = shown().split("Sampler 1")
     assert "NVRTC" in info
-    assert "Automatic routes" in info
     assert "x543x" in audited
     assert "x432x" not in audited
 

@@ -37,6 +37,7 @@ def memory_efficient_attention(
 
 
 memory_efficient_attention_forward = torch.no_grad()(memory_efficient_attention)
+memory_efficient_attention_forward.__qualname__ = "memory_efficient_attention_forward"  # For pickle.
 
 
 @torch.no_grad()
