@@ -152,7 +152,7 @@ def rotated(tokens, angles, interleaved):
     result, count = tokens.clone(), angles.shape[1]
     for pair in range(count):
         places = [2 * pair, 2 * pair + 1] if interleaved else [pair, pair + count]
-        turn = torch.exp(1j * angles[:, pair, None])
+        turn = torch.complex(angles.cos(), angles.sin())[:, pair, None]
         result[..., places] = torch.view_as_real(torch.view_as_complex(tokens[..., places].contiguous()) * turn)
     return result
 
