@@ -69,7 +69,15 @@ def test_a_call_outside_an_audit_is_not_measured():
         anyattn.attention(*given)
     with mock.patch.object(measure.Measurement, "run", side_effect=AssertionError):
         anyattn.attention(*given)
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_softmax", "BackendSelect")
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_softmax_listener_is_removed_unless_another_thread_may_be_in_it(threads):
+    with mock.patch("sys._current_frames", return_value=dict.fromkeys(range(threads))), anyattn.audit() as audit:
+        pass
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::_softmax", "BackendSelect") == (threads > 1)
+    assert_close(torch.zeros(64, 64).softmax(1), torch.full((64, 64), 1 / 64))
+    assert exported(audit)["score_matrices"] == []
 
 
 def test_a_kernel_is_named_and_its_error_measured():

@@ -17,25 +17,38 @@ from anyattn._core.audit.callers import caller
 from anyattn._core.audit.ledger import ScoreMatrices
 
 _FEWEST_TOKENS = 32
+_aten = torch.ops.aten
+_PLACE_OF_DIM = {_aten._softmax.default: 0, _aten._softmax.out: 0, _aten._masked_softmax.default: 1}
 # The one key that every call passes, under `inference_mode` too, and that these operators leave free.
 _KEY = "BackendSelect"
 _AFTER_KEY = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _frames = torch._C._dynamo.eval_frame
 
 
-def listen(note: Callable[[ScoreMatrices], None]) -> Callable[[], None]:
-    """Gives the function that ends it."""
-    library = torch.library.Library("aten", "IMPL")
-    aten = torch.ops.aten
-    for operator, dim_at in ((aten._softmax.default, 0), (aten._softmax.out, 0), (aten._masked_softmax.default, 1)):
-        library.impl(operator, _listener(operator, dim_at, note), _KEY, with_keyset=True)
-    return library._destroy
+class Listener:
+    def __init__(self) -> None:
+        self.note: Callable[[ScoreMatrices], None] | None = None
+        self._library: torch.library.Library | None = None
+
+    def start(self, note: Callable[[ScoreMatrices], None]) -> None:
+        self.note = note
+        if self._library is None:
+            self._library = torch.library.Library("aten", "IMPL")
+            for operator, dim_at in _PLACE_OF_DIM.items():
+                self._library.impl(operator, _kernel(operator, dim_at, self), _KEY, with_keyset=True)
+
+    def stop(self) -> None:
+        self.note = None
+        # torch frees a kernel even while another thread is entering it. So with other threads it stays, and is silent.
+        if self._library is not None and len(sys._current_frames()) == 1:
+            self._library._destroy()
+            self._library = None
 
 
-def _listener(operator: Any, dim_at: int, note: Callable[[ScoreMatrices], None]) -> Callable[..., Any]:
+def _kernel(operator: Any, dim_at: int, listener: Listener) -> Callable[..., Any]:
     def softmax(keys: Any, scores: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        dim = arguments[dim_at] if len(arguments) > dim_at else None
-        if _could_be_scores(scores, dim) and (cause := _cause(scores, sys._getframe().f_back)):
+        note, dim = listener.note, arguments[dim_at] if len(arguments) > dim_at else None
+        if note and _could_be_scores(scores, dim) and (cause := _cause(scores, sys._getframe().f_back)):
             note(ScoreMatrices(caller(), cause, tuple(scores.shape), scores.nbytes))
         return operator.redispatch(keys & _AFTER_KEY, scores, *arguments, **keywords)
 

@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from contextlib import ExitStack
 
 from anyattn._core import observe
 from anyattn._core.audit import matrices
@@ -19,7 +18,7 @@ from anyattn._spec.choice import Choice
 lock = threading.RLock()
 _ledgers: tuple[Ledger, ...] = ()
 _unread: deque[tuple[Calls, Measurement, tuple[Ledger, ...]]] = deque()
-_listening = ExitStack()
+_listener = matrices.Listener()
 
 
 def start(ledger: Ledger) -> None:
@@ -28,7 +27,7 @@ def start(ledger: Ledger) -> None:
         if ledger in _ledgers:
             raise RuntimeError("this audit is already on; for a nested one, call anyattn.audit() again")
         if not _ledgers:
-            _listening.callback(matrices.listen(_note_matrix))
+            _listener.start(_note_matrix)
             observe.watcher = _watch
         _ledgers = (*_ledgers, ledger)
 
@@ -39,7 +38,7 @@ def stop(ledger: Ledger) -> None:
         _ledgers = tuple(other for other in _ledgers if other is not ledger)
         if not _ledgers:
             observe.watcher = None
-            _listening.close()
+            _listener.stop()
 
 
 def settle(wait: bool) -> None:
