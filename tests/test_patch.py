@@ -216,6 +216,20 @@ def test_nested_tensors_still_work():
         assert not torch.backends.mha.get_fastpath_enabled()
 
 
+def test_a_sharded_tensor_goes_to_torch():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        given, mesh = operands(), init_device_mesh("cpu", (2,))
+        sharded = [DTensor.from_local(operand, mesh, [Shard(1)]) for operand in given]
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), anyattn.patch():
+            assert F.scaled_dot_product_attention(*sharded).shape == (2, 4, 5, 16)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 @torch.no_grad()
 def test_a_layer_reaches_the_kernels_with_its_mask():
     layer, tokens = nn.MultiheadAttention(128, 2, batch_first=True).eval(), torch.randn(2, 70, 128)

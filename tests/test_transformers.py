@@ -141,6 +141,17 @@ def test_grouped_heads_windows_caps_sinks_and_biases_match_eager(family, feature
     assert any(feature in entry.features for entry in audit.calls)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_model_written_for_eager_attention_alone(padded):
+    """Its layers have no `is_causal`, which elsewhere means True."""
+    sizes = {name: size for name, size in DECODER.items() if name not in ("head_dim", "num_key_value_heads")}
+    given = torch.randint(1, 32, (2, 9)), (torch.arange(9) < torch.tensor([[9], [9 - 4 * padded]])).long()
+    with anyattn.audit() as audit:
+        found, expected = (small("splinter", name, **sizes)(*given).last_hidden_state for name in ("anyattn", "eager"))
+    assert_close(found, expected)
+    assert audit.calls
+
+
 def registered(*arguments, **keywords):
     return transformers.AttentionInterface()["anyattn"](torch.nn.Module(), *arguments, **keywords)[0].transpose(1, 2)
 
@@ -157,7 +168,7 @@ def test_a_sink_for_each_query_and_a_float_mask_with_a_bias():
 
 def test_a_model_with_attention_of_its_own_is_refused():
     model = small("bloom", "anyattn", vocab_size=32, hidden_size=16, n_layer=1, n_head=2)
-    with pytest.raises(ValueError, match="bloom models do not use"):
+    with pytest.raises(ValueError, match="BloomConfig do not use"):
         model(torch.ones(1, 5, dtype=torch.long))
 
 

@@ -14,35 +14,52 @@ from anyattn._core.api import attention
 __all__ = ["register"]
 
 _NAME = "anyattn"
+_conventions: dict[str, str] = {}
 
 
 def register() -> None:
     """Make `attn_implementation="anyattn"` and `model.set_attn_implementation("anyattn")` work."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
-
-    def make_mask(*arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            _check_model(keywords.get("config"))
-        return sdpa_mask(*arguments, **keywords)
 
     AttentionInterface.register(_NAME, _attend)
     # Without this every mask would be None, and padded batches silently wrong.
-    AttentionMaskInterface.register(_NAME, make_mask)
+    AttentionMaskInterface.register(_NAME, _make_mask)
 
 
-def _check_model(config: object) -> None:
-    """transformers loads any model under any registered name. One with attention of its own would misread the mask."""
-    package, found, family = type(config).__module__.rpartition(".configuration_")
-    code = sys.modules.get(f"{package}.modeling_{family}") if found else None
-    if code is None or hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
-        return
-    # A model that wraps others, such as a vision and a language model, has no attention at all.
-    if any(name.endswith("Attention") for name in vars(code)):
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _convention(module_name: str) -> str:
+    """What a family of models was written for: "fused" attention, "eager" attention alone, or its "own" code.
+
+    transformers loads any model under any registered name, and checks none of this.
+    """
+    if module_name not in _conventions:
+        code = sys.modules.get(module_name.replace(".configuration_", ".modeling_"))
+        _conventions[module_name] = _convention_of(vars(code) if code else {})
+    return _conventions[module_name]
+
+
+def _convention_of(names: dict[str, Any]) -> str:
+    models = [item for item in names.values() if isinstance(item, type) and hasattr(item, "_supports_sdpa")]
+    # Without attention of its own, a family only wraps others, such as a vision and a language model.
+    if not models or not any(name.endswith("Attention") for name in names):
+        return "fused"
+    if "ALL_ATTENTION_FUNCTIONS" not in names:
+        return "own"
+    fused = any(getattr(model, flag, False) for model in models for flag in ("_supports_sdpa", "_supports_flash_attn"))
+    return "fused" if fused else "eager"
+
+
+def _make_mask(*arguments: Any, **keywords: Any) -> Any:
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    config = type(keywords.get("config"))
+    convention = _convention(config.__module__)
+    if convention == "own":
         raise ValueError(
-            f'attn_implementation is "{_NAME}", but {family} models do not use transformers\' attention interface; '
-            "load the model without it, and use anyattn.patch()"
+            f'attn_implementation is "{_NAME}", but the models of {config.__name__} do not use transformers\' '
+            "attention interface; load this one without it, and use anyattn.patch()"
         )
+    return (sdpa_mask if convention == "fused" else eager_mask)(*arguments, **keywords)
 
 
 def _attend(
@@ -64,7 +81,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if block_indices is not None:
         raise ValueError('block_indices is a tensor, which anyattn does not take; use attn_implementation="sdpa"')
-    if is_causal is None:
+    if _convention(type(module).__module__) == "eager":
+        is_causal = False  # Such a model puts causality in its mask, and need not keep the flag right.
+    elif is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     # A single query is a decoding step, which sees every key. Otherwise the diagonal is top-left, since the unused
     # slots of a static cache lie at the end. A branch, so that tracing settles a symbolic length.
