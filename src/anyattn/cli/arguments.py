@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import anyattn
 from anyattn._spec.choice import PRECISIONS, ROUTES
 from anyattn.cli.shapes import DEFAULT_PRESETS, DTYPES, PRESETS
+from anyattn.hosts.stand_ins import NAMES as STAND_INS
 
 RIVALS = ("sageattention", "flash-attn", "flash-attn-3", "xformers", "comfy-kitchen", "torch-flash")
 
@@ -20,7 +21,9 @@ class UsageError(Exception):
 def make_parser() -> argparse.ArgumentParser:
     # No abbreviations anywhere: a new flag would break those that scripts had come to use.
     parser = argparse.ArgumentParser(
-        prog="anyattn", description="Inspect, check and time anyattn on this machine.", allow_abbrev=False
+        prog="anyattn",
+        description="Inspect, check and time anyattn on this machine, or run a program on it.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"anyattn {anyattn.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
@@ -34,7 +37,26 @@ def make_parser() -> argparse.ArgumentParser:
     command("info", "show versions, cards, the compiler, the cache, and what runs where")
     _add_verify_flags(command("verify", "check each route and precision against float64"))
     _add_bench_flags(command("bench", "time anyattn against torch and other installed libraries"))
+    _add_run_flags(
+        commands.add_parser(
+            "run",
+            help="run an unchanged Python program with its attention on anyattn",
+            description="Use this in place of `python`. All that follows the script or the module is the program's.",
+            usage="%(prog)s [-h] [--precision NAME] [--stand-in NAME] [--audit] (script | -m module) [argument ...]",
+            allow_abbrev=False,
+        )
+    )
     return parser
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    precisions = f"the coarsest arithmetic allowed: {', '.join(PRECISIONS)} (default: ANYATTN_PRECISION, or exact)"
+    parser.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help=precisions)
+    stand_ins = f"serve imports of this package: {', '.join(STAND_INS)}; may be repeated"
+    parser.add_argument("--stand-in", choices=STAND_INS, action="append", default=[], metavar="NAME", help=stand_ins)
+    parser.add_argument("--audit", action="store_true", help="print at the end which calls ran where")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
 
 def _add_verify_flags(parser: argparse.ArgumentParser) -> None:

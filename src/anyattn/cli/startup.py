@@ -1,0 +1,72 @@
+"""What each Python process under `anyattn run` does before its program starts."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+
+import anyattn
+
+STAND_INS = "_ANYATTN_RUN_STAND_INS"
+AUDIT = "_ANYATTN_RUN_AUDIT"
+"""The id of the process that was started, or empty."""
+
+
+def start() -> None:
+    anyattn.stand_in(*os.environ.get(STAND_INS, "").split())
+    if "torch" in sys.modules:
+        _switch_on()
+    else:
+        sys.meta_path.insert(0, _AfterTorch())
+
+
+class _AfterTorch:
+    """Patches once the program has imported torch, since it may set torch's environment variables first.
+
+    If one of anyattn's modules is what imports torch, the patch waits for that one too, because it may need it whole.
+    """
+
+    def __init__(self) -> None:
+        self._unfinished = 0
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "torch" and not name.startswith("anyattn."):
+            return None
+        behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in behind if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: SourceFileLoader) -> None:
+        def exec_module(module: ModuleType) -> None:
+            del vars(loader)["exec_module"]
+            self._unfinished += 1
+            try:
+                loader.exec_module(module)
+            finally:
+                self._unfinished -= 1
+            if not self._unfinished and "torch" in sys.modules and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _switch_on()
+
+        vars(loader)["exec_module"] = exec_module
+
+
+def _switch_on() -> None:
+    anyattn.patch()
+    if not os.environ.get(AUDIT):
+        return
+    audit, owner = anyattn.audit().__enter__(), os.getpid()
+
+    @atexit.register
+    def report() -> None:
+        audit.__exit__()
+        # A forked child holds its parent's record, and a worker that did no attention has nothing to say.
+        if os.getpid() == owner and (audit.calls or os.environ.get(AUDIT) == str(owner)):
+            print(f"\nanyattn: audit of process {owner}\n{audit}", file=sys.stderr)
