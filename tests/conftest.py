@@ -55,6 +55,9 @@ def target(request):
     """The `targets.Target` that `targets.on` chose, ready for calls."""
     with request.param.opened() as opened:
         yield opened
+    # Workers share the card, and none may sit on what a large case left in its cache.
+    if opened.place.on_gpu and torch.cuda.memory_reserved() > 2 * GIB:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

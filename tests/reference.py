@@ -120,6 +120,8 @@ def varlen_attention(
     tokens, heads, _ = query.shape
     output = query.new_zeros((tokens, heads, value.shape[2]), dtype=torch.float64)
     lse = output.new_full((heads, tokens), -math.inf)
+    if keywords.get("sinks") is not None:
+        lse[:] = keywords["sinks"][:, None]
     spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
     for index, (query_span, key_span) in enumerate(spans):
         rows, columns = slice(*query_span), slice(*key_span)

@@ -116,6 +116,7 @@ FLOAT_FORMULAS = {
     "pack_f16": (lambda a, b, c, d: torch.stack([a, b], 1).half(), 0, 0),
     "pack_bf16": (lambda a, b, c, d: torch.stack([a, b], 1).bfloat16(), 0, 0),
     "pack_e4m3": (lambda *four: torch.stack(four, 1).clamp(-448, 448).to(E4M3), 0, 0),
+    "pack_u8": (lambda *four: torch.stack(four, 1).nan_to_num(0).clamp(0, 255).round().to(torch.uint8), 0, 0),
 }
 
 

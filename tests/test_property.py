@@ -87,6 +87,9 @@ def draw_case(draw, target, variant):
         queries.append(draw_length(draw, 0, 16 if variant.decoding else longest) if variant.packed else queries[0])
         keys.append(draw_length(draw, 0, longest) if variant.packed else keys[0])
 
+    if sum(queries) < 16:  # the heads that make up for so few rows would each cost the reference a copy of the keys
+        keys = [min(length, 80 * sum(queries) + 560) for length in keys]
+
     # Enough heads for the limits to hold; more on a card, where thousands of cases meet the same limit.
     margin = 4 if target.place.on_gpu else 1
     rows = margin * max(limits.POOLED_ROWS, math.ceil(limits.POOLED_ELEMENTS / value_size))

@@ -3,7 +3,7 @@
 
 enum Operation {
   ABS, FMA, MULTIPLY_THEN_ADD, TANH, LOG2, MAX_INT, MAX, MAX_OR_NAN, EXP2, RECIPROCAL, PERMUTE_BYTES,
-  PACK_F16, PACK_BF16, PACK_E4M3, UNPACK_F16, UNPACK_BF16
+  PACK_F16, PACK_BF16, PACK_E4M3, PACK_U8, UNPACK_F16, UNPACK_BF16
 };
 
 INLINE u32 result_of(int operation, const u32 (&word)[4]) {
@@ -24,6 +24,7 @@ INLINE u32 result_of(int operation, const u32 (&word)[4]) {
     case PACK_F16: return pack<f16>(a, b);
     case PACK_BF16: return pack<bf16>(a, b);
     case PACK_E4M3: return pack_e4m3(a, b, c, d);
+    case PACK_U8: return pack_u8(a, b, c, d);
     case UNPACK_F16: return as_bits(unpack<f16>(word[0], word[1]));
     default: return as_bits(unpack<bf16>(word[0], word[1]));
   }

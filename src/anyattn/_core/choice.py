@@ -54,7 +54,7 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None) -> 
 
 
 def _fastest(call: Call, card: Card, precision: str) -> Choice:
-    route = "wgmma" if card.capability == (9, 0) and not kernel_route.is_decoding(call) else "mma"
+    route = "wgmma" if card.capability == (9, 0) else "mma"
     if why := kernel_route.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
     fused = torch_route.is_fused(call)

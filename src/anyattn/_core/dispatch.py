@@ -21,12 +21,12 @@ _warned: set[str] = set()
 
 def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     device = devices.device_for(call.device)
-    return choose(call, device and device.card, precision, settings.route)
+    return choose(call, device.card if device else None, precision, settings.route)
 
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
-    choice = choose(call, device and device.card, precision, settings.route)
+    choice = choose(call, device.card if device else None, precision, settings.route)
     if device is None or choice.route == "torch":
         if call.needs_grad and is_lossy(call, precision) and settings.route is None:
             _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)

@@ -105,7 +105,7 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
     def operand(layout: Layout, heads: int, length: int) -> torch.Tensor:
         size = layout.shape[3]
         # Rows that are out of line need one kernel more.
-        start = 0 if moves_in_packets(layout, 16) else 1
+        start = 0 if moves_in_packets(layout) else 1
         return gaussian(batch, heads, tokens * length, size + 8 - size % 8, dtype=like.dtype)[..., start : start + size]
 
     def integers(*values: int) -> torch.Tensor:

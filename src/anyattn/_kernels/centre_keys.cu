@@ -3,9 +3,10 @@
 #include <parts/token.cuh>
 #include <config.cuh>
 
+constexpr int SPAN = 32;  // the channels of one block
 constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
 constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;
-static_assert(SUMS_AT + 4 * WARPS * SIZE <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(SUMS_AT + 4 * WARPS * SPAN <= SHARED_BYTES, "the launch gives too little shared memory");
 
 // Thread i writes the position of sample i to shared memory. Returns how many there are.
 INLINE int choose_samples(const SeenKeys& seen, u32 shared) {
@@ -37,26 +38,31 @@ extern "C" KERNEL(centre_keys, THREADS, 1, Prepare) {
   const int thread = ptx::thread_index();
   const u32 shared = ptx::shared_start();
   int index = ptx::block_index();
+  const int first_channel = SPAN * take(index, ceil_div(p.problem.size, SPAN));
   const int head = take(index, p.problem.key_heads);
   const Sequence sequence = sequence_at(p.problem, index);
   const int samples = choose_samples(SeenKeys(p, sequence, head), shared);
 
-  Token<SIZE> sum = {};
-  NO_UNROLL for (int sample = thread / 4; sample < samples; sample += THREADS / 4) {
-    const int position = sequence.first_key + ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample);
-    Token<SIZE> key;
-    key.load<Input>(at(p.key, sequence.batch, head, position), p.key.channel, p.problem.size, p.aligned);
+  Token<SPAN> sum = {};
+  UNROLL for (int first = 0; first < SAMPLES; first += THREADS / 4) {
+    const int sample = first + thread / 4;
+    const int position = sample < samples ? ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample) : 0;
+    Token<SPAN> key;
+    key.load<Input>(at(p.key, sequence.batch, head, sequence.first_key + position, first_channel), p.key.channel,
+                    sample < samples ? p.problem.size - first_channel : 0, p.aligned);
     // A NaN is for the rows that see its key, and must not reach the others through the centre.
-    UNROLL for (int i = 0; i < sum.COUNT; ++i) sum.x[i] += ptx::abs(key.x[i]) <= LARGEST_FLOAT ? key.x[i] / SAMPLES : 0.f;
+    UNROLL for (int i = 0; i < sum.COUNT; ++i)
+      sum.x[i] += ptx::abs(key.x[i]) <= LARGEST_FLOAT ? key.x[i] / SAMPLES : 0.f;
   }
   UNROLL for (int i = 0; i < sum.COUNT; ++i) {
     const float total = sum_across_lanes<4, 16>(sum.x[i]);
-    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * SIZE + sum.channel(i)), total);
+    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * SPAN + sum.channel(i)), total);
   }
   ptx::sync_block();
-  for (int channel = thread; channel < SIZE; channel += THREADS) {
-    float total = 0.f;
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) total += ptx::load_shared<float>(shared + SUMS_AT + 4 * (warp * SIZE + channel));
-    ptx::store(at<float>(p.centres, sequence.number, head) + channel, total * (SAMPLES * ptx::reciprocal(float(greater(samples, 1)))));
-  }
+  if (thread >= SPAN) return;
+  float total = 0.f;
+  UNROLL for (int warp = 0; warp < WARPS; ++warp)
+    total += ptx::load_shared<float>(shared + SUMS_AT + 4 * (warp * SPAN + thread));
+  const float mean = total * (SAMPLES * ptx::reciprocal(float(greater(samples, 1))));
+  ptx::store(at<float>(p.centres, sequence.number, head) + first_channel + thread, mean);
 }

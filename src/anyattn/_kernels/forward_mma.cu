@@ -9,7 +9,8 @@ using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
 using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
 
 constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
-static_assert(WORK_AT + sizeof(Work) <= SHARED_BYTES, "the launch gives too little shared memory");
+constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work);
+static_assert(SOURCE_AT + 32 <= SHARED_BYTES, "the launch gives too little shared memory");
 
 // Integer sums start from the bits of INTEGER_BIAS, and so end as floats.
 constexpr int BIAS_BITS = 0x4B400000;
@@ -46,41 +47,47 @@ INLINE void copy_queries(const Forward& p, const Work& work, QueryTile to) {
 }
 
 // The keys, values and scales of one head of one sequence.
-class Source {
-  const Forward& p;
+struct alignas(16) Source {
   const u8 *keys, *values;
   const TileScales* scales;
   int count;
+  u32 shared;  // where the tiles start
 
- public:
-  INLINE Source(const Forward& p, const Work& work) : p(p), count(work.sequence.keys) {
-    const int batch = work.sequence.batch, first = work.sequence.first_key, tile = first_key_tile(p.problem, work.sequence);
-    keys = at(p.key, batch, work.key_head, first);
-    values = at(p.value, batch, work.key_head, VALUES_BY_CHANNEL ? tile : first);
-    scales = at<TileScales>(p.tile_scales, batch, work.key_head, tile);
+  static INLINE Source of(const Forward& p, const Work& work) {
+    const Sequence& sequence = work.sequence;
+    const int tile = first_key_tile(p.problem, sequence);
+    return {at(p.key, sequence.batch, work.key_head, sequence.first_key),
+            at(p.value, sequence.batch, work.key_head, VALUES_BY_CHANNEL ? tile : sequence.first_key),
+            at<TileScales>(p.tile_scales, sequence.batch, work.key_head, tile), sequence.keys, ptx::shared_start()};
   }
 
-  INLINE void copy_keys(KeysTile to, int tile) const {
+  INLINE QueryTile query_tile() const { return {shared}; }
+  INLINE KeysTile keys_tile(int stage) const { return {shared + QueryTile::BYTES + stage * STAGE_BYTES}; }
+  INLINE ValuesTile values_tile(int stage) const { return {keys_tile(stage).start + KeysTile::BYTES}; }
+
+  INLINE void copy_keys(const Forward& p, int stage, int tile) const {
     const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
-    copy_tile(to, keys + tile * KEYS * stride, stride, count - tile * KEYS, key_bytes(p));
+    copy_tile(keys_tile(stage), keys + tile * KEYS * stride, stride, count - tile * KEYS, key_bytes(p));
   }
-  INLINE void copy_values(ValuesTile to, int tile) const {
+  INLINE void copy_values(const Forward& p, int stage, int tile) const {
     const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
-    copy_tile(to, values + i64(tile) * VALUE_ROWS * stride, stride, VALUES_BY_CHANNEL ? VALUE_ROWS : count - tile * KEYS,
+    copy_tile(values_tile(stage), values + i64(tile) * VALUE_ROWS * stride, stride, VALUES_BY_CHANNEL ? VALUE_ROWS : count - tile * KEYS,
               PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
   }
   INLINE float key_scale(int tile) const { return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f; }
   INLINE float value_scale(int tile) const { return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f; }
 };
 
-INLINE void multiply_keys(QueryTile queries, KeysTile keys, int first_row, RawScores& raw) {
+INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, RawScores& raw) {
+  const int warp_row = ptx::thread_index() / 32 * 16 * STRIPS;
   UNROLL for (auto& strip : raw) {
     UNROLL for (auto& x : strip) x = INTEGER_SCORES ? BIAS_BITS : 0;
   }
   UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
+    if (i > 0 && never(p, i)) break;
     const int byte = i % KEY_STEPS * 32, term = i / KEY_STEPS;
     u32 a[STRIPS][4];
-    UNROLL for (int s = 0; s < STRIPS; ++s) queries.load_left(a[s], first_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
+    UNROLL for (int s = 0; s < STRIPS; ++s) queries.load_left(a[s], warp_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
     UNROLL for (int key = 0; key < KEYS; key += 16) {
       u32 b[4];
       keys.load_right<false>(b, key, right_part(term) * KEY_PART_BYTES + byte);
@@ -122,7 +129,7 @@ template <class T> struct TileSums {
 };
 
 template <class T>
-INLINE void add_values(const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2], ValuesTile values, Softmax (&softmax)[STRIPS]) {
+INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2], ValuesTile values, Softmax (&softmax)[STRIPS]) {
   if constexpr (!PREPARED_VALUES && SAME<T, float>) {
     UNROLL for (int i = 0; i < VALUE_STEPS; ++i) {
       UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16)
@@ -130,6 +137,7 @@ INLINE void add_values(const Weights (&weights)[STRIPS], const float (&worth)[ST
     }
   } else {
     UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
+      if (channel > 0 && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
       TileSums<T> sums[STRIPS][2];
       UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i)
         multiply_values(weights, values, channel, i, [&](int s, int half) { return sums[s][half].words; });
@@ -158,58 +166,59 @@ INLINE void await_copies() {
 extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
   const Work work = work_of_unit(p, ptx::block_index(), 0);
   if (work.queries <= 0) return;
-  const u32 shared = ptx::shared_start();
-  const QueryTile queries = {shared};
-  const auto keys = [&](int stage) { return KeysTile{shared + QueryTile::BYTES + stage * STAGE_BYTES}; };
-  const auto values = [&](int stage) { return ValuesTile{keys(stage).start + KeysTile::BYTES}; };
-  // Edges and the epilogue read the work back from here, so that the loop keeps no registers for it.
-  if (ptx::thread_index() == 0) ptx::store_shared(shared + WORK_AT, work);
+  const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
+  // These are read back when they are needed, so that the loop keeps no registers for them.
+  Source source = Source::of(p, work);
+  if (ptx::thread_index() == 0) {
+    ptx::store_shared(work_address, work);
+    ptx::store_shared(source_address, source);
+  }
 
-  const Source source(p, work);
   Walk walk(p, work);
   if (!walk.done()) {
-    copy_queries(p, work, queries);
-    source.copy_keys(keys(0), walk.current().index);
-    if constexpr (STAGES == 2) source.copy_values(values(0), walk.current().index);
+    copy_queries(p, work, source.query_tile());
+    source.copy_keys(p, 0, walk.current().index);
+    if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current().index);
   }
-  const int first_row = ptx::thread_index() / 32 * 16 * STRIPS;
   Softmax softmax[STRIPS];
-  UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row + 16 * s + lane_index() / 4);
+  UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row<STRIPS>(s));
   ptx::sync_block();
 
   // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
   // next keys during the second.
   for (int stage = 0; !walk.done(); stage ^= STAGES - 1) {
+    source = ptx::load_shared<Source>(source_address);
     const KeyTile tile = walk.current();
     const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
     walk.advance();
     await_copies();
     if constexpr (STAGES == 1) {
-      source.copy_values(values(0), tile.index);
+      source.copy_values(p, 0, tile.index);
     } else if (!walk.done()) {
-      source.copy_keys(keys(stage ^ 1), walk.current().index);
-      source.copy_values(values(stage ^ 1), walk.current().index);
+      source.copy_keys(p, stage ^ 1, walk.current().index);
+      source.copy_values(p, stage ^ 1, walk.current().index);
     }
 
     RawScores raw;
-    multiply_keys(queries, keys(stage), first_row, raw);
+    multiply_keys(p, source.query_tile(), source.keys_tile(stage), raw);
     if constexpr (STAGES == 1) {
       await_copies();
-      if (!walk.done()) source.copy_keys(keys(0), walk.current().index);
+      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(p, 0, walk.current().index);
     }
 
     Weights weights[STRIPS];
     float worth[STRIPS][2];
     UNROLL for (int s = 0; s < STRIPS; ++s) {
       Scores scores;
-      const Step step = softmax[s].weigh<INTEGER_SCORES>(p, shared + WORK_AT, tile, key_scale, raw[s], scores);
+      Step step = softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), tile, key_scale, raw[s], scores);
+      step.exponentiate(scores, scores);
+      weights[s].pack(scores);
       softmax[s].rescale(step);
       softmax[s].add_totals(step.total, step.gain);
-      weights[s].pack(scores);
       UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = step.gain[r] * value_scale;
     }
-    add_values<TileSum>(weights, worth, values(stage), softmax);
+    add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
   }
 
-  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows<false>(p, ptx::load_shared<Work>(shared + WORK_AT), softmax[s]);
+  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows<false>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
 }

@@ -5,13 +5,14 @@
 #include <parts/shared_tile.cuh>
 
 constexpr int GROUPS = ROWS / 64, CONSUMER_WARPS = 4 * GROUPS;
+constexpr bool TAKE_TURNS = GROUPS == 3;
 
 // Channels in one product. Rows of ones after the last channel make that product sum the weights too.
 constexpr int CHUNK = lesser(VALUE_SIZE, CHANNELS), ONES = SUM_BY_PRODUCT ? 8 : 0;
 
 using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
 using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
-using ValuesTile = SharedTile<VALUE_ROWS + ONES, VALUE_ROW_BYTES>;
+using ValuesTile = SharedTile<VALUE_ROWS + ONES, VALUE_ROW_BYTES, PARTS>;
 
 // What the producer tells the consumers about a key tile. It comes and goes with the tile's keys.
 struct alignas(16) Note {
@@ -70,8 +71,6 @@ struct Producer {
     const Sequence& sequence = work.sequence;
     Walk walk(p, work);
     if (walk.done()) return send_work(work, STORE_ONLY);
-    // The first keys need not wait for the last work's queries to be released, but these go first: they are the
-    // longer copy, and the registers that describe the work are free after it.
     send_work(work, ATTEND);
     const int first = first_key_tile(p.problem, sequence);
     for (; !walk.done(); ++tiles) {
@@ -109,9 +108,9 @@ struct Producer {
 };
 
 template <class T, int N> INLINE void pin(T (&registers)[N]) {
-  UNROLL for (T& x : registers) {
-    if constexpr (sizeof(T) == 4) ptx::pin(x);
-    else pin(x);
+  UNROLL for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) == 4) ptx::pin(registers[i]);
+    else pin(registers[i]);
   }
 }
 
@@ -123,10 +122,9 @@ struct Consumer {
   Softmax softmax;
   Weights weights;
   float gain[2], value_scale;  // of the tile that `weights` belongs to
-  float tile_sum[(CHUNK + ONES) / 2];
-  u32 query[PARTS][KEY_STEPS][4];
+  float tile_sums[ceil_div(VALUE_SIZE, CHUNK)][(CHUNK + ONES) / 2];
 
-  // With TAKE_TURNS, warpgroups start their products in turn, so that one's softmax falls into another's products.
+  // With TAKE_TURNS, warpgroups multiply their keys in turn, so that one's softmax falls into another's products.
   INLINE void await_turn() const {
     if constexpr (TAKE_TURNS) ptx::sync_named(1 + group, 256);
   }
@@ -136,12 +134,12 @@ struct Consumer {
 
   template <class Raw> INLINE void start_scores(Raw (&raw)[2 * ROW_SCORES]) {
     const KeysTile keys = shared.keys(tiles);
+    const int row = 64 * ptx::opaque(group);
     ptx::wgmma_fence();
     UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
       const int step = i % KEY_STEPS, left = left_part(i / KEY_STEPS), right = right_part(i / KEY_STEPS);
-      const u64 b = keys.descriptor(0, right * KEY_PART_BYTES + 32 * step);
-      if constexpr (QUERY_IN_REGISTERS) ptx::wgmma<Key, KEYS, false>(raw, query[left][step], b, i > 0);
-      else ptx::wgmma<Key, KEYS, false>(raw, shared.query().descriptor(64 * group, left * KEY_PART_BYTES + 32 * step), b, i > 0);
+      ptx::wgmma<Key, KEYS, false>(raw, shared.query().descriptor(row, left * KEY_PART_BYTES + 32 * step),
+                                   keys.descriptor(0, right * KEY_PART_BYTES + 32 * step), i > 0);
     }
     ptx::wgmma_commit();
   }
@@ -153,7 +151,7 @@ struct Consumer {
       const int step = i % VALUE_STEPS, left = left_part(i / VALUE_STEPS), right = right_part(i / VALUE_STEPS);
       const u64 b = VALUES_BY_CHANNEL ? values.descriptor(FIRST, 32 * step)
                                       : values.descriptor(16 * step, right * VALUE_PART_BYTES + 2 * FIRST);
-      ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sum : softmax.out + FIRST / 2,
+      ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sums[FIRST / CHUNK] : softmax.out + FIRST / 2,
                                                weights.words[left][step], b, !PREPARED_VALUES || i > 0);
     }
   }
@@ -161,7 +159,8 @@ struct Consumer {
   // Raw values take all their chunks at once. Prepared ones take them in turn, through `tile_sum`.
   template <int FIRST = 0> INLINE void start_values(u32 turn) {
     ptx::wgmma_fence();
-    static_for<FIRST, PREPARED_VALUES ? FIRST + 1 : VALUE_SIZE, CHUNK>([&](auto first) { multiply_chunk<first.VALUE>(turn); });
+    constexpr int END = PREPARED_VALUES ? FIRST + 1 : VALUE_SIZE;
+    static_for<FIRST, END, CHUNK>([&](auto first) { multiply_chunk<first.VALUE>(turn); });
     ptx::wgmma_commit();
   }
 
@@ -171,6 +170,7 @@ struct Consumer {
     ptx::wgmma_wait<0>();
     if constexpr (LAST) shared.value_ring.release(turn);
     if constexpr (PREPARED_VALUES) {
+      float* tile_sum = tile_sums[FIRST / CHUNK];
       UNROLL for (int i = 0; i < (N + (LAST ? ONES : 0)) / 2; ++i) ptx::pin(tile_sum[i]);
       const float worth[2] = {gain[0] * value_scale, gain[1] * value_scale};
       UNROLL for (int i = 0; i < N / 2; ++i)
@@ -180,6 +180,7 @@ struct Consumer {
       pin(softmax.out);
     }
     if constexpr (!LAST) {
+      if (VALUE_SIZE > 128 && never(p, FIRST + 1)) return;
       start_values<FIRST + N>(turn);
       finish_values<FIRST + N>(turn);
     }
@@ -202,37 +203,48 @@ struct Consumer {
       shared.value_ring.await(tiles - 1);
       start_values(tiles - 1);
     }
-    pass_turn();
     const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
     const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
     ptx::wgmma_wait<BEHIND>();
     pin(raw);
+    pass_turn();
     shared.key_ring.release(tiles);
-    if (!QUERY_IN_REGISTERS && note.last) shared.query_ring.release(works);
+    if (note.last) shared.query_ring.release(works);
 
+    // Conversions cost nothing if they fall among the exponentials, with no branch between.
+    Step step;
+    bool direct = SAME<Key, i8> && softmax.is_plain(note.tile);
+    if (direct) {
+      step = softmax.plain_step<false>(p, key_scale, raw);
+      direct = !step.any_coarse();
+    }
     Scores scores;
-    const Step step = softmax.weigh<false>(p, shared.work(works), note.tile, key_scale, raw, scores);
+    const auto weigh = [&](const auto& x) {
+      step.exponentiate(x, scores);
+      if constexpr (!BEHIND) weights.pack(scores);
+    };
+    if (direct) {
+      weigh(raw);
+    } else {
+      step = softmax.any_step<false>(p, shared.work(works), first_row(), note.tile, key_scale, raw, scores);
+      weigh(scores);
+    }
     if constexpr (BEHIND) {
       // The assembler would hoist the wait above the exponentials, and end the overlap, but for this loop between them.
       pin(scores);
       shared.value_ring.await(tiles - 1);
       finish_values(tiles - 1);
+      weights.pack(scores);
     }
+    pin(weights.words);
     softmax.rescale(step);
     if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step.total, step.gain);
-    weights.pack(scores);
-    pin(weights.words);
     gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale;
     ++tiles;
     return note.last;
   }
 
   INLINE void attend() {
-    if constexpr (QUERY_IN_REGISTERS) {
-      UNROLL for (int i = 0; i < PARTS * KEY_STEPS; ++i)
-        shared.query().load_left(query[i / KEY_STEPS][i % KEY_STEPS], ptx::thread_index() / 32 * 16, 0, 32 * i);
-      shared.query_ring.release(works);
-    }
     bool last = OVERLAP && weigh_tile<false>();
     while (!last) {
       last = weigh_tile<OVERLAP>();
@@ -247,10 +259,10 @@ struct Consumer {
       shared.query_ring.await(works);
       const int order = ptx::shuffle(ptx::load_shared<int>(shared.order()), 0);
       if (order == STOP) return;
-      softmax.begin(p, ptx::load_shared<Work>(shared.work(works)), ptx::thread_index() / 32 * 16 + lane_index() / 4);
+      softmax.begin(p, ptx::load_shared<Work>(shared.work(works)), first_row());
       if (order == ATTEND) attend();
       else shared.query_ring.release(works);
-      store_rows<SUM_BY_PRODUCT>(p, ptx::load_shared<Work>(shared.work(works)), softmax);
+      store_rows<SUM_BY_PRODUCT>(p, ptx::load_shared<Work>(shared.work(works)), first_row(), softmax);
     }
   }
 };

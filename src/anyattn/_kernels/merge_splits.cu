@@ -7,7 +7,7 @@ extern "C" KERNEL(merge_splits, THREADS, 1, Merge) {
   const float* part_lse = at<float>(p.part_lse, batch, head, query);
   float top = -LARGEST_FLOAT;
   for (int split = lane_index(); split < p.splits; split += 32) top = ptx::max(top, ptx::load(part_lse + split));
-  top = across_lanes<1, 16>(top, [](float a, float b) { return ptx::max(a, b); });
+  top = max_across_lanes<1, 16>(top);
 
   for (int channel = ptx::thread_index(); channel < p.value_size; channel += THREADS) {
     const u8* parts = at(p.parts, batch, head, query, channel);

@@ -123,6 +123,7 @@ INLINE void scale_channels(Token<VALUE_SIZE>& token, float* scales) {
 
 // Stores a row for each channel. Position k of every 16 holds the key whose score the weights' operand has there.
 INLINE void store_by_channel(const Token<VALUE_SIZE>& token, float factor, u8* to) {
+  constexpr int STRETCHES = ceil_div(KEYS, 32);
   const u32 codes = ptx::shared_start() + CODES_AT;
   const int thread = ptx::thread_index(), lane = lane_index();
   UNROLL for (int i = 0; i < token.COUNT; i += 8)
@@ -132,8 +133,8 @@ INLINE void store_by_channel(const Token<VALUE_SIZE>& token, float factor, u8* t
   // A transposed load gives lane l channels 2 (l / 4) and the next, of rows 2 (l % 4) and the next of each matrix.
   // These rows make that positions 8 (l % 4) and the next seven.
   const int k = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2, key = k / 16 * 16 + k % 4 / 2 * 8 + k % 16 / 4 * 2 + k % 2;
-  for (int piece = thread / 32; piece < KEYS / 32 * (VALUE_SIZE / 16); piece += WARPS) {
-    const int first_key = piece % (KEYS / 32) * 32, channel = piece / (KEYS / 32) * 16;
+  for (int piece = thread / 32; piece < STRETCHES * (VALUE_SIZE / 16); piece += WARPS) {
+    const int first_key = piece % STRETCHES * 32, channel = piece / STRETCHES * 16;
     u32 pairs[4];
     ptx::load_matrices<true>(pairs, codes + (first_key + key) * PITCH + channel);
     UNROLL for (int odd = 0; odd < 2; ++odd) {

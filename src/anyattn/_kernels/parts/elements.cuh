@@ -61,3 +61,6 @@ template <int LOW, int HIGH, class T, class Combine> INLINE T across_lanes(T x, 
 template <int LOW, int HIGH> INLINE float sum_across_lanes(float x) {
   return across_lanes<LOW, HIGH>(x, [](float a, float b) { return a + b; });
 }
+template <int LOW, int HIGH> INLINE float max_across_lanes(float x) {
+  return across_lanes<LOW, HIGH>(x, [](float a, float b) { return ptx::max_or_nan(a, b); });
+}

@@ -29,10 +29,11 @@ INLINE void store_row(const Forward& p, u8* to, int channels, const Softmax& sof
 }
 
 // With WHOLE_SUMS each thread has the sum of its rows, and not only of its own columns.
-template <bool WHOLE_SUMS> INLINE void store_rows(const Forward& p, const Work& work, const Softmax& softmax) {
+template <bool WHOLE_SUMS>
+INLINE void store_rows(const Forward& p, const Work& work, int first_row, const Softmax& softmax) {
   const Sequence& sequence = work.sequence;
   UNROLL for (int r = 0; r < 2; ++r) {
-    const Row row = work.row(p.tiling, ptx::opaque(softmax.first_row) + 8 * r);
+    const Row row = work.row(p.tiling, first_row + 8 * r);
     const int token = sequence.first_query + row.query;
     float sum = WHOLE_SUMS ? softmax.sum[r] : sum_across_lanes<1, 2>(softmax.sum[r]);
     if (sequence.bad) sum = not_a_number();

@@ -3,9 +3,10 @@
 #pragma once
 #include <parts/elements.cuh>
 
-template <int ROWS_, int ROW_BYTES_> struct SharedTile {
+// Each of a row's PIECES starts a panel.
+template <int ROWS_, int ROW_BYTES_, int PIECES = 1> struct SharedTile {
   static constexpr int ROWS = ROWS_, ROW_BYTES = ROW_BYTES_;
-  static constexpr int WIDTH = ROW_BYTES % 128 == 0 ? 128 : ROW_BYTES % 64 == 0 ? 64 : 32, PANELS = ROW_BYTES / WIDTH;
+  static constexpr int WIDTH = lesser(ROW_BYTES / PIECES & -(ROW_BYTES / PIECES), 128), PANELS = ROW_BYTES / WIDTH;
   static constexpr int PANEL_BYTES = ROWS * WIDTH, BYTES = ceil_div(PANELS * PANEL_BYTES, 1024) * 1024;
   static_assert(ROWS % 8 == 0 && ROW_BYTES % 32 == 0, "a tile is made of whole swizzle patterns");
 
@@ -18,7 +19,7 @@ template <int ROWS_, int ROW_BYTES_> struct SharedTile {
   }
   // A place moved by constants: `rows` is a multiple of 8, and `bytes` shares no bit with the place's own byte.
   INLINE u32 address(u32 place, int rows, int bytes) const {
-    return start + (place ^ bytes % WIDTH) + rows * WIDTH + bytes / WIDTH * PANEL_BYTES;
+    return ((start + place) ^ bytes % WIDTH) + rows * WIDTH + bytes / WIDTH * PANEL_BYTES;
   }
   INLINE u32 address_of(int row, int byte) const { return start + place(row, byte % WIDTH) + byte / WIDTH * PANEL_BYTES; }
 

@@ -11,11 +11,32 @@ constexpr float SLACK = PREPARED_VALUES ? 12.f : 4.f;
 // An offset beyond this is rounded too coarsely to cancel the product to which it is added.
 constexpr float LARGEST_OFFSET = 16384.f;
 
-// One tile's effect on the sums.
+// An e4m3 code is nearly linear in its value's logarithm, so a weight can be had with no exponential. That adds 1.8% of
+// error to the 2.5% of its rounding, so only half the weights are made this way. Between powers of two the line runs
+// above the curve, by 0.458 of a code on average. Codes cannot be added, so the product must sum the weights.
+constexpr float CODE_OF_ONE = 56.f - 0.458f;
+INLINE constexpr bool is_coded(int i) { return SUM_BY_PRODUCT && i / 8 % 2; }
+
+// How a tile's products become weights, and what that does to the sums.
 struct Step {
-  float fall[2];   // the former top less the new one
+  float scale[2], offset[2];  // a weight is 2^(x scale + offset)
+  float base[2];              // the score whose weight is 2^LIFT
+  float top[2];
   float gain[2];   // what the tile's weights are worth
   float total[2];  // the sum of this thread's weights
+
+  // An offset may be small only because its two terms cancel, so the base counts too.
+  INLINE bool is_coarse(int r) const { return ptx::max(ptx::abs(offset[r]), ptx::abs(base[r])) > LARGEST_OFFSET; }
+  INLINE bool any_coarse() const { return ptx::any(is_coarse(0) || is_coarse(1)); }
+
+  template <class X> INLINE void exponentiate(const X (&x)[2 * ROW_SCORES], Scores& weights) {
+    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
+      const int r = i / 2 % 2;
+      weights[i] = is_coded(i) ? ptx::fma(float(x[i]), 8.f * scale[r], ptx::fma(8.f, offset[r], CODE_OF_ONE))
+                               : ptx::exp2(ptx::fma(float(x[i]), scale[r], offset[r]));
+      total[r] = i == 2 * r ? weights[i] : total[r] + weights[i];
+    }
+  }
 };
 
 // A tile's weights, as the left operand of the second product.
@@ -27,7 +48,8 @@ struct Weights {
       UNROLL for (int j = 0; j < 4; ++j) {
         if constexpr (sizeof(Weight) == 1) {  // not the keys that the operand stands for: the values are permuted to match
           const int i = 16 * step + j / 2 * 8 + j % 2 * 2;
-          words[0][step][j] = pack_bytes<Weight>(w[i], w[i + 1], w[i + 4], w[i + 5]);
+          words[0][step][j] = is_coded(i) ? ptx::pack_u8(w[i], w[i + 1], w[i + 4], w[i + 5])
+                                          : pack_bytes<Weight>(w[i], w[i + 1], w[i + 4], w[i + 5]);
         } else {
           const int i = 8 * step + 2 * j;
           words[0][step][j] = ptx::pack<Weight>(w[i], w[i + 1]);
@@ -38,87 +60,94 @@ struct Weights {
   }
 };
 
+// A NaN is kept, and so reaches its whole row, since 8-bit weights would lose it.
+INLINE int larger(int a, int b) { return ptx::max(a, b); }
+INLINE float larger(float a, float b) { return ptx::max_or_nan(a, b); }
+
 template <class Raw> INLINE Raw largest_of_row(const Raw (&raw)[2 * ROW_SCORES], int r) {
   Raw best[2] = {raw[slot(r, 0)], raw[slot(r, 1)]};
   UNROLL for (int i = 2; i < ROW_SCORES; i += 2)
-    best[i / 2 % 2] = ptx::max(best[i / 2 % 2], ptx::max(raw[slot(r, i)], raw[slot(r, i + 1)]));
-  return ptx::max(best[0], best[1]);
+    best[i / 2 % 2] = larger(best[i / 2 % 2], larger(raw[slot(r, i)], raw[slot(r, i + 1)]));
+  return larger(best[0], best[1]);
 }
+
+template <bool BIASED, class Raw> INLINE float as_float(Raw x) { return BIASED ? ptx::as_float(u32(x)) : float(x); }
 
 struct Softmax {
   float out[VALUE_SIZE / 2];
   float top[2], sum[2];
   float query_scale[2];
-  int first_row;
 
-  INLINE void begin(const Forward& p, const Work& work, int row) {
-    first_row = row;
-    UNROLL for (float& x : out) x = 0.f;
+  INLINE void begin(const Forward& p, const Work& work, int first_row) {
+    UNROLL for (int i = 0; i < VALUE_SIZE / 2; ++i) out[i] = 0.f;
     UNROLL for (int r = 0; r < 2; ++r) {
       top[r] = -LARGEST_FLOAT;
       sum[r] = 0.f;
-      query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, row + 8 * r), 0) : p.scale;
+      query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, first_row + 8 * r), 0) : p.scale;
     }
   }
 
-  // Turns the products of a tile into its weights. If BIASED they are integers added to the bits of INTEGER_BIAS, which
-  // spares their conversion. It touches neither `out` nor `sum`, so the last tile's product may still be running.
-  template <bool BIASED, class Raw>
-  INLINE Step weigh(const Forward& p, u32 work_address, KeyTile tile, float key_scale,
-                    const Raw (&raw)[2 * ROW_SCORES], Scores& weights) {
-    const auto as_float = [](Raw x) { return BIASED ? ptx::as_float(u32(x)) : float(x); };
-    // A score is (weights[i] - zero) * scale.
-    float zero = BIASED ? INTEGER_BIAS : 0.f, scale[2], peak[2];
-    UNROLL for (int r = 0; r < 2; ++r) scale[r] = PREPARED_KEYS ? query_scale[r] * key_scale : p.scale;
-    if (HOOKS_EVERY_TILE || tile.flags) {
-      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) weights[i] = ptx::multiply(as_float(raw[i]) - zero, scale[i / 2 % 2]);
-      apply_hooks(p, ptx::load_shared<Work>(work_address), ptx::opaque(first_row), tile, weights);
-      zero = 0.f;
-      UNROLL for (int r = 0; r < 2; ++r) {
-        scale[r] = 1.f;
-        peak[r] = largest_of_row(weights, r);
-      }
-    } else {
-      UNROLL for (int r = 0; r < 2; ++r) peak[r] = ptx::multiply(as_float(largest_of_row(raw, r)) - zero, scale[r]);
-      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) weights[i] = as_float(raw[i]);
-    }
+  static INLINE bool is_plain(KeyTile tile) { return !HOOKS_EVERY_TILE && !tile.flags; }
 
+  // For scores that are (x - zero) scale, where `largest` is the largest x that this thread has in each row.
+  INLINE Step step_for(const float (&largest)[2], float zero, const float (&scale)[2]) const {
     Step step;
-    float base[2], offset[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      peak[r] = across_lanes<1, 2>(peak[r], [](float a, float b) { return ptx::max(a, b); });
-      const float new_top = peak[r] > top[r] + SLACK ? peak[r] : top[r];
-      step.fall[r] = top[r] - new_top;
-      top[r] = new_top;
-      base[r] = PREPARED_VALUES ? ptx::max(peak[r], -LARGEST_FLOAT) : top[r];
-      step.gain[r] = PREPARED_VALUES ? ptx::exp2(base[r] - top[r]) : 1.f;
-      offset[r] = BIASED ? ptx::fma(-zero, scale[r], LIFT - base[r]) : LIFT - base[r];
+      const float peak = max_across_lanes<1, 2>(ptx::multiply(largest[r] - zero, scale[r]));
+      step.top[r] = peak > top[r] + SLACK ? peak : top[r];
+      step.base[r] = PREPARED_VALUES ? larger(peak, -LARGEST_FLOAT) : step.top[r];
+      step.gain[r] = PREPARED_VALUES ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
+      step.scale[r] = scale[r];
+      step.offset[r] = zero == 0.f ? LIFT - step.base[r] : ptx::fma(-zero, scale[r], LIFT - step.base[r]);
     }
-    // An offset may be small only because its two terms cancel, so the base counts too.
-    const auto coarse = [&](int r) { return ptx::abs(offset[r]) > LARGEST_OFFSET || (BIASED && ptx::abs(base[r]) > LARGEST_OFFSET); };
-    if (ptx::any(coarse(0) || coarse(1))) {
-      UNROLL for (int r = 0; r < 2; ++r) {
-        if (!coarse(r)) continue;
-        UNROLL for (int i = 0; i < ROW_SCORES; ++i)
-          weights[slot(r, i)] = ptx::multiply(weights[slot(r, i)] - zero, scale[r]) - base[r];
-        scale[r] = 1.f;
-        offset[r] = LIFT;
-      }
-    }
+    return step;
+  }
 
-    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
-      const int r = i / 2 % 2;
-      weights[i] = ptx::exp2(ptx::fma(weights[i], scale[r], offset[r]));
-      step.total[r] = i == 2 * r ? weights[i] : step.total[r] + weights[i];
+  INLINE float scale_of(const Forward& p, float key_scale, int r) const {
+    return PREPARED_KEYS ? query_scale[r] * key_scale : p.scale;
+  }
+
+  // If BIASED, products are integers added to the bits of INTEGER_BIAS, which spares their conversion.
+  template <bool BIASED, class Raw>
+  INLINE Step plain_step(const Forward& p, float key_scale, const Raw (&raw)[2 * ROW_SCORES]) const {
+    return step_for({as_float<BIASED>(largest_of_row(raw, 0)), as_float<BIASED>(largest_of_row(raw, 1))},
+                    BIASED ? INTEGER_BIAS : 0.f, {scale_of(p, key_scale, 0), scale_of(p, key_scale, 1)});
+  }
+
+  // Takes any tile's products as far as the `x` of its step.
+  template <bool BIASED, class Raw>
+  INLINE Step any_step(const Forward& p, u32 work_address, int first_row, KeyTile tile, float key_scale,
+                       const Raw (&raw)[2 * ROW_SCORES], Scores& x) const {
+    Step step;
+    float zero = BIASED ? INTEGER_BIAS : 0.f;
+    if (is_plain(tile)) {
+      step = plain_step<BIASED>(p, key_scale, raw);
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) x[i] = as_float<BIASED>(raw[i]);
+    } else {
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
+        x[i] = ptx::multiply(as_float<BIASED>(raw[i]) - zero, scale_of(p, key_scale, i / 2 % 2));
+      apply_hooks(p, ptx::load_shared<Work>(work_address), first_row, tile, x);
+      zero = 0.f;
+      step = step_for({largest_of_row(x, 0), largest_of_row(x, 1)}, 0.f, {1.f, 1.f});
+    }
+    if (step.any_coarse()) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        if (!step.is_coarse(r)) continue;
+        UNROLL for (int i = 0; i < ROW_SCORES; ++i)
+          x[slot(r, i)] = ptx::multiply(x[slot(r, i)] - zero, step.scale[r]) - step.base[r];
+        step.scale[r] = 1.f;
+        step.offset[r] = LIFT;
+      }
     }
     return step;
   }
 
   // Brings the sums to the step's top.
   INLINE void rescale(const Step& step) {
-    if (!ptx::any(step.fall[0] != 0.f || step.fall[1] != 0.f)) return;
+    if (!ptx::any(step.top[0] != top[0] || step.top[1] != top[1])) return;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float shrink = ptx::exp2(step.fall[r]);
+      const float shrink = ptx::exp2(top[r] - step.top[r]);
+      top[r] = step.top[r];
       sum[r] *= shrink;
       UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) out[slot(r, i)] *= shrink;
     }

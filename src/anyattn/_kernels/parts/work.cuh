@@ -44,5 +44,9 @@ INLINE Work work_of_unit(const Forward& p, int unit, int half) {
   return work;
 }
 
+// The assembler starts loads and products as early as its count of registers allows, and then finds that it must spill.
+// It moves neither across a branch. Each of these needs its own `number`, or the last would give its answer away.
+INLINE bool never(const Forward& p, int number) { return p.units == -number; }
+
 // What a mask does to a tile of scores.
 enum TileKind : u8 { HIDDEN, MIXED, UNTOUCHED };

@@ -59,4 +59,15 @@ INLINE u32 pack_e4m3(float a, float b, float c, float d) {
   return four;
 }
 
+// Rounds to the nearest integers from 0 to 255. A NaN gives 0.
+INLINE u32 pack_u8(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .s32 a, b, c, d, high;\n"
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"
+      "cvt.pack.sat.u8.s32.b32 high, d, c, 0;\n"
+      "cvt.pack.sat.u8.s32.b32 %0, b, a, high;}"
+      : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 }  // namespace ptx

@@ -54,6 +54,7 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T, int N, bool TRANSPOSED, class Sum, class A>
 INLINE void wgmma(Sum* d, const A& a, u64 b, bool accumulate) {
   static_assert(N == 32 || N == 64 || N == 72 || N == 96 || N == 128 || N == 136, "no wrapper for this width");
+  static_assert(!SAME<T, i8> || N % 16 == 0, "integers have no such width");
   static_assert(!TRANSPOSED || sizeof(T) == 2, "only 16-bit operands can be transposed");
   SHAPE(32, 16, 17, 18, 19, 20, 21, 22)
   SHAPE(64, 32, 33, 34, 35, 36, 37, 38)

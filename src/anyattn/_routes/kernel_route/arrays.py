@@ -31,11 +31,11 @@ class Array(NamedTuple):
         return self._replace(data=self.data.plus(batch * self.batch + head * self.head))
 
 
-def moves_in_packets(layout: Layout, packet_bytes: int) -> bool:
-    """Whether each row is dense and starts at a multiple of `packet_bytes`, which divides 16."""
+def moves_in_packets(layout: Layout) -> bool:
+    """Whether each row is dense and starts at a multiple of 16 bytes."""
     *outer, channel = Array.of("query", layout)[1:]
     dense = layout.shape[3] == 1 or channel == layout.dtype.itemsize
-    return layout.aligned and dense and all(stride % packet_bytes == 0 for stride in outer)
+    return layout.aligned and dense and all(stride % 16 == 0 for stride in outer)
 
 
 class Scratch:

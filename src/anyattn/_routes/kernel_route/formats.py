@@ -76,9 +76,11 @@ def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
         if geforce or given == "float":
             return Formats(*base, "i8", "f16", "f16" if geforce else "float")
         return Formats(*base, "i8", given)
-    # Hopper has FP8 tensor cores for `wgmma` only: `mma.sync` would convert to f16 first.
-    if card.capability < (8, 9) or (card.capability == (9, 0) and route == "mma"):
-        return Formats(*base, "i8", "i8", "int")
+    if route == "wgmma":
+        return Formats(*base, "i8", "e4m3", "float")
     if card.target in ("sm_120a", "sm_121a"):
         return Formats(*base, "i8", "e4m3", "float", unit_scaled=True)
-    return Formats(*base, "i8", "e4m3", "f16" if geforce else "float")
+    if geforce and card.capability >= (8, 9):
+        return Formats(*base, "i8", "e4m3", "f16")
+    # Ampere has no FP8, and in the later data-centre cards `mma.sync` converts it to f16.
+    return Formats(*base, "i8", "i8", "int")

@@ -15,10 +15,10 @@ def operand_maps(
     formats, rows, keys = variant.formats, variant.tiles.rows, variant.tiles.keys
     heads = (problem.key_heads, problem.batch)
 
-    def by_token(array: Array, item: int, channels: int, row_bytes: int) -> TensorMap:
+    def by_token(array: Array, item: int, channels: int, piece_bytes: int) -> TensorMap:
         """A window of one tile's rows that can end at any token. `Producer::send` says why."""
         shape, strides = (channels, keys, problem.keys + 1, *heads), (array.token, array.token, array.head, array.batch)
-        box = (_panel_bytes(row_bytes) // item, keys, 1, 1, 1)
+        box = (_panel_bytes(piece_bytes) // item, keys, 1, 1, 1)
         return TensorMap(array.data.plus(-keys * array.token), item, shape, strides, box)
 
     item = TYPE_BYTES[formats.key]
@@ -35,10 +35,11 @@ def operand_maps(
         shape = (keys, value_rows, problem.tile_slots(problem.keys, keys), *heads)
         value_map = TensorMap(value.data, 1, shape, (keys, value.token, value.head, value.batch), (*shape[:2], 1, 1, 1))
     else:
-        value_map = by_token(value, 2, row_bytes // 2 if formats.prepares_values else problem.value_size, row_bytes)
+        value_channels = row_bytes // 2 if formats.prepares_values else problem.value_size
+        value_map = by_token(value, 2, value_channels, row_bytes // formats.parts)
     return {"query": query_map, "key": by_token(key, item, channels, formats.key_row_bytes), "value": value_map}
 
 
-def _panel_bytes(row_bytes: int) -> int:
+def _panel_bytes(piece_bytes: int) -> int:
     """`SharedTile::WIDTH`."""
-    return min(row_bytes & -row_bytes, 128)
+    return min(piece_bytes & -piece_bytes, 128)

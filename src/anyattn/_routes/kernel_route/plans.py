@@ -75,7 +75,7 @@ def plan(call: Call, card: Card, variant: Variant) -> Plan:
 def _largest_step(whole: Extent, is_too_large: Callable[[Extent], bool]) -> Extent:
     """Cuts the outermost dimension that is enough, into as few equal pieces as fit. One head is never cut."""
     for axis, count in enumerate(whole):
-        extents = [Extent(*[1] * axis, length, *whole[axis + 1 :]) for length in range(1, count + 1)]
+        extents = [Extent._make((*[1] * axis, length, *whole[axis + 1 :])) for length in range(1, count + 1)]
         if fitting := bisect.bisect(extents, False, key=is_too_large):
             return extents[ceil_div(count, ceil_div(count, fitting)) - 1]
     return Extent(1, 1, 1)

@@ -103,7 +103,7 @@ class Steps:
             "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
         }
 
-    def _survey_mask(self) -> tuple[dict[str, Array], Array | None]:
+    def _survey_mask(self) -> tuple[dict[str, Any], Array | None]:
         """The mask and its tiles' kinds, and if keys are to be prepared, which of them are seen."""
         layout, formats = self._call.mask, self._variant.formats
         if layout is None or self._variant.mask is None:
@@ -124,6 +124,7 @@ class Steps:
             seen = self._scratch.array(problem.batch, problem.key_heads, 1, round_up(problem.keys, 4))
             words = problem.batch * problem.key_heads * ceil_div(problem.keys, 4)
             self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=seen.data, count=words)
+        aligned = mask.channel != 0 and moves_in_packets(layout)
         program = programs.survey_mask(self._variant.mask, self._variant.tiles.keys)
         self._add(
             program,
@@ -135,9 +136,9 @@ class Steps:
             tile_kinds=kinds,
             seen=seen,
             key_tiles=self._key_tiles,
-            aligned=mask.channel != 0 and moves_in_packets(layout, 16),
+            aligned=aligned,
         )
-        return {"mask": mask, "tile_kinds": kinds}, seen
+        return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds}, seen
 
     def _quantize(self, seen: Array | None) -> dict[str, Array]:
         call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
@@ -167,9 +168,9 @@ class Steps:
             "scale": call.scale * _LOG2_E,
             "query_tiles": query_tiles,
             "key_tiles": self._key_tiles,
-            "aligned": all(moves_in_packets(x, 16) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
+            "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
         }
-        self._add(programs.centre_keys(formats), sequences * key_heads, "Prepare", **fields)
+        self._add(programs.centre_keys(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
         self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
         return prepared | scales
@@ -178,7 +179,7 @@ class Steps:
         """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""
         layout: Layout = getattr(self._call, name)
         given, extent = self._given(name), self._part.extent
-        if moves_in_packets(layout, 16):
+        if moves_in_packets(layout):
             return given
         batch = extent.batch if given.batch else 1
         heads = (extent.heads if name == "query" else extent.key_heads) if given.head else 1

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from anyattn._routes.kernel_route.formats import TYPE_BYTES, Formats, round_up
 from anyattn._spec.cards import Card
 
 DECODING_ROWS = 64
 _BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
-_BOOKKEEPING = {"wgmma": 512, "mma": 64}
+_BOOKKEEPING = {"wgmma": 512, "mma": 96}
 
 
 @dataclass(frozen=True)
@@ -20,60 +23,81 @@ class Tiles:
     stages: int
     blocks: int = 1
     """How many share a multiprocessor."""
-    switches: tuple[tuple[str, int], ...] = ()
-    """Further constants of the family's kernel."""
+    channels: int = 128
+    """In one `wgmma` with the values."""
+    overlap: bool = False
+    """Whether a warpgroup weighs one tile while the values of the last are multiplied."""
+    sum_by_product: bool = False
+    """Whether rows of ones among the values sum the weights."""
+
+    @classmethod
+    def of_warpgroups(cls, groups: int, keys: int, stages: int, **options: Any) -> Tiles:
+        """The producer is a warpgroup where it must give its registers away, and otherwise a warp."""
+        return cls(64 * groups, keys, 160 if groups == 1 else 128 * (groups + 1), stages, **options)
+
+    @classmethod
+    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int) -> Tiles:
+        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks)
+
+
+class Hooks(NamedTuple):
+    """The features that need registers beside the scores."""
+
+    mask_bytes: int
+    """Of an element of a mask that differs between rows, or 0."""
+    arithmetic: bool
+    """Whether there is a cap or there are slopes."""
+
+    def registers(self, keys: int) -> int:
+        return keys * self.mask_bytes // 8 + 24 * self.arithmetic
 
 
 def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
     value_rows, value_row_bytes = formats.value_tile(tiles.keys)
-    value_rows += 8 * dict(tiles.switches).get("SUM_BY_PRODUCT", 0)
+    value_rows += 8 * tiles.sum_by_product
     stage = round_up(tiles.keys * formats.key_row_bytes, 1024) + round_up(value_rows * value_row_bytes, 1024)
     return round_up(tiles.rows * formats.key_row_bytes, 1024) + tiles.stages * stage + _BOOKKEEPING[route]
 
 
-def tiles_for(route: str, formats: Formats, card: Card, decoding: bool, hooked: bool) -> Tiles:
-    """`hooked` says whether a mask, a cap or slopes need registers of their own."""
-    table = (_wgmma_table if route == "wgmma" else _mma_table)(formats, hooked)
+@functools.cache
+def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool) -> Tiles:
     return next(
         tiles
-        for tiles in table
+        for tiles in (_wgmma_table if route == "wgmma" else _mma_table)(formats, hooks)
         if (tiles.rows == DECODING_ROWS or not decoding)
         and tiles.blocks * (shared_bytes(route, formats, tiles) + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
     )
 
 
-def _weight_registers(formats: Formats, keys: int) -> int:
-    return formats.parts * keys * TYPE_BYTES[formats.value] // 8
+# The counts of registers below are of a thread's large arrays. Their limits are where the assembler starts to spill.
 
 
-def wgmma_tiles(groups: int, keys: int, stages: int, *, channels: int = 128, **switches: bool) -> Tiles:
-    constants = {"SUM_BY_PRODUCT": False, "OVERLAP": False, "TAKE_TURNS": False, "QUERY_IN_REGISTERS": False}
-    constants |= {name.upper(): value for name, value in switches.items()}
-    threads = 160 if groups == 1 else 128 * (groups + 1)
-    return Tiles(64 * groups, keys, threads, stages, switches=(("CHANNELS", channels), *constants.items()))
-
-
-def _wgmma_table(formats: Formats, hooked: bool) -> list[Tiles]:
-    table = []
+def _wgmma_table(formats: Formats, hooks: Hooks) -> Iterator[Tiles]:
+    """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
+    out, prepared = formats.value_size // 2, formats.prepares_values
+    channels = 128 if not prepared else 64 if out <= 64 else 32
+    sum_by_product = formats.value == "e4m3" and formats.value_size in (64, 128)
     for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
-        channels = 64 if formats.prepares_values and (groups == 3 or formats.value_size > 128) else 128
-        sums = min(channels, formats.value_size) // 2 if formats.prepares_values else 0
-        registers = formats.value_size // 2 + max(keys // 2, sums + _weight_registers(formats, keys))
-        if registers + 24 * hooked <= (128 if groups == 3 else 192):
-            table.append(wgmma_tiles(groups, keys, 2, channels=channels))
-    return table
+        scores = keys // 2 + hooks.registers(keys)
+        weights = formats.parts * keys * TYPE_BYTES[formats.value] // 8
+        values = weights + prepared * min(channels, out)
+        if groups == 3:
+            fits = 32 < out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
+        else:
+            fits = out + max(scores, values) <= (160 if prepared else 192) or groups * keys == 32
+        overlap = (
+            groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
+        )
+        for stages in (4, 2) if fits else ():
+            yield Tiles.of_warpgroups(
+                groups, keys, stages, channels=channels, overlap=overlap, sum_by_product=sum_by_product
+            )
 
 
-def mma_tiles(warps: int, strips: int, keys: int, stages: int, blocks: int) -> Tiles:
-    return Tiles(16 * warps * strips, keys, 32 * warps, stages, blocks)
-
-
-def _mma_table(formats: Formats, hooked: bool) -> list[Tiles]:
-    shapes = [(4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)]
-    shapes += [(4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)]
-    return [
-        mma_tiles(warps, strips, keys, stages, blocks)
-        for warps, strips, keys, blocks in shapes
-        if strips * (formats.value_size + keys) // 2 <= 192
-        for stages in (2, 1)
-    ]
+def _mma_table(formats: Formats, hooks: Hooks) -> Iterator[Tiles]:
+    """Two strips halve the reads of shared memory. Eight warps on a multiprocessor hide each other's softmax."""
+    eight_warps = [(4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)]
+    for warps, strips, keys, blocks in (*eight_warps, (4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)):
+        registers = strips * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
+        if registers <= (192 if formats.parts == 1 else 184) or keys == 16:
+            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks) for stages in (2, 1))

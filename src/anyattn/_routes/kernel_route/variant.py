@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anyattn._jit.program import Program
 from anyattn._routes.kernel_route import tiles as tile_tables
-from anyattn._routes.kernel_route.arrays import moves_in_packets
+from anyattn._routes.kernel_route.arrays import Array
 from anyattn._routes.kernel_route.formats import TYPE_NAMES, Formats, formats_for
 from anyattn._routes.kernel_route.tiles import Tiles
 from anyattn._spec.call import Call
@@ -29,8 +29,8 @@ class Variant:
     tiles: Tiles
     decoding: bool
     mask: str | None
-    mask_pairs: bool
-    """Whether two neighbours in the mask can be read at once."""
+    mask_has_rows: bool
+    """Whether the mask differs between the rows of a tile."""
     softcap: bool
     slopes: bool
     wide_stores: bool
@@ -40,13 +40,16 @@ class Variant:
 def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
     formats, decoding = formats_for(call, card, route, precision), is_decoding(call)
     mask, softcap, slopes = call.mask, call.softcap is not None, call.alibi_slopes is not None
+    places = None if mask is None else Array.of("mask", mask)
+    mask_has_rows = places is not None and bool(places.token or (decoding and places.head))
+    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
     return Variant(
         route,
         formats,
-        tile_tables.tiles_for(route, formats, card, decoding, hooked=mask is not None or softcap or slopes),
+        tile_tables.tiles_for(route, formats, hooks, card, decoding),
         decoding,
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
-        mask_pairs=mask is not None and mask.shape[3] % 2 == 0 and moves_in_packets(mask, 2 * mask.dtype.itemsize),
+        mask_has_rows=mask_has_rows,
         softcap=softcap,
         slopes=slopes,
         wide_stores=call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1),
@@ -86,13 +89,15 @@ def forward(variant: Variant) -> Program:
         tiles.threads,
         tile_tables.shared_bytes(variant.route, formats, tiles),
         **_format_constants(formats, tiles.keys),
-        **dict(tiles.switches),
+        CHANNELS=tiles.channels,
+        OVERLAP=tiles.overlap,
+        SUM_BY_PRODUCT=tiles.sum_by_product,
         ROWS=tiles.rows,
         STAGES=tiles.stages,
         BLOCKS=tiles.blocks,
         UNIT_SCALED=formats.unit_scaled,
         Mask=variant.mask or "void",
-        MASK_PAIRS=variant.mask_pairs,
+        MASK_HAS_ROWS=variant.mask_has_rows,
         HAS_SOFTCAP=variant.softcap,
         HAS_SLOPES=variant.slopes,
         Output="float" if variant.decoding else formats.input,
@@ -110,11 +115,8 @@ def quantize(formats: Formats, keys: int) -> Program:
 
 
 @functools.cache
-def centre_keys(formats: Formats) -> Program:
-    threads = 256
-    return _program(
-        "centre_keys", threads, 8 * threads + threads // 8 * formats.size, Input=formats.input, SIZE=formats.size
-    )
+def centre_keys(given: str) -> Program:
+    return _program("centre_keys", 256, 12 * 256, Input=given)
 
 
 @functools.cache

@@ -1,0 +1,77 @@
+// Reads the caller's mask in place, and applies it to a tile of scores.
+#pragma once
+#include <parts/mask.cuh>
+#include <parts/scores.cuh>
+#include <parts/walk.cuh>
+
+template <class Mask> INLINE void apply_element(float element, float& score) {
+  if constexpr (!SAME<Mask, bool>) score = ptx::fma(element, LOG2_E, score);
+  // The wider types' lowest value has overflowed to -inf by now.
+  if constexpr (SAME<Mask, bool> || SAME<Mask, f16>) score = hides<Mask>(element) ? -infinity() : score;
+}
+
+// Four lanes have read a row's elements one packet each. This gives each lane those of its own columns.
+template <class Mask, int N> INLINE void deal(Packet<Mask, N>& packet) {
+  u32(&w)[4] = packet.words.at;
+  if constexpr (SAME<Mask, bool>)
+    packet.words = {ptx::permute_bytes(w[0], w[2], 0x5410), ptx::permute_bytes(w[0], w[2], 0x7632),
+                    ptx::permute_bytes(w[1], w[3], 0x5410), ptx::permute_bytes(w[1], w[3], 0x7632)};
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane_index() & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 traded = ptx::shuffle_xor(upper ? w[i] : w[i | bit], bit);
+      w[i] = upper ? traded : w[i];
+      w[i | bit] = upper ? w[i | bit] : traded;
+    }
+  }
+}
+
+// The mask is the same for all of a tile's rows, so a warp reads each element once.
+template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* row, int keys, Scores& scores) {
+  float own[ceil_div(KEYS, 32)] = {};
+  UNROLL for (int first = 0; first < KEYS; first += 32) {
+    const int key = first + lane_index();
+    if (key < keys) own[first / 32] = Packet<Mask, 1>::load(row + key * p.mask.channel)[0];
+  }
+  UNROLL for (int i = 0; i < ROW_SCORES; ++i) {
+    const float element = ptx::shuffle(own[column(i) / 32], column(i) % 32 + first_column());
+    UNROLL for (int r = 0; r < 2; ++r) apply_element<Mask>(element, scores[slot(r, i)]);
+  }
+}
+
+// A warp's load touches eight rows and costs by the row, so a few wide loads are much faster than many narrow ones.
+template <class Mask> INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys, Scores& scores) {
+  constexpr int N = SAME<Mask, float> ? 2 : 16 / sizeof(Mask);
+  if constexpr (N <= ROW_SCORES) {
+    if (p.mask_aligned && keys >= KEYS) {
+      Packet<Mask, N> packets[2][ROW_SCORES / N];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        UNROLL for (int i = 0; i < ROW_SCORES; i += N)
+          packets[r][i / N] = Packet<Mask, N>::load(rows[r] + (4 * i + lane_index() % 4 * N) * sizeof(Mask));
+      }
+      UNROLL for (int r = 0; r < 2; ++r) {
+        UNROLL for (int i = 0; i < ROW_SCORES; ++i) {
+          if constexpr (N > 2)
+            if (i % N == 0) deal(packets[r][i / N]);
+          apply_element<Mask>(packets[r][i / N][i % N], scores[slot(r, i)]);
+        }
+      }
+      return;
+    }
+  }
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const u8* element = rows[r] + first_column() * p.mask.channel;
+    UNROLL for (int i = 0; i < ROW_SCORES; ++i, element += (i % 2 ? 1 : 7) * p.mask.channel)
+      if (column(i) < keys - first_column()) apply_element<Mask>(Packet<Mask, 1>::load(element)[0], scores[slot(r, i)]);
+  }
+}
+
+template <class Mask>
+INLINE void apply_mask(const Forward& p, const Work& work, const Row (&rows)[2], int first_key, Scores& scores) {
+  const auto row = [&](int r) { return at(p.mask, work.sequence.batch, rows[r].head, rows[r].query, first_key); };
+  const int keys = p.problem.keys - first_key;
+  if constexpr (SAME<Mask, void>) return;
+  else if constexpr (MASK_HAS_ROWS) apply_to_rows<Mask>(p, {row(0), row(1)}, keys, scores);
+  else apply_to_columns<Mask>(p, at(p.mask, work.sequence.batch, work.first_head, 0, first_key), keys, scores);
+}

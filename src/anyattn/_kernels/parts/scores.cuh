@@ -1,0 +1,17 @@
+// A thread holds scores of two rows, 8 apart. Of each it has two adjacent keys in every 8.
+#pragma once
+#include <parts/formats.cuh>
+
+constexpr int ROW_SCORES = KEYS / 4;
+using Scores = float[2 * ROW_SCORES];
+
+// Where element i of row r lies in an accumulator, and its column less the thread's first.
+INLINE constexpr int slot(int r, int i) { return i / 2 * 4 + 2 * r + i % 2; }
+INLINE constexpr int column(int i) { return i / 2 * 8 + i % 2; }
+INLINE int first_column() { return lane_index() % 4 * 2; }
+
+// The thread's first row in a strip of 16, where each warp has STRIPS of them. It is cheaper to find than to keep.
+template <int STRIPS = 1> INLINE int first_row(int strip = 0) {
+  const u32 thread = ptx::opaque(ptx::thread_index());
+  return (thread / 32 * STRIPS + strip) * 16 + thread % 32 / 4;
+}

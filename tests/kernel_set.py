@@ -1,0 +1,156 @@
+"""The kernels that calls can ask for, and their compilation with NVRTC.
+
+python tests/kernel_set.py            every kernel of every card, which takes hours of processor time
+python tests/kernel_set.py 8.9 12.0   those of some cards
+"""
+
+import dataclasses
+import itertools
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from anyattn._jit import compiler, nvrtc
+from anyattn._routes import kernel_route
+from anyattn._spec.call import Call, Layout
+from anyattn._spec.cards import Card
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
+ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), ("fp16", F32)]
+SIZES = range(32, 257, 32)
+MASKS = [None, *itertools.product(("keys", "rows"), ("bool", "input", "float"))]
+
+
+class Features(NamedTuple):
+    mask: tuple[str, str] | None = None
+    softcap: bool = False
+    slopes: bool = False
+    decoding: bool = False
+    odd_size: bool = False
+    """A size that leaves rows out of line, for loads and for stores."""
+
+
+class Case(NamedTuple):
+    card: str
+    route: str
+    precision: str
+    dtype: torch.dtype
+    size: int
+    value_size: int
+    features: Features
+
+    def __str__(self):
+        named = (f"{name}={value}" for name, value in self.features._asdict().items() if value)
+        return " ".join(
+            (self.card, self.route, self.precision, str(self.dtype), f"{self.size}/{self.value_size}", *named)
+        )
+
+    def card_with(self, version):
+        return Card(self.card, tuple(map(int, self.card.split("."))), 100, version)
+
+    def call(self):
+        features = self.features
+        queries, keys = 1 if features.decoding else 1024, 1024
+        size, value_size = self.size - features.odd_size, self.value_size - features.odd_size
+        mask = None
+        if features.mask:
+            dtype = {"bool": torch.bool, "input": self.dtype, "float": F32}[features.mask[1]]
+            mask = _dense((2, 4, queries, keys) if features.mask[0] == "rows" else (2, 1, 1, keys), dtype)
+        return Call(
+            torch.device("cuda"),
+            _dense((2, 4, queries, size), self.dtype),
+            _dense((2, 4, keys, size), self.dtype),
+            _dense((2, 4, keys, value_size), self.dtype),
+            scale=0.1,
+            mask=mask,
+            softcap=30.0 if features.softcap else None,
+            alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
+        )
+
+    def variant(self, version=(13, 0)):
+        return kernel_route.variant_for(self.call(), self.card_with(version), self.route, self.precision)
+
+
+def _dense(shape, dtype):
+    return Layout(shape, tuple(torch.Size(shape[axis + 1 :]).numel() for axis in range(len(shape))), dtype, True)
+
+
+def faults(case, found, done):
+    """What is wrong with the case's kernels under this NVRTC. Those in the set `done` are skipped, and the rest added."""
+    card = case.card_with(found.version)
+    call = case.call()
+    packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
+    for program in kernel_route.plan(packed, card, case.variant(found.version)).programs:
+        if (program, card.target, found.version) in done:
+            continue
+        done.add((program, card.target, found.version))
+        compiled = compiler.compile_program(program, card.target, found)
+        checks = {
+            f"spills {compiled.spill_bytes} bytes": compiled.spill_bytes,
+            f"has a stack of {compiled.stack_bytes} bytes": compiled.stack_bytes and not compiled.spill_bytes,
+            "has serialized products": compiled.serialized,
+            f"wants {program.shared_bytes} bytes of shared memory": program.shared_bytes > card.shared_bytes,
+            "has a warning": "warning" in compiled.log,
+        }
+        yield from (
+            f"{case}: {program.name} {fault} with NVRTC {found.version}" for fault, bad in checks.items() if bad
+        )
+
+
+def every_case(cards):
+    flags = [(False, True)] * 4
+    for family, arithmetic, sizes, features in itertools.product(
+        FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags)
+    ):
+        if not cards or family[0] in cards:
+            yield Case(*family, *arithmetic, *sizes, Features(*features))
+
+
+def covering_cases():
+    """Each row of each card's tile table, in each arithmetic, at the largest head size and with the heaviest features
+    that choose that row; size 128 with no feature; and each pair of features in each family."""
+    light = Features(("keys", "input"))
+    heavy = Features(("rows", "input"), softcap=True, slopes=True)
+    usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
+    for family in FAMILIES:
+        # 12.1 and 10.0 have the tables and arithmetic of 12.0 and of 9.0, but for fp8.
+        arithmetics = usual[-1:] if family[0] in ("10.0", "12.1") else usual
+        if family in (("9.0", "wgmma"), ("12.0", "mma")):
+            arithmetics = [*usual, ("fp16", F32), ("int8", F32), ("fp8", F32)]
+        for arithmetic in arithmetics:
+            yield Case(*family, *arithmetic, 128, 128, Features())
+            cases = [Case(*family, *arithmetic, size, size, kind) for size in SIZES for kind in (light, heavy)]
+            yield from {case.variant().tiles: case for case in cases}.values()
+
+    single = [
+        {"mask": ("keys", "bool")},
+        {"mask": ("rows", "bool")},
+        {"mask": ("rows", "float")},
+        *({name: True} for name in ("softcap", "slopes", "decoding", "odd_size")),
+    ]
+    pairs = [
+        Features(**first, **second) for first, second in itertools.combinations(single, 2) if set(first) != set(second)
+    ]
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        for features, arithmetic in zip(pairs, itertools.cycle(ARITHMETICS)):
+            yield Case(*family, *arithmetic, 96, 128, features)
+
+
+def compile_all(cases):
+    done, count = set(), 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = itertools.product(cases, nvrtc.find_all())
+        while batch := list(itertools.islice(jobs, 1000)):
+            for fault in itertools.chain.from_iterable(pool.map(lambda job: list(faults(*job, done)), batch)):
+                print(fault, flush=True)
+                count += 1
+    print(f"{len(done)} kernels compiled, with {count} faults")
+    return count
+
+
+if __name__ == "__main__":
+    sys.exit(compile_all(every_case(sys.argv[1:])) > 0)
