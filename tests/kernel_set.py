@@ -80,7 +80,7 @@ def _dense(shape, dtype):
 
 
 def faults(case, found, done):
-    """What is wrong with the case's kernels under this NVRTC. Those in the set `done` are skipped, and the rest added."""
+    """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
     call = case.call()
     packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call

@@ -1,4 +1,4 @@
-"""A covering set of the kernels compiles for the cards that would choose them, with no spill and no serialized product."""
+"""A covering set of the kernels compiles for the cards that would choose them, with no spill or serialization."""
 
 import pytest
 

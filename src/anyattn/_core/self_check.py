@@ -61,10 +61,11 @@ def _examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
     output, lse = kernel_route.plan(call, device.card, plan.variant).runner(device)(tensors)
     wide = Tensors(*(_widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
     true_output, true_lse = torch_route.plan(_described(call, wide))(wide)
-    assert lse is not None and true_lse is not None
 
     limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
     for name, got, true in (("output", output, true_output), ("log-sum-exp", lse, true_lse)):
+        assert got is not None
+        assert true is not None
         error = float((got.cpu().double() - true).norm() / true.norm())
         if not error <= limit:
             return (
