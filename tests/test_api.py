@@ -118,7 +118,7 @@ REFUSALS = [
     ({"alibi_slopes": ones(3, 4)}, ValueError, "alibi_slopes has shape (3, 4); it must be (4,) or ... (2, 4)"),
     ({"sinks": ones(2, 4)}, ValueError, "sinks has shape (2, 4); it must be (4,)"),
     ({"sinks": ones(4).int()}, TypeError, "sinks has dtype torch.int32; ... float32"),
-    ({"blocks": ones(1, 1)}, ValueError, "blocks is a Tensor, ... pass None"),
+    ({"blocks": ones(1, 1)}, TypeError, "blocks is a Tensor; ... anyattn.Blocks"),
 ]
 PACKED_REFUSALS = [
     ({"query": randn(1, 5, 4, 8)}, ValueError, "query has shape (1, 5, 4, 8); ... (tokens, heads, size)"),

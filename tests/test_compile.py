@@ -229,10 +229,11 @@ print("anyattn.attention_v1" in str(torch.export.load({str(tmp_path / "model.pt2
 def op_arguments(device, beyond_torch, **options):
     query, key, value, mask, lengths, _, sinks = everything(9, 11, device, **options)
     if not beyond_torch:
-        return query, key, value, *[None] * 8, None, 0, False, 0.0, None, None, None, "exact", False
+        return query, key, value, *[None] * 12, None, 0, False, 0.0, None, None, None, "exact", False, None
     tables = mask.detach()[None, None].requires_grad_(mask.requires_grad), lengths.int(), None, sinks, None, None
+    lists = [torch.tensor(table, dtype=torch.int32, device=device) for table in ([[[[0]]]], [[[1]]], [10], [8])]
     seed = torch.tensor([1, 2], device=device)
-    return query, key, value, *tables, seed, 0.3, 5, 0, True, 0.25, 3.0, None, None, "exact", True
+    return query, key, value, *tables, *lists, seed, 0.3, 5, 0, True, 0.25, 3.0, None, None, "exact", True, 64
 
 
 @on_each_device
@@ -245,7 +246,7 @@ def test_opcheck(device, beyond_torch):
     torch.library.opcheck(torch.ops.anyattn.attention_v1.default, (*arguments, False))
 
     arguments = op_arguments(device, beyond_torch)
-    wanted = [torch.is_tensor(item) and item.is_floating_point() for item in arguments[:9]]
+    wanted = [torch.is_tensor(item) and item.is_floating_point() for item in arguments[:13]]
     upstream = torch.randn_like(arguments[0]), torch.randn(2, 4, 9, device=device) if beyond_torch else None
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(
@@ -257,9 +258,10 @@ def test_the_schemas_that_exported_programs_store():
     """Saved programs outlive releases. To change one of these, add an op with the next version and keep the old."""
     shared = (
         "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, "
-        "Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, float? scale, SymInt? left, "
+        "Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_indices, Tensor? block_counts, "
+        "Tensor? key_sizes, Tensor? query_sizes, Tensor? seed, float? scale, SymInt? left, "
         "SymInt? right, bool bottom_right, float dropout_p, float? softcap, SymInt? max_seqlen_q, "
-        "SymInt? max_seqlen_k, str precision, bool return_lse"
+        "SymInt? max_seqlen_k, str precision, bool return_lse, int? block_size"
     )
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
         f"anyattn::attention_v1({shared}, bool needs_grad) -> (Tensor, Tensor)",

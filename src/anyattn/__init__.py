@@ -10,15 +10,28 @@ from anyattn._spec.choice import Choice
 from anyattn._spec.settings import settings
 
 __version__ = "0.1.0"
-__all__ = ["Choice", "attention", "audit", "explain", "hosts", "patch", "settings", "stand_in", "varlen_attention"]
+__all__ = [
+    "Blocks",
+    "Choice",
+    "attention",
+    "audit",
+    "explain",
+    "hosts",
+    "patch",
+    "settings",
+    "stand_in",
+    "varlen_attention",
+]
 
 if TYPE_CHECKING:
     from anyattn._core.api import attention, explain, varlen_attention
     from anyattn._core.audit import audit
+    from anyattn._spec.blocks import Blocks
     from anyattn.hosts._patch import patch
     from anyattn.hosts.stand_ins import stand_in
 else:
     _HOMES = {
+        "Blocks": "_spec.blocks",
         "attention": "_core.api",
         "audit": "_core.audit",
         "explain": "_core.api",

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from torch import Tensor
 
-from anyattn._core.options import Keywords
+from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import choice_for, run
+from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import Tensors
 from anyattn._spec.choice import Choice
 
@@ -31,7 +32,7 @@ class _SharedKeywords(TypedDict, total=False):
 
 
 class _BatchedKeywords(_SharedKeywords, total=False):
-    blocks: None
+    blocks: Blocks | None
 
 
 class _PackedKeywords(_SharedKeywords, total=False):
@@ -92,7 +93,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    blocks: None = None,
+    blocks: Blocks | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Scaled dot-product attention. With torch's arguments alone, it means what torch's call means on the CPU.
@@ -119,15 +120,20 @@ def attention(
         softcap: Turn each scaled score x into `softcap * tanh(x / softcap)`, before any bias.
         alibi_slopes: (heads,) or (batch, heads). Each score loses the slope times its distance from the diagonal.
         sinks: (heads,) logits that join the softmax's denominator, and so the LSE.
-        blocks: Reserved for block-sparse attention; it must be None.
+        blocks: The key tiles that each query tile sees. The others cost nothing.
         return_lse: Also return the natural log-sum-exp: fp32, (batch, heads, queries), and -inf for an empty row.
 
     Returns:
         (batch, heads, queries, value size), in the query's memory order; with `return_lse`, that and the LSE.
     """
+    given: tuple[Any, ...] = (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None)
+    tiling = None
+    if blocks is not None:
+        lists, tiling = unpack_blocks(blocks)
+        given += lists
     return run(
-        (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None),
-        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, blocks, return_lse, None),
+        given,
+        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None),
     )
 
 
@@ -233,11 +239,12 @@ def explain(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    blocks: None = None,
+    blocks: Blocks | None = None,
     return_lse: bool = False,
 ) -> Choice:
     """Say where `attention` would run with these arguments, in which precision, and why, without running it."""
+    lists, tiling = ((), None) if blocks is None else unpack_blocks(blocks)
     return choice_for(
-        Tensors(query, key, value, attn_mask, key_lengths, alibi_slopes, sinks),
-        Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, blocks, return_lse, None),
+        Tensors(query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None, *lists),
+        Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None),
     )

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from anyattn._spec.blocks import INTEGERS, check_lists, tiles_in
 from anyattn._spec.call import Tensors
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-_NAMES = ("query", "key", "value", "attn_mask", "key_lengths", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k")
+_OPERANDS, _OFFSETS = ("query", "key", "value"), ("cu_seqlens_q", "cu_seqlens_k")
+_LISTS = ("blocks.indices", "blocks.counts", "blocks.key_sizes", "blocks.query_sizes")
+_NAMES = (*_OPERANDS, "attn_mask", "key_lengths", "alibi_slopes", "sinks", *_OFFSETS, *_LISTS)
 
 
 class Frame(NamedTuple):
@@ -37,6 +39,27 @@ def check_tensors(given: Tensors, packed: bool, enable_gqa: bool) -> Frame:
     return frame
 
 
+def check_blocks(given: Tensors, frame: Frame, size: int, made_for: int | None) -> None:
+    check_lists(given.block_indices, given.block_counts, given.key_sizes, given.query_sizes)
+    assert given.block_indices is not None
+    query_tiles, key_tiles = tiles_in(frame.queries, size), tiles_in(frame.keys, size)
+    shape, leading = tuple(given.block_indices.shape), (*frame.batch_shape, frame.heads)[: frame.rank - 2]
+    if shape[-2] != query_tiles:
+        raise ValueError(
+            f"blocks has {shape[-2]} query tiles; {frame.queries} queries in tiles of {size} need {query_tiles}"
+        )
+    if made_for is not None and made_for != key_tiles:
+        raise ValueError(
+            f"blocks is from a mask of {made_for} key tiles; {frame.keys} keys in tiles of {size} need {key_tiles}"
+        )
+    if len(shape) > frame.rank or not _broadcasts_to(shape[:-2], leading):
+        raise ValueError(f"blocks has leading dimensions {shape[:-2]}; they must broadcast to {leading}")
+    if given.key_sizes is not None:
+        _check_table("blocks.key_sizes", given.key_sizes, INTEGERS, [(key_tiles,)], "one for each key tile")
+    if given.query_sizes is not None:
+        _check_table("blocks.query_sizes", given.query_sizes, INTEGERS, [(query_tiles,)], "one for each query tile")
+
+
 def cast_dtype(tensor: torch.Tensor, autocast: torch.dtype | None) -> torch.dtype:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return autocast if autocast is not None and eligible else tensor.dtype
@@ -51,7 +74,7 @@ def _autocast_dtype(query: torch.Tensor) -> torch.dtype | None:
 
 def _check_kinds(given: Tensors, packed: bool) -> None:
     for name, tensor in zip(_NAMES, given):  # noqa: B905 (torch 2.7 cannot trace `strict`)
-        required = name in _NAMES[:3] or (packed and name in _NAMES[-2:])
+        required = name in _OPERANDS or (packed and name in _OFFSETS)
         if tensor is None and not required:
             continue
         if not isinstance(tensor, torch.Tensor):
@@ -88,7 +111,8 @@ def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torc
         if heads == 1 and not enable_gqa:
             heads = shape[-3]
         _check_heads(name, shape[-3], heads, enable_gqa)
-    return Frame(batch_shape, heads, query[-2], key[-2], rank, packed, autocast)
+    queries, keys = (query[-2], key[-2]) if given.sources is None else (given.sources.shape[0],) * 2
+    return Frame(batch_shape, heads, queries, keys, rank, packed, autocast)
 
 
 def _padded_shape(name: str, tensor: torch.Tensor, rank: int, packed: bool) -> tuple[int, ...]:
@@ -142,8 +166,8 @@ def _check_metadata(given: Tensors, frame: Frame) -> None:
         offsets = tuple(given.cu_seqlens_q.shape)
         if len(offsets) != 1 or offsets[0] == 0:
             raise ValueError(f"cu_seqlens_q has shape {offsets}; it must be (sequences + 1,)")
-        _check_table("cu_seqlens_q", given.cu_seqlens_q, _INTEGERS, [offsets], "(sequences + 1,)")
-        _check_table("cu_seqlens_k", given.cu_seqlens_k, _INTEGERS, [offsets], "that of cu_seqlens_q")
+        _check_table("cu_seqlens_q", given.cu_seqlens_q, INTEGERS, [offsets], "(sequences + 1,)")
+        _check_table("cu_seqlens_k", given.cu_seqlens_k, INTEGERS, [offsets], "that of cu_seqlens_q")
         entries = (offsets[0] - 1,)
     entry = "sequence" if frame.packed else "batch entry"
     if given.key_lengths is not None:
@@ -152,7 +176,7 @@ def _check_metadata(given: Tensors, frame: Frame) -> None:
                 f"key_lengths needs a batch, but query has shape {tuple(given.query.shape)}; "
                 "pass (batch, heads, tokens, size)"
             )
-        _check_table("key_lengths", given.key_lengths, _INTEGERS, [entries], f"one for each {entry}")
+        _check_table("key_lengths", given.key_lengths, INTEGERS, [entries], f"one for each {entry}")
     if given.alibi_slopes is not None:
         shapes = [(frame.heads,), (1, frame.heads), (*entries, frame.heads)]
         _check_table("alibi_slopes", given.alibi_slopes, _FLOATS, shapes, f"one a head, or a row for each {entry}")

@@ -9,7 +9,7 @@ from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
 from anyattn._spec import settings
-from anyattn._spec.call import Call, Layout, Runner, Tensors
+from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.choice import Choice
 
 
@@ -18,15 +18,15 @@ def needs_grad(tensors: Tensors) -> bool:
 
 
 def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
-    _, _, queries, size = tensors.query.shape
-    keys = tensors.key.shape[2]
+    query, key, value = (_operand_layout(operand, tensors.sources) for operand in tensors[:3])
+    queries, size, keys = query.shape[2], query.shape[3], key.shape[2]
     offsets = tensors.cu_seqlens_q
     longest = (_at_most(options.max_seqlen_q, queries), _at_most(options.max_seqlen_k, keys))
     return Call(
         device=tensors.query.device,
-        query=_layout(tensors.query),
-        key=_layout(tensors.key),
-        value=_layout(tensors.value),
+        query=query,
+        key=key,
+        value=value,
         scale=max(size, 1) ** -0.5 if options.scale is None else options.scale,
         mask=None if tensors.mask is None else _layout(tensors.mask),
         left=_side(options.left, queries + keys),
@@ -41,6 +41,8 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
         longest=None if offsets is None else longest,
         return_lse=options.return_lse,
         needs_grad=needs_grad,
+        blocks=_block_shape(tensors, options.block_size),
+        gathered=tensors.sources is not None,
     )
 
 
@@ -66,6 +68,19 @@ def _layout(tensor: torch.Tensor) -> Layout:
     # A fake or wrapped tensor has no address; its storage would be aligned.
     aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+
+def _operand_layout(operand: torch.Tensor, sources: torch.Tensor | None) -> Layout:
+    layout = _layout(operand)
+    return layout if sources is None else layout._replace(shape=(*layout.shape[:2], len(sources), layout.shape[3]))
+
+
+def _block_shape(tensors: Tensors, size: int | None) -> BlockShape | None:
+    if tensors.block_indices is None:
+        return None
+    assert size is not None
+    batch, heads, _, width = tensors.block_indices.shape
+    return BlockShape(size, batch, heads, width, tensors.key_sizes is not None, tensors.query_sizes is not None)
 
 
 def _side(side: int | None, tokens: int) -> int | None:

@@ -69,6 +69,12 @@ def first_dimension_at(given: Tensors, index: int, frame: Frame) -> Tensors:
         None if given.key_lengths is None else part(given.key_lengths, frame.rank - 3),
         None if given.alibi_slopes is None else part(given.alibi_slopes, frame.rank - 2),
         given.sinks,
+        None,
+        None,
+        None if given.block_indices is None else part(given.block_indices, frame.rank),
+        None if given.block_counts is None else part(given.block_counts, frame.rank - 1),
+        given.key_sizes,
+        given.query_sizes,
     )
 
 
@@ -135,19 +141,36 @@ def _mask(mask: torch.Tensor, frame: Frame) -> torch.Tensor:
     # An expanded bias that needs a gradient stays as it is, since a cast would fill it out; routes take fp32 too.
     if mask.dtype != torch.float32 or not _repeated_axes(mask):
         mask = _autocast(mask, frame)
-    mask = _with_rank(mask, max(frame.rank, 4))
+    return _with_four_dimensions(mask, frame)
+
+
+def _with_four_dimensions(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
+    """The first is the whole batch, or 1."""
+    tensor = _with_rank(tensor, max(frame.rank, 4))
     if frame.rank <= 4:
-        return mask
-    if math.prod(mask.shape[:-3]) == 1:
-        return mask.flatten(0, -4)
-    return _with_one_batch_dimension(mask, frame)
+        return tensor
+    if math.prod(tensor.shape[:-3]) == 1:
+        return tensor.flatten(0, -4)
+    return _with_one_batch_dimension(tensor, frame)
+
+
+def _int32(table: torch.Tensor) -> torch.Tensor:
+    # What is out of range must stay so, and not wrap around into it.
+    return table if table.dtype == torch.int32 else table.to(torch.int64).clamp(-1, _INT32_MAX).to(torch.int32)
 
 
 def _integers(table: torch.Tensor, frame: Frame) -> torch.Tensor:
-    if table.dtype != torch.int32:
-        # What is out of range must stay so, and not wrap around into it.
-        table = table.to(torch.int64).clamp(-1, _INT32_MAX).to(torch.int32)
-    return table.flatten().contiguous()
+    return _int32(table).flatten().contiguous()
+
+
+def _indices(indices: torch.Tensor, frame: Frame) -> torch.Tensor:
+    return _with_four_dimensions(_int32(indices), frame).contiguous()
+
+
+def _counts(counts: torch.Tensor, frame: Frame) -> torch.Tensor:
+    if frame.rank > 4:
+        return _indices(counts[..., None], frame)[..., 0]
+    return _with_rank(_int32(counts), 3).contiguous()
 
 
 def _slopes(slopes: torch.Tensor, frame: Frame) -> torch.Tensor:
@@ -159,5 +182,8 @@ def _sinks(sinks: torch.Tensor, frame: Frame) -> torch.Tensor:
 
 
 CONVERSIONS: tuple[Callable[[torch.Tensor, Frame], torch.Tensor], ...]
-CONVERSIONS = (_query, _operand, _operand, _mask, _integers, _slopes, _sinks, _integers, _integers)
+CONVERSIONS = (
+    *(_query, _operand, _operand, _mask, _integers, _slopes, _sinks, _integers, _integers),
+    *(_indices, _counts, _integers, _integers, _integers),
+)
 """One for each field of `Tensors`."""

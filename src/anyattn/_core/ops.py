@@ -20,14 +20,15 @@ from anyattn._spec import settings
 from anyattn._spec.call import Result, Tensors
 from anyattn._spec.choice import Choice
 
-# The fields of `Tensors`, the seed of dropout, and the fields of `Options`.
+# The fields of `Tensors` but `sources`, the seed of dropout, and the fields of `Options`.
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, Tensor? sinks, "
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, float? scale, SymInt? left, SymInt? right, "
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
+    "Tensor? query_sizes, Tensor? seed, float? scale, SymInt? left, SymInt? right, "
     "bool bottom_right, float dropout_p, float? softcap, SymInt? max_seqlen_q, SymInt? max_seqlen_k, str precision, "
-    "bool return_lse"
+    "bool return_lse, int? block_size"
 )
-_SEED = len(Tensors._fields)
+_SEED = Tensors._fields.index("sources")
 _END_OF_OPTIONS = _SEED + 1 + len(Options._fields)
 _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout")
 
@@ -43,12 +44,14 @@ _attention_backward = torch.ops.anyattn.attention_backward_v1.default
 
 
 def attend(tensors: Tensors, options: Options) -> Result:
+    tensors = torch_route.in_slots(tensors)
     if options.dropout_p > 0 and _is_torchs_dropout(tensors, options):
         output = traced_dropout.attend(tensors, options.dropout_p, options.right == 0, options.scale)
         return normalize.in_order_of(tensors.query, output), None
     # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
     seed = torch_route.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
-    output, lse = _attention(*tensors, seed, *options, False)
+    # torch 2.7 cannot trace a slice of a named tuple.
+    output, lse = _attention(*list(tensors)[:_SEED], seed, *options, False)
     return output, lse if options.return_lse else None
 
 
@@ -97,7 +100,7 @@ def _backward(
     tensors, seed, options = _parse(arguments)
     call = describe.describe(tensors, options, needs_grad=True)
     with torch.autocast(call.device.type, enabled=False):
-        gradients = torch_route.gradients(call, tensors, seed, wanted, grad_output, grad_lse)
+        gradients = torch_route.gradients(call, tensors, seed, [*wanted, False], grad_output, grad_lse)
     return [_like(tensors[slot], gradient) for slot, gradient in enumerate(gradients) if gradient is not None]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyattn._spec import settings
+from anyattn._spec.blocks import Blocks, check_tile_size
 from anyattn._spec.choice import PRECISIONS
 
 _OPEN_SIDE = 2**31 - 1
@@ -25,7 +26,8 @@ class Keywords(NamedTuple):
     precision: Any
     align: Any
     softcap: Any
-    blocks: Any
+    tiling: Any
+    """With blocks, their size and the key tiles that they were made for, if known. Otherwise None."""
     return_lse: Any
     longest: Any
     """`(max_seqlen_q, max_seqlen_k)` in a packed call, and otherwise None."""
@@ -44,14 +46,17 @@ class Options(NamedTuple):
     max_seqlen_k: int | None
     precision: str
     return_lse: bool
+    block_size: int | None = None
+
+
+def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]:
+    """Its fields of `Tensors`, and `Keywords.tiling`."""
+    if not isinstance(blocks, Blocks):
+        raise TypeError(f"blocks is a {type(blocks).__name__}; it must be an anyattn.Blocks, or None")
+    return (blocks.indices, blocks.counts, blocks.key_sizes, blocks.query_sizes), (blocks.size, blocks._key_tiles)
 
 
 def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool) -> Options:
-    if keywords.blocks is not None:
-        raise ValueError(
-            f"blocks is a {type(keywords.blocks).__name__}, but this version has no block-sparse attention; "
-            "pass None, and the pattern as attn_mask"
-        )
     precision = settings.current.precision if keywords.precision is None else keywords.precision
     settings.check_one_of("precision", precision, PRECISIONS)
 
@@ -86,6 +91,7 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool)
         _check_longest("max_seqlen_k", keywords.longest[1]) if packed else None,
         precision,
         check_flag("return_lse", keywords.return_lse),
+        None if keywords.tiling is None else check_tile_size(keywords.tiling[0]),
     )
 
 

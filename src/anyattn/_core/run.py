@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from anyattn._core import describe, normalize, ops, plans, torch_forms
-from anyattn._core.checks import Frame, check_tensors
+from anyattn._core.checks import Frame, check_blocks, check_tensors
 from anyattn._core.options import Keywords, Options, check_flag, check_options
 from anyattn._spec.call import Result, Runner, Tensors
 from anyattn._spec.choice import Choice
@@ -20,16 +20,19 @@ _new_tuple = tuple.__new__  # Half the cost of a NamedTuple's own constructor.
 
 
 def run(given: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
-    """The arguments are plain tuples with the fields of `Tensors` and `Keywords`, unchecked."""
+    """The arguments are plain tuples with the fields of `Tensors` and `Keywords`, unchecked.
+
+    `given` may stop short, so that a dense call's key does not pay for the fields of blocks.
+    """
     if is_dynamo_compiling() or _dispatch_modes() or _is_jit_tracing():
-        return _run_cold(Tensors(*given), Keywords(*keywords), None, traced=True)
+        return _run_cold(given, Keywords(*keywords), None, traced=True)
     try:
         key = plans.key_of(given, keywords if keywords[0] is None is keywords[-1] else _with_pairs_spread(keywords))
         plan = plans.find(key)
     except TypeError:  # The checks will say which argument it was.
         key = plan = None
     if plan is None:
-        return _run_cold(Tensors(*given), Keywords(*keywords), key, traced=False)
+        return _run_cold(given, Keywords(*keywords), key, traced=False)
     return plan(given)
 
 
@@ -59,10 +62,14 @@ def _with_pairs_spread(keywords: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _check(given: Tensors, keywords: Keywords) -> tuple[Frame, Options]:
     frame = check_tensors(given, keywords.longest is not None, check_flag("enable_gqa", keywords.enable_gqa))
-    return frame, check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None)
+    options = check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None)
+    if options.block_size is not None:
+        check_blocks(given, frame, options.block_size, keywords.tiling[1])
+    return frame, options
 
 
-def _run_cold(given: Tensors, keywords: Keywords, key: Hashable, traced: bool) -> Any:
+def _run_cold(fields: tuple[Any, ...], keywords: Keywords, key: Hashable, traced: bool) -> Any:
+    given = Tensors(*fields)
     if torch_forms.has_boxed_scalar(keywords):
         return run(given, torch_forms.with_plain_scalars(keywords))
     if torch_forms.is_nested(given, keywords):
@@ -82,7 +89,7 @@ def _run_cold(given: Tensors, keywords: Keywords, key: Hashable, traced: bool) -
     result = runner(tensors)
     finished = _finish(result, given.query, frame)
     if key is not None:
-        plans.keep(key, _plan(runner, frame, given, tensors, result, finished), call.device)
+        plans.keep(key, _plan(runner, frame, fields, tensors, result, finished), call.device)
     return finished
 
 
@@ -106,22 +113,24 @@ def _finish(result: Result, query: torch.Tensor, frame: Frame) -> Any:
     return output if result[1] is None else (output, normalize.restore_lse(result[1], frame))
 
 
-def _plan(runner: Runner, frame: Frame, given: Tensors, tensors: Tensors, result: Result, finished: Any) -> plans.Plan:
+def _plan(
+    runner: Runner, frame: Frame, given: tuple[Any, ...], tensors: Tensors, result: Result, finished: Any
+) -> plans.Plan:
     """What later calls with the same key need to do, and no more, learnt from what this one did."""
     conversions = [
         (slot, _as_one_view(before, after) or _converter(slot, frame))
-        for slot, (before, after) in enumerate(zip(given, tensors, strict=True))
+        for slot, (before, after) in enumerate(zip(given, tensors, strict=False))
         if before is not None and after is not None and after is not before
     ]
-    returns_lse = result[1] is not None
+    returns_lse, absent = result[1] is not None, (None,) * (len(tensors) - len(given))
     if not conversions and frame.rank == 4:
         if returns_lse:
-            return lambda given: runner(_new_tuple(Tensors, given))
-        return lambda given: runner(_new_tuple(Tensors, given))[0]
+            return lambda given: runner(_new_tuple(Tensors, given + absent))
+        return lambda given: runner(_new_tuple(Tensors, given + absent))[0]
     restore = None if returns_lse else _as_one_view(result[0], finished)
 
     def convert_and_run(given: tuple[Any, ...]) -> Any:
-        tensors = list(given)
+        tensors = [*given, *absent]
         for slot, convert in conversions:
             tensors[slot] = convert(tensors[slot])
         result = runner(_new_tuple(Tensors, tensors))

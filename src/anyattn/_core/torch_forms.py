@@ -77,6 +77,8 @@ def is_nested(given: Tensors, keywords: Keywords) -> bool:
 
 
 def check_nested(given: Tensors, keywords: Keywords) -> None:
+    if keywords.tiling is not None:
+        raise ValueError("blocks is a Blocks, which nested tensors do not take; pad them, and pass key_lengths")
     beyond_torch = {
         "window": keywords.window,
         "align": None if keywords.align == "top_left" else keywords.align,

@@ -43,6 +43,26 @@ class Tensors(NamedTuple):
     cu_seqlens_q: torch.Tensor | None = None
     """Contiguous int32: (sequences + 1,), like `cu_seqlens_k`."""
     cu_seqlens_k: torch.Tensor | None = None
+    block_indices: torch.Tensor | None = None
+    """Contiguous int32: (batch or 1, heads or 1, query tiles, width). The heads are the query's."""
+    block_counts: torch.Tensor | None = None
+    """Contiguous int32, with the same first three dimensions."""
+    key_sizes: torch.Tensor | None = None
+    """Contiguous int32, one for each tile, like `query_sizes`."""
+    query_sizes: torch.Tensor | None = None
+    sources: torch.Tensor | None = None
+    """Contiguous int32, (slots,): the token of query, key and value in each slot, or -1 for zeros."""
+
+
+class BlockShape(NamedTuple):
+    """Block lists without their contents. `Blocks` says what they mean."""
+
+    size: int
+    batch: int
+    heads: int
+    width: int
+    has_key_sizes: bool
+    has_query_sizes: bool
 
 
 @dataclass(frozen=True)
@@ -73,6 +93,9 @@ class Call:
     """The caller's word for the most queries and keys in a packed sequence. No result depends on it."""
     return_lse: bool = False
     needs_grad: bool = False
+    blocks: BlockShape | None = None
+    gathered: bool = False
+    """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""
 
     @property
     def dtype(self) -> torch.dtype:

@@ -110,6 +110,7 @@ def _features(call: Call) -> tuple[str, ...]:
         "causal": call.right == 0,
         "window": call.left is not None or bool(call.right),
         "packed": call.sequences is not None,
+        "blocks": call.blocks is not None,
         "key_lengths": call.has_key_lengths,
         "softcap": call.softcap is not None,
         "alibi": call.alibi_slopes is not None,

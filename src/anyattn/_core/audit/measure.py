@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from anyattn._core import plans
 from anyattn._core.audit.ledger import Findings
-from anyattn._routes.torch_route.reach import reach_of
-from anyattn._routes.torch_route.softmax import softmax_of, visible_product
+from anyattn._routes.torch_route import in_slots, listed
+from anyattn._routes.torch_route.reach import Reach, reach_of
+from anyattn._routes.torch_route.softmax import AnyChunk, softmax_of, visible_product
 from anyattn._routes.torch_route.walk import Chunk
 from anyattn._spec.call import Call, Result, Runner, Tensors
 
@@ -46,7 +48,7 @@ class Measurement:
         with torch.no_grad(), torch.autocast(call.device.type, enabled=False):
             figures = _are_finite(tensors, result[0])
             if self._measures_error and call.dropout_p == 0:
-                figures["error"] = _sampled_error(call, tensors, result[0])
+                figures["error"] = _sampled_error(call, in_slots(tensors), result[0])
             self._names = list(figures)
             stacked = torch.stack([figure.float() for figure in figures.values()])
             self._figures = stacked.to("cpu", non_blocking=call.device.type == "cuda")
@@ -88,22 +90,40 @@ def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.
     """Relative L2, on evenly spaced rows of evenly spaced heads."""
     dtype = torch.float32 if call.dtype.itemsize == 2 or call.device.type == "mps" else torch.float64
     reach = reach_of(call, tensors)
+    found, expected = [], []
+    for chunk, query, key, value in _samples(call, tensors, reach, dtype):
+        softmax = softmax_of(call, tensors, reach, chunk, query, key)
+        expected.append(visible_product(softmax.weights, value, softmax.hidden) / softmax.total)
+        found.append(output[chunk.row_index()])
+    exact = torch.cat(expected)
+    error: torch.Tensor = torch.dist(torch.cat(found).to(dtype), exact) / exact.norm().clamp(torch.finfo(dtype).tiny)
+    return error
+
+
+def _samples(
+    call: Call, tensors: Tensors, reach: Reach, dtype: torch.dtype
+) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Chunks with their query, key and value. With blocks, each is the front of one query tile."""
+    if reach.lists is not None:
+        tiles = max(call.queries // reach.lists.size, 1)
+        for number in _spread(call.batch * call.heads * tiles):
+            place = torch.full((1,), number, device=tensors.query.device)
+            tile = listed.chunk_of(call, reach.lists, place // tiles, place % tiles, min(_SAMPLED_ROWS, call.queries))
+            yield tile, *tile.operands(call, tensors, dtype)
+        return
     step = math.ceil(call.queries / _SAMPLED_ROWS)
     rows = slice((call.queries - 1) % step, call.queries, step)
-    all_heads = call.batch * call.heads
-    sampled = min(all_heads, _SAMPLED_HEADS)
-    found, expected = [], []
-    for index in range(sampled):
-        # Evenly from the first to the last, since a fixed step could meet the same head in each batch entry.
-        entry, head = divmod(index * (all_heads - 1) // max(sampled - 1, 1), call.heads)
+    for number in _spread(call.batch * call.heads):
+        entry, head = divmod(number, call.heads)
         chunk = Chunk(slice(entry, entry + 1), slice(head, head + 1), rows, slice(0, call.keys))
         key, value = (
             operand[entry, head * operand.shape[1] // call.heads][None, None].to(dtype)
             for operand in (tensors.key, tensors.value)
         )
-        softmax = softmax_of(call, tensors, reach, chunk, tensors.query[chunk[:3]].to(dtype), key)
-        expected.append(visible_product(softmax.weights, value, softmax.hidden) / softmax.total)
-        found.append(output[chunk[:3]])
-    exact = torch.cat(expected)
-    error: torch.Tensor = torch.dist(torch.cat(found).to(dtype), exact) / exact.norm().clamp(torch.finfo(dtype).tiny)
-    return error
+        yield chunk, tensors.query[chunk.row_index()].to(dtype), key, value
+
+
+def _spread(total: int) -> list[int]:
+    """Evenly from the first to the last, since a fixed step could meet the same head in each batch entry."""
+    sampled = min(total, _SAMPLED_HEADS)
+    return [index * (total - 1) // max(sampled - 1, 1) for index in range(sampled)]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,12 +17,23 @@ from anyattn._routes.torch_route.dropout import draw_seed
 from anyattn._routes.torch_route.fused import is_fused
 from anyattn._spec.call import Call, Runner, Tensors
 
-__all__ = ["attend_seeded", "draw_seed", "gradients", "is_fused", "plan"]
+__all__ = ["attend_seeded", "draw_seed", "gradients", "in_slots", "is_fused", "plan"]
 
 
 def plan(call: Call) -> Runner:
     in_chunks = partial(chunked.attend, call)
+    if call.gathered:
+        return lambda tensors: in_chunks(in_slots(tensors))
     return fused.plan(call, in_chunks) if fused.can_adapt(call) else in_chunks
+
+
+def in_slots(tensors: Tensors) -> Tensors:
+    """The same call without `sources`: on copies of query, key and value that have been through them."""
+    if tensors.sources is None:
+        return tensors
+    tokens, unused = tensors.sources.clamp(min=0), tensors.sources[:, None] < 0
+    fields: list[Any] = list(tensors)
+    return Tensors(*[operand.index_select(2, tokens).masked_fill_(unused, 0) for operand in fields[:3]], *fields[3:-1])
 
 
 def gradients(

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from anyattn._routes.torch_route import walk
+from anyattn._routes.torch_route import listed, walk
 from anyattn._routes.torch_route.dropout import draw_seed
 from anyattn._routes.torch_route.reach import Reach, reach_of
-from anyattn._routes.torch_route.softmax import dropout_factors, softmax_of, visible_product
+from anyattn._routes.torch_route.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
 from anyattn._routes.torch_route.walk import Chunk
 from anyattn._spec.call import Call, Result, Tensors
 
@@ -65,8 +65,9 @@ def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[t
             softmax = softmax_of(call, tensors, reach, chunk, query, key)
             if seed is not None:
                 softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
-            output[chunk[:3]] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total)
-            lse[chunk[:3]] = softmax.lse[..., 0]
+            rows = chunk.row_index()
+            output[rows] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total).to(call.dtype)
+            lse[rows] = softmax.lse[..., 0].float()
     if reach.invalid is not None:
         output.masked_fill_(reach.invalid, math.nan)
         lse.masked_fill_(reach.invalid[..., 0], math.nan)
@@ -90,7 +91,8 @@ def backward(
     reach = reach_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
         for chunk, *operands in _chunks(call, tensors, reach):
-            upstream = grad_output[chunk[:3]].to(dtype), None if grad_lse is None else grad_lse[chunk[:3]][..., None]
+            rows = chunk.row_index()
+            upstream = grad_output[rows].to(dtype), None if grad_lse is None else grad_lse[rows][..., None]
             _add_gradients(call, tensors, seed, reach, chunk, operands, upstream, Tensors(*sums))
     if reach.invalid is not None and sums[0] is not None:
         sums[0].masked_fill_(reach.invalid, math.nan)
@@ -105,7 +107,7 @@ def _add_gradients(
     tensors: Tensors,
     seed: torch.Tensor | None,
     reach: Reach,
-    chunk: Chunk,
+    chunk: AnyChunk,
     operands: list[torch.Tensor],
     upstream: tuple[torch.Tensor, torch.Tensor | None],
     sums: Any,
@@ -125,50 +127,44 @@ def _add_gradients(
         grad_weights *= factors
         kept = factors.mul_(weights)
     if sums.value is not None:
-        _add_to_shared_heads(call, sums.value, chunk, visible_product(kept.mT, grad_output, hidden_from_keys))
+        chunk.add_to_keys(call, sums.value, visible_product(kept.mT, grad_output, hidden_from_keys))
 
     baseline = (weights * grad_weights).sum(3, keepdim=True)
     if grad_lse is not None:
         baseline -= grad_lse
     grad_scores = visible(grad_weights.sub_(baseline).mul_(weights))
     if sums.sinks is not None and softmax.sink_weight is not None:
-        sums.sinks[chunk.heads] -= (softmax.sink_weight / softmax.total * baseline).sum((0, 2, 3))
+        chunk.add_to(sums.sinks[None, :, None, None], -softmax.sink_weight / softmax.total * baseline)
     if sums.mask is not None:
-        part = chunk.of(sums.mask)
-        part += grad_scores.sum_to_size(part.shape)
+        chunk.add_to(sums.mask, grad_scores)
     if sums.alibi_slopes is not None and softmax.distance is not None:
         _add_to_slopes(sums.alibi_slopes, reach, chunk, -(grad_scores * softmax.distance).sum(3))
 
     if softmax.tanh is not None:
         grad_scores *= visible(1 - softmax.tanh.square_())
     if sums.query is not None:
-        sums.query[chunk[:3]] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
+        sums.query[chunk.row_index()] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
     if sums.key is not None:
         grad_key = visible_product(grad_scores.mT, query, hidden_from_keys).mul_(call.scale)
-        _add_to_shared_heads(call, sums.key, chunk, grad_key)
+        chunk.add_to_keys(call, sums.key, grad_key)
 
 
-def _add_to_shared_heads(call: Call, total: torch.Tensor, chunk: Chunk, gradient: torch.Tensor) -> None:
-    if total.shape[1] == call.heads:
-        total[chunk.batch, chunk.heads, chunk.keys].add_(gradient)
-    else:
-        total[chunk.batch, :, chunk.keys].index_add_(1, _shared_heads(call, total, chunk.heads), gradient)
-
-
-def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: Chunk, by_row: torch.Tensor) -> None:
-    if total.shape[0] == 1:
-        total[0, chunk.heads].add_(by_row.sum((0, 2)))
-    elif reach.sequence is None:
-        total[chunk.batch, chunk.heads].add_(by_row.sum(2))
+def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: AnyChunk, by_row: torch.Tensor) -> None:
+    if reach.sequence is None or total.shape[0] == 1:
+        chunk.add_to(total[:, :, None, None], by_row[..., None])
     else:
         total[:, chunk.heads].index_add_(0, reach.sequence[0, 0, chunk.rows, 0], by_row[0].T)
 
 
 def _chunks(
     call: Call, tensors: Tensors, reach: Reach
-) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
     dtype = _working_dtype(call)
+    if reach.lists is not None:
+        for chunk in listed.chunks(call, reach.lists):
+            yield chunk, *chunk.operands(call, tensors, dtype)
+        return
     bands = walk.bands_of(call, reach)
     for batch, heads in walk.head_groups(call, bands):
         key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
@@ -180,11 +176,7 @@ def _chunks(
 def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     if operand.shape[1] == call.heads:
         return operand[:, heads]
-    return operand.index_select(1, _shared_heads(call, operand, heads))
-
-
-def _shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
-    return torch.arange(heads.start, heads.stop, device=operand.device) // (call.heads // operand.shape[1])
+    return operand.index_select(1, walk.shared_heads(call, operand, heads))
 
 
 def _working_dtype(call: Call) -> torch.dtype:

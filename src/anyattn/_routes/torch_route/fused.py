@@ -29,6 +29,8 @@ def can_adapt(call: Call) -> bool:
     beyond_torch = call.softcap is not None or call.alibi_slopes is not None or call.has_sinks or call.return_lse
     if beyond_torch or call.has_key_lengths or call.sequences is not None or call.empty:
         return False
+    if call.blocks is not None or call.gathered:
+        return False
     causal = _causality(call)
     if causal is None or (call.mask is not None and (causal or call.mask.shape[3] != call.keys)):
         return False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyattn._routes.torch_route.lists import Lists, lists_of
 from anyattn._spec.call import Call, Tensors
 
 
@@ -17,9 +18,10 @@ class Reach(NamedTuple):
     diagonal: torch.Tensor
     """The key on each row's diagonal."""
     invalid: torch.Tensor | None
-    """The rows whose metadata is out of range. They reach nothing."""
+    """The rows whose metadata is out of range. They reach nothing. With blocks they may differ by head."""
     sequence: torch.Tensor | None
     """Each row's packed sequence; any, for a row outside all."""
+    lists: Lists | None = None
 
 
 def is_limited(call: Call) -> bool:
@@ -28,7 +30,7 @@ def is_limited(call: Call) -> bool:
 
 def reach_of(call: Call, tensors: Tensors) -> Reach:
     rows = torch.arange(call.queries, device=tensors.query.device).view(1, -1)
-    first, stop, diagonal, invalid, sequence = (
+    first, stop, diagonal, invalid, sequence, _ = (
         _batched(call, tensors, rows) if call.sequences is None else _packed(call, tensors, rows)
     )
     if call.left is not None:
@@ -39,13 +41,18 @@ def reach_of(call: Call, tensors: Tensors) -> Reach:
     def column(values: torch.Tensor) -> torch.Tensor:
         return values.expand(-1, call.queries)[:, None, :, None]
 
-    return Reach(
+    reach = Reach(
         column(first),
         column(stop),
         column(diagonal),
         None if invalid is None else column(invalid),
         None if sequence is None else column(sequence),
     )
+    if call.blocks is None:
+        return reach
+    lists = lists_of(call, tensors)
+    spoiled = lists.invalid[:, :, rows[0] // lists.size, None]
+    return reach._replace(invalid=spoiled if reach.invalid is None else spoiled | reach.invalid, lists=lists)
 
 
 def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:

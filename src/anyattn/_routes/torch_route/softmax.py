@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.torch_route import dropout
+from anyattn._routes.torch_route.listed import ListedChunk
 from anyattn._routes.torch_route.reach import Reach, is_limited
 from anyattn._routes.torch_route.walk import Chunk
 from anyattn._spec.call import Call, Tensors
+
+AnyChunk = Chunk | ListedChunk
 
 
 class Softmax(NamedTuple):
@@ -27,21 +30,23 @@ class Softmax(NamedTuple):
 
 
 def softmax_of(
-    call: Call, tensors: Tensors, reach: Reach, chunk: Chunk, query: torch.Tensor, key: torch.Tensor
+    call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, query: torch.Tensor, key: torch.Tensor
 ) -> Softmax:
     """`query` and `key` are the chunk's, in the dtype to work in."""
     scores = (query @ key.mT).mul_(call.scale)
-    tanh = distance = hidden = None
+    tanh = distance = None
+    hidden = chunk.hidden
     if call.softcap is not None:
         tanh = scores.div_(call.softcap).tanh_()
         scores = tanh * call.softcap
-    places = _numbers(chunk.keys, query.device)
+    places = chunk.key_numbers(query.device)
     # Without sequences there are no slopes either, and nothing is seen.
     if tensors.alibi_slopes is not None and call.sequences != 0:
         distance = (places - chunk.of(reach.diagonal)).abs_().to(scores.dtype)
         scores.addcmul_(_slopes(tensors.alibi_slopes, reach, chunk).to(scores.dtype), distance, value=-1)
     if is_limited(call):
-        hidden = (places < chunk.of(reach.first)) | (places >= chunk.of(reach.stop))
+        beyond = (places < chunk.of(reach.first)) | (places >= chunk.of(reach.stop))
+        hidden = beyond if hidden is None else hidden | beyond
     if tensors.mask is not None:
         mask = chunk.of(tensors.mask).expand(-1, -1, -1, scores.shape[3])
         masked = ~mask if mask.dtype == torch.bool else mask == -math.inf
@@ -52,7 +57,7 @@ def softmax_of(
         scores.masked_fill_(hidden, -math.inf)
 
     peak = scores.amax(3, keepdim=True) if scores.shape[3] else scores.new_full((*scores.shape[:3], 1), -math.inf)
-    sinks = None if tensors.sinks is None else tensors.sinks[chunk.heads, None, None].to(scores.dtype)
+    sinks = None if tensors.sinks is None else chunk.of(tensors.sinks[None, :, None, None]).to(scores.dtype)
     if sinks is not None:
         peak = torch.maximum(peak, sinks)
     peak.masked_fill_(peak == -math.inf, 0)
@@ -65,10 +70,10 @@ def softmax_of(
     return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, tanh, distance, sink_weight)
 
 
-def dropout_factors(call: Call, seed: torch.Tensor, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+def dropout_factors(call: Call, seed: torch.Tensor, chunk: AnyChunk, dtype: torch.dtype) -> torch.Tensor:
     """0 for each weight that is dropped, and for the others what keeps the mean."""
-    batch, heads, rows, keys = (_numbers(part, seed.device) for part in chunk)
-    rows = (batch[:, None, None, None] * call.heads + heads[:, None, None]) * call.queries + rows[:, None]
+    batch, heads, rows, keys = (*chunk.row_numbers(seed.device), chunk.key_numbers(seed.device))
+    rows = (batch * call.heads + heads) * call.queries + rows
     kept = ~dropout.dropped(seed, rows, keys, call.dropout_p)
     return kept.to(dtype).div_(1 - call.dropout_p if call.dropout_p < 1 else 1)
 
@@ -82,11 +87,7 @@ def visible_product(weights: torch.Tensor, operand: torch.Tensor, hidden: torch.
     return (weights @ operand.masked_fill(~finite, 0)).masked_fill_(~clean, math.nan)
 
 
-def _slopes(slopes: torch.Tensor, reach: Reach, chunk: Chunk) -> torch.Tensor:
+def _slopes(slopes: torch.Tensor, reach: Reach, chunk: AnyChunk) -> torch.Tensor:
     if reach.sequence is None or slopes.shape[0] == 1:
         return chunk.of(slopes[:, :, None, None])
     return slopes[:, chunk.heads].index_select(0, reach.sequence[0, 0, chunk.rows, 0]).T[None, :, :, None]
-
-
-def _numbers(part: slice, device: torch.device) -> torch.Tensor:
-    return torch.arange(part.start, part.stop, device=device)

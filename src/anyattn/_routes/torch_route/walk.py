@@ -21,6 +21,39 @@ class Chunk(NamedTuple):
         """Its part of a tensor that broadcasts to the scores."""
         return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, self, strict=True))]
 
+    @property
+    def hidden(self) -> None:
+        """The scores that are hidden by the way the chunk is cut."""
+        return None
+
+    def row_numbers(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """The batch entry, head and query of its scores. Each broadcasts to those."""
+        batch, heads, rows = (torch.arange(part.start, part.stop, device=device) for part in self[:3])
+        return batch[:, None, None, None], heads[:, None, None], rows[:, None]
+
+    def key_numbers(self, device: torch.device) -> torch.Tensor:
+        return torch.arange(self.keys.start, self.keys.stop, device=device)
+
+    def add_to(self, total: torch.Tensor, values: torch.Tensor) -> None:
+        """The reverse of `of`."""
+        part = self.of(total)
+        part += values.sum_to_size(part.shape)
+
+    def row_index(self) -> tuple[slice, ...]:
+        """Its rows in a tensor of (batch, heads, queries, ...)."""
+        return self[:3]
+
+    def add_to_keys(self, call: Call, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        """`gradient` has a head for each query head, and `total` may have fewer."""
+        if total.shape[1] == call.heads:
+            total[self.batch, self.heads, self.keys].add_(gradient)
+        else:
+            total[self.batch, :, self.keys].index_add_(1, shared_heads(call, total, self.heads), gradient)
+
+
+def shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+    return torch.arange(heads.start, heads.stop, device=operand.device) // (call.heads // operand.shape[1])
+
 
 def chunk_elements(device: torch.device) -> int:
     """The most scores to hold at once: few on a CPU, for its cache, and more elsewhere, for fewer launches."""
