@@ -76,15 +76,21 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     """For a 16-bit exact call that torch has a fused kernel for."""
     if not card.measured:
         return "torch's exact kernel is the known quantity on this card"
-    if call.mask is None or _work(call) < _LEAST_WORK // 8:
-        return "torch's kernel is as fast"
-    return None
+    if call.mask is not None:
+        return "torch is as fast for so small a call" if _work(call) < _LEAST_WORK // 8 else None
+    # A kernel of ours wins at the size that it is tuned for, once its tiles are many and long.
+    fills_card = call.batch * call.heads * call.queries >= 1024 * card.multiprocessors
+    if call.size == call.value_size == 128 and fills_card and min(_lengths(call)) >= 2048:
+        return None
+    return "torch's kernel is as fast"
 
 
 def _lengths(call: Call) -> tuple[int, int]:
     """The queries in a sequence and the keys that each one meets, roughly."""
     sequences = call.sequences or 1
     queries, keys = call.queries // sequences, call.keys // sequences
+    if call.blocks is not None:
+        keys = min(keys, call.blocks.width * call.blocks.size)
     if call.left is not None and call.right is not None:
         return min(queries, call.left + call.right + 1), min(keys, call.left + call.right + 1)
     if call.right is not None and not call.bottom_right:

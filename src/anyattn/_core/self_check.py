@@ -11,7 +11,7 @@ from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError, Program
 from anyattn._routes import kernel_route, torch_route
 from anyattn._routes.kernel_route.arrays import moves_in_packets
-from anyattn._spec.call import Call, Layout, Tensors
+from anyattn._spec.call import BlockShape, Call, Layout, Tensors
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import ERROR_LIMITS
 
@@ -97,6 +97,7 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
     """A small call that needs the same kernels: several tiles and a tail, with both plain tiles and edges."""
     like, packed = plan.call, plan.call.sequences is not None
     queries, keys = (13, 1110) if plan.variant.decoding else (171, 406)
+    queries = keys if like.gathered else queries
     batch, tokens = (1, _BATCH) if packed else (_BATCH, 1)
     generator = torch.Generator("cpu").manual_seed(0)
 
@@ -128,8 +129,20 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
         cu_seqlens_q=integers(0, queries - 9, 2 * queries) if packed else None,
         cu_seqlens_k=integers(0, keys, 2 * keys) if packed else None,
     )
+    blocks = like.blocks and BlockShape(like.blocks.size, 1, 1, -(-keys // like.blocks.size), True, False)
+    if blocks:
+        # Each list runs backwards, and all but the first lack the first tile.
+        lists = range(-(-queries // blocks.size))
+        tensors = tensors._replace(
+            block_indices=integers(*[*reversed(range(blocks.width))] * len(lists)).view(1, 1, -1, blocks.width),
+            block_counts=integers(*(blocks.width - (row > 0) for row in lists)).view(1, 1, -1),
+            key_sizes=integers(*(blocks.size - 5 * (tile % 2) for tile in range(blocks.width))),
+        )
+    if like.gathered:
+        tensors = tensors._replace(sources=integers(*reversed(range(keys))))
     call = dataclasses.replace(
         _described(like, tensors),
+        blocks=blocks,
         scale=like.size**-0.5,
         left=None,
         right=0,

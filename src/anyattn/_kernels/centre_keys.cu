@@ -48,8 +48,8 @@ extern "C" KERNEL(centre_keys, THREADS, 1, Prepare) {
     const int sample = first + thread / 4;
     const int position = sample < samples ? ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample) : 0;
     Token<SPAN> key;
-    key.load<Input>(at(p.key, sequence.batch, head, sequence.first_key + position, first_channel), p.key.channel,
-                    sample < samples ? p.problem.size - first_channel : 0, p.aligned);
+    key.gather<Input>(p, p.key, sequence.batch, head, sequence.first_key + position, p.problem.size, sample < samples,
+                      first_channel);
     // A NaN is for the rows that see its key, and must not reach the others through the centre.
     UNROLL for (int i = 0; i < sum.COUNT; ++i)
       sum.x[i] += ptx::abs(key.x[i]) <= LARGEST_FLOAT ? key.x[i] / SAMPLES : 0.f;

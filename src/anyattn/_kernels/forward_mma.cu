@@ -65,14 +65,14 @@ struct alignas(16) Source {
   INLINE KeysTile keys_tile(int stage) const { return {shared + QueryTile::BYTES + stage * STAGE_BYTES}; }
   INLINE ValuesTile values_tile(int stage) const { return {keys_tile(stage).start + KeysTile::BYTES}; }
 
-  INLINE void copy_keys(const Forward& p, int stage, int tile) const {
+  INLINE void copy_keys(const Forward& p, int stage, KeyTile tile) const {
     const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
-    copy_tile(keys_tile(stage), keys + tile * KEYS * stride, stride, count - tile * KEYS, key_bytes(p));
+    copy_tile(keys_tile(stage), keys + tile.index * KEYS * stride, stride, tile.keys(count), key_bytes(p));
   }
-  INLINE void copy_values(const Forward& p, int stage, int tile) const {
+  INLINE void copy_values(const Forward& p, int stage, KeyTile tile) const {
     const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
-    copy_tile(values_tile(stage), values + i64(tile) * VALUE_ROWS * stride, stride, VALUES_BY_CHANNEL ? VALUE_ROWS : count - tile * KEYS,
-              PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+    copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
+              VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count), PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
   }
   INLINE float key_scale(int tile) const { return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f; }
   INLINE float value_scale(int tile) const { return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f; }
@@ -84,7 +84,7 @@ INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, Ra
     UNROLL for (auto& x : strip) x = INTEGER_SCORES ? BIAS_BITS : 0;
   }
   UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
-    if (i > 0 && never(p, i)) break;
+    if (FENCED && i > 0 && never(p, i)) break;
     const int byte = i % KEY_STEPS * 32, term = i / KEY_STEPS;
     u32 a[STRIPS][4];
     UNROLL for (int s = 0; s < STRIPS; ++s) queries.load_left(a[s], warp_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
@@ -164,7 +164,7 @@ INLINE void await_copies() {
 }
 
 extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
-  const Work work = work_of_unit(p, ptx::block_index(), 0);
+  const Work work = find_work(p, ptx::block_index(), 0);
   if (work.queries <= 0) return;
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
   // These are read back when they are needed, so that the loop keeps no registers for them.
@@ -177,8 +177,8 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
   Walk walk(p, work);
   if (!walk.done()) {
     copy_queries(p, work, source.query_tile());
-    source.copy_keys(p, 0, walk.current().index);
-    if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current().index);
+    source.copy_keys(p, 0, walk.current());
+    if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current());
   }
   Softmax softmax[STRIPS];
   UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row<STRIPS>(s));
@@ -193,17 +193,17 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
     walk.advance();
     await_copies();
     if constexpr (STAGES == 1) {
-      source.copy_values(p, 0, tile.index);
+      source.copy_values(p, 0, tile);
     } else if (!walk.done()) {
-      source.copy_keys(p, stage ^ 1, walk.current().index);
-      source.copy_values(p, stage ^ 1, walk.current().index);
+      source.copy_keys(p, stage ^ 1, walk.current());
+      source.copy_values(p, stage ^ 1, walk.current());
     }
 
     RawScores raw;
     multiply_keys(p, source.query_tile(), source.keys_tile(stage), raw);
     if constexpr (STAGES == 1) {
       await_copies();
-      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(p, 0, walk.current().index);
+      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(p, 0, walk.current());
     }
 
     Weights weights[STRIPS];

@@ -85,8 +85,8 @@ struct Producer {
       note.rest.last = walk.done();
 
       // The maps have a window of KEYS rows that ends where the third coordinate says. A copy that starts inside the
-      // window runs past its end, so what follows the sequence's last key is zero, whatever the tensor holds there.
-      const int count = lesser(KEYS, sequence.keys - index * KEYS), end = sequence.first_key + index * KEYS + count;
+      // window runs past its end, so what follows the tile's last valid key is zero, whatever the tensor holds there.
+      const int count = note.rest.tile.keys(sequence.keys), end = sequence.first_key + index * KEYS + count;
       const u32 keys_full = shared.key_ring.claim(tiles);
       ptx::store_shared(shared.note(tiles), note);
       copy_tile<KeysTile, KEYS, Key>(shared.keys(tiles), maps.key, KEYS - count, end, work.key_head, sequence.batch, keys_full);
@@ -101,7 +101,7 @@ struct Producer {
     for (u32 turn = 0;; turn += p.paired ? 1 : 2) {
       const u32 unit = ptx::block_index() + turn / 2 * ptx::block_count();
       if (unit >= p.units) return send_work({}, STOP);
-      const Work work = work_of_unit(p, unit, turn % 2);
+      const Work work = find_work(p, unit, turn % 2);
       if (work.queries > 0) send(work);
     }
   }

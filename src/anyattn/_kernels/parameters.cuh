@@ -39,6 +39,7 @@ struct Forward {
   Array tile_scales;  // for each key tile, a TileScales
   Array mask;
   Array tile_kinds;   // by batch, head tile, query tile and key tile
+  Array tile_lists;   // by batch, head and query tile, a TileList
   Array slopes;       // by sequence and head
   const float* sinks;
   i64 split_bytes;    // between the outputs of two splits
@@ -59,6 +60,7 @@ struct Prepare {
   Array query_out, key_out, value_out, row_scales, tile_scales;
   Array centres;  // by sequence and key head
   Array seen;     // for each key, whether the mask shows it to any query
+  const int* sources;  // for each token, the token of the inputs that it stands for, or -1 for zeros
   float scale;    // times log2(e)
   int query_tiles, key_tiles;
   int aligned;    // whether the three inputs can be read 16 bytes at a time
@@ -66,15 +68,29 @@ struct Prepare {
 
 struct Realign {
   Array from, to;
+  const int* sources;
   int batch, heads, tokens, size;
+  int aligned;
 };
 
 struct SurveyMask {
   Problem problem;  // with the dimensions that the mask lacks set to 1
   Tiling tiling;
-  Array mask, tile_kinds, seen;
+  Array mask, tile_kinds, tile_lists, seen;
   int key_tiles;
   int aligned;
+};
+
+// The caller's tiles are called blocks, since each may be several of a kernel's.
+struct ListTiles {
+  Problem problem;  // with the dimensions that the caller's lists lack set to 1
+  Tiling tiling;
+  Array indices, counts;  // by batch, head and block of queries
+  const int* key_sizes;
+  const int* query_sizes;
+  Array tile_lists, seen;
+  int block_size, width;
+  int lists;
 };
 
 struct Clear {

@@ -53,7 +53,7 @@ INLINE void quantize_queries(const Prepare& p, int index) {
   const int query = tile * KEYS + ptx::thread_index() / 4, position = sequence.first_query + query;
   const bool exists = query < sequence.queries;
   Token<SIZE> token;
-  token.load<Input>(at(p.query, sequence.batch, head, position), p.query.channel, exists ? p.problem.size : 0, p.aligned);
+  token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.size, exists);
 
   float shift = 0.f;
   const Token<SIZE> centre = load_centre(p, sequence, head / p.problem.group);
@@ -86,12 +86,16 @@ struct Place {
   INLINE bool exists() const { return key < sequence.keys; }
   INLINE bool tile_exists() const { return key - ptx::thread_index() / 4 < sequence.keys; }
   INLINE u8* in(const Array& array) const { return at(array, sequence.batch, head, sequence.first_key + key); }
+  template <int N> INLINE Token<N> read(const Prepare& p, const Array& input, int size) const {
+    Token<N> token;
+    token.template gather<Input>(p, input, sequence.batch, head, sequence.first_key + key, size, seen);
+    return token;
+  }
   template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, sequence.batch, head, tile); }
 };
 
 INLINE void quantize_keys(const Prepare& p, const Place& place) {
-  Token<SIZE> token;
-  token.load<Input>(place.in(p.key), p.key.channel, place.seen ? p.problem.size : 0, p.aligned);
+  Token<SIZE> token = place.read<SIZE>(p, p.key, p.problem.size);
   if (place.seen) {
     const Token<SIZE> centre = load_centre(p, place.sequence, place.head);
     UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] -= centre.x[i];
@@ -146,8 +150,7 @@ INLINE void store_by_channel(const Token<VALUE_SIZE>& token, float factor, u8* t
 }
 
 template <class T> INLINE void quantize_values(const Prepare& p, const Place& place) {
-  Token<VALUE_SIZE> token;
-  token.load<Input>(place.in(p.value), p.value.channel, place.seen ? p.problem.value_size : 0, p.aligned);
+  Token<VALUE_SIZE> token = place.read<VALUE_SIZE>(p, p.value, p.problem.value_size);
   float scale = 1.f;
   if constexpr (CHANNEL_SCALES) {
     scale_channels(token, reinterpret_cast<float*>(place.tile_in<u8>(p.value_out) + VALUE_SIZE * KEYS));

@@ -24,6 +24,17 @@ struct Findings {
   }
 };
 
+// The end of the tile's valid keys, or 0 if it is not listed.
+INLINE int end_in_list(TileList* list, int tile) {
+  for (int low = 0, high = ptx::load(&list->count); low < high;) {
+    const int middle = (low + high) / 2, end = ptx::load(list->ends() + middle);
+    if ((end - 1) / KEYS == tile) return end;
+    if ((end - 1) / KEYS < tile) low = middle + 1;
+    else high = middle;
+  }
+  return 0;
+}
+
 extern "C" KERNEL(survey_mask, THREADS, 1, SurveyMask) {
   int index = ptx::block_index();
   const int tile = take(index, ceil_div(p.key_tiles, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
@@ -32,12 +43,20 @@ extern "C" KERNEL(survey_mask, THREADS, 1, SurveyMask) {
   const Work work = work_at(p.problem, p.tiling, query_tile, index);
   const Sequence& sequence = work.sequence;
   const int key = tile * KEYS + lane_index() % ROW_LANES * WIDTH;
+  int keys_end = sequence.keys, shown = work.queries;
+  if (p.tile_lists.data) {
+    TileList* list = list_of(p.tile_lists, work);
+    keys_end = end_in_list(list, tile);
+    shown = ptx::load(&list->shown);
+    if (!keys_end) return;
+  }
   const auto in_band = [&](int query) {
-    return bits_between(sequence.begin(p.problem, query) - key, sequence.end(p.problem, query) - 1 - key);
+    const int end = lesser(sequence.end(p.problem, query), keys_end);
+    return bits_between(sequence.begin(p.problem, query) - key, end - 1 - key);
   };
 
   Findings findings;
-  const int first = work.first_query + lane_index() / ROW_LANES, last = work.first_query + work.queries - 1;
+  const int first = work.first_query + lane_index() / ROW_LANES, last = work.first_query + shown - 1;
   for (int head = work.first_head; head < work.first_head + work.heads; ++head) {
     const u8* column = at(p.mask, sequence.batch, head, 0, key);
     if (p.aligned && key + WIDTH <= p.problem.keys) {

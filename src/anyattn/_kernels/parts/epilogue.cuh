@@ -5,7 +5,8 @@
 
 // Every lane of the warp must call this, since neighbours trade elements to write whole 32-byte sectors.
 INLINE void store_row(const Forward& p, u8* to, int channels, const Softmax& softmax, int r, float factor) {
-  const auto element = [&](int i) { return softmax.out[slot(r, i)] * factor; };
+  // A padding query may have left NaN in its row.
+  const auto element = [&](int i) { return HAS_LISTS && factor == 0.f ? 0.f : softmax.out[slot(r, i)] * factor; };
   if constexpr (!WIDE_STORES) {
     UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) {
       const int channel = first_column() + column(i);
@@ -36,10 +37,11 @@ INLINE void store_rows(const Forward& p, const Work& work, int first_row, const 
     const Row row = work.row(p.tiling, first_row + 8 * r);
     const int token = sequence.first_query + row.query;
     float sum = WHOLE_SUMS ? softmax.sum[r] : sum_across_lanes<1, 2>(softmax.sum[r]);
+    if (HAS_LISTS && first_row + 8 * r >= work.shown) sum = 0.f;
     if (sequence.bad) sum = not_a_number();
     float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
     if (p.lse.data || p.sinks) {
-      float lse = softmax.top[r] + (ptx::log2(sum) - LIFT);
+      float lse = sum == 0.f ? -infinity() : softmax.top[r] + (ptx::log2(sum) - LIFT);
       if constexpr (PREPARED_KEYS && !HAS_SOFTCAP) lse += sum == 0.f ? 0.f : row_scale(p, work, row, 1);
       if (p.sinks) factor *= add_sink(lse, ptx::load(p.sinks + row.head));
       if (p.lse.data && row.exists && first_column() == 0)

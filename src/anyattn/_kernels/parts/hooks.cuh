@@ -18,6 +18,12 @@ INLINE float soft_cap(float score, float cap) {
   return square < 0.01f ? series : quotient;
 }
 
+// A bit for each of a row's scores whose `column` is below `end`.
+INLINE u32 scores_before(int end) {
+  const u32 columns = clamp(end, 0, KEYS);
+  return (u64(1) << (columns / 8 * 2 + lesser(columns % 8, 2u))) - 1;
+}
+
 // `first_row` is the thread's, within the work's tile.
 INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTile tile, Scores& scores) {
   const int first_key = tile.index * KEYS + first_column();
@@ -39,10 +45,10 @@ INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTi
   if (tile.flags & MASKED) apply_mask<Mask>(p, work, rows, tile.index * KEYS, scores);
   if (tile.flags & EDGE) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int low = diagonal(r) - p.problem.left;
-      const int high = lesser(diagonal(r) + p.problem.right, work.sequence.keys - 1 - first_key);
+      const int end = lesser(diagonal(r) + p.problem.right + 1, tile.keys(work.sequence.keys) - first_column());
+      const u32 seen = scores_before(end) & ~scores_before(diagonal(r) - p.problem.left);
       UNROLL for (int i = 0; i < ROW_SCORES; ++i)
-        if (column(i) < low || column(i) > high) scores[slot(r, i)] = -infinity();
+        if (!(seen >> i & 1)) scores[slot(r, i)] = -infinity();
     }
   }
 }

@@ -23,6 +23,15 @@ template <int CHANNELS_> struct Token {
     }
   }
 
+  // The same from an input, or zeros if the token is not `wanted` or has no source.
+  template <class T>
+  INLINE void gather(const Prepare& p, const Array& input, int batch, int head, int position, int size, bool wanted,
+                     int first_channel = 0) {
+    if (p.sources && wanted) position = ptx::load(p.sources + position);
+    load<T>(at(input, batch, head, position, first_channel), input.channel,
+            wanted && position >= 0 ? size - first_channel : 0, p.aligned);
+  }
+
   // Multiplies by fixed signs and by Hadamard matrices of BLOCK channels, which spreads an outlier over its block.
   // That scales each product of two tokens by BLOCK.
   static constexpr int BLOCK = CHANNELS_ & -CHANNELS_;

@@ -5,47 +5,75 @@
 
 constexpr bool HAS_MASK = !SAME<Mask, void>;
 
-// A tile with neither flag pays for no feature.
-enum TileFlag { EDGE = 1, MASKED = 2 };
+// A tile with no flag pays for no feature. Above the flags stands the count of padding keys at its end.
+enum TileFlag { EDGE = 1, MASKED = 2, PADDING = 4 };
 
 struct KeyTile {
   int index;  // within the sequence
   int flags;
+
+  INLINE int keys(int sequence_keys) const {
+    return lesser(KEYS - (HAS_LISTS ? flags / PADDING : 0), sequence_keys - index * KEYS);
+  }
 };
 
-class Walk {
-  int tile, end;
-  int first_plain, end_plain;  // the tiles that every row sees whole, but for the mask
-  const u8* kinds;
-  int kind = UNTOUCHED;
+INLINE Work find_work(const Forward& p, int unit, int half) {
+  Work work = work_of_unit(p, unit, half);
+  if constexpr (HAS_LISTS) {
+    const TileList list = ptx::load(list_of(p.tile_lists, work));
+    work.sequence.bad |= list.count < 0;
+    work.shown = list.shown;
+  }
+  return work;
+}
 
-  INLINE void skip_hidden() {
-    if constexpr (HAS_MASK)
-      while (tile < end && (kind = ptx::load(kinds + tile)) == HIDDEN) ++tile;
+class Walk {
+  int place, end;              // among the tiles, or in their list
+  int first_plain, end_plain;  // the tiles that every row sees whole, but for the mask and padding
+  const u8* kinds;
+  const int* ends;
+  int kind = UNTOUCHED, keys_end;
+
+  INLINE int tile() const { return HAS_LISTS ? u32(keys_end - 1) / KEYS : place; }
+
+  INLINE void settle() {
+    for (; (HAS_LISTS || HAS_MASK) && place < end; ++place) {
+      if constexpr (HAS_LISTS) keys_end = ptx::load(ends + place);
+      if constexpr (HAS_MASK) kind = ptx::load(kinds + tile());
+      if (kind != HIDDEN) return;
+    }
   }
 
  public:
   INLINE Walk(const Forward& p, const Work& work) {
     const Sequence& sequence = work.sequence;
-    const int first = work.first_query, last = first + work.queries - 1, split_start = work.split * p.tiling.split_keys;
-    const int begin_key = greater(sequence.begin(p.problem, first), split_start);
-    const int end_key = lesser(sequence.end(p.problem, last), split_start + p.tiling.split_keys);
-    tile = begin_key / KEYS;
-    end = begin_key < end_key ? ceil_div(end_key, KEYS) : tile;
+    const int first = work.first_query, last = first + work.queries - 1;
+    if constexpr (HAS_LISTS) {
+      TileList* list = list_of(p.tile_lists, work);
+      place = 0, end = ptx::load(&list->count), ends = list->ends();
+    } else {
+      const int split_start = work.split * p.tiling.split_keys;
+      const int begin_key = greater(sequence.begin(p.problem, first), split_start);
+      const int end_key = lesser(sequence.end(p.problem, last), split_start + p.tiling.split_keys);
+      place = begin_key / KEYS;
+      end = begin_key < end_key ? ceil_div(end_key, KEYS) : place;
+    }
     first_plain = ceil_div(sequence.begin(p.problem, last), KEYS);
     // Plain tiles find their largest score before scaling, which takes a positive scale.
     end_plain = p.scale > 0 ? sequence.end(p.problem, first) / KEYS : 0;
     if constexpr (HAS_MASK) kinds = at(p.tile_kinds, sequence.batch, work.head_tile, work.query_tile);
-    skip_hidden();
+    settle();
   }
 
-  INLINE bool done() const { return tile >= end; }
+  INLINE bool done() const { return place >= end; }
   INLINE KeyTile current() const {
-    return {tile, (tile < first_plain || tile >= end_plain ? EDGE : 0) | (kind == MIXED ? MASKED : 0)};
+    const int padding = HAS_LISTS ? -keys_end & (KEYS - 1) : 0;
+    const bool edge = tile() < first_plain || tile() >= end_plain || padding;
+    return {tile(), (edge ? EDGE : 0) | (kind == MIXED ? MASKED : 0) | padding * PADDING};
   }
   INLINE void advance() {
-    ++tile;
-    skip_hidden();
+    ++place;
+    settle();
   }
 };
 

@@ -11,6 +11,7 @@ struct alignas(16) Work {
   Sequence sequence;
   int key_head, head_tile, first_head, heads;
   int query_tile, first_query, queries;  // within the sequence; there may be no queries
+  int shown;                             // the queries before any padding
   int split;
 
   INLINE Row row(const Tiling& tiling, int index) const {
@@ -31,7 +32,7 @@ INLINE Work work_at(const Problem& problem, const Tiling& tiling, int query_tile
   work.sequence = sequence_of_tile(problem, index, query_tile, tiling.tile_queries, false);
   work.query_tile = query_tile;
   work.first_query = query_tile * tiling.tile_queries;
-  work.queries = lesser(tiling.tile_queries, work.sequence.queries - work.first_query);
+  work.shown = work.queries = lesser(tiling.tile_queries, work.sequence.queries - work.first_query);
   return work;
 }
 
@@ -47,6 +48,18 @@ INLINE Work work_of_unit(const Forward& p, int unit, int half) {
 // The assembler starts loads and products as early as its count of registers allows, and then finds that it must spill.
 // It moves neither across a branch. Each of these needs its own `number`, or the last would give its answer away.
 INLINE bool never(const Forward& p, int number) { return p.units == -number; }
+
+// The key tiles that a tile of queries visits, in ascending order. For each follows the end of its valid keys.
+struct alignas(8) TileList {
+  int count;  // negative if the caller's list is out of range
+  int shown;
+
+  INLINE int* ends() { return reinterpret_cast<int*>(this + 1); }
+};
+
+INLINE TileList* list_of(const Array& lists, const Work& work) {
+  return at<TileList>(lists, work.sequence.batch, work.first_head, work.query_tile);
+}
 
 // What a mask does to a tile of scores.
 enum TileKind : u8 { HIDDEN, MIXED, UNTOUCHED };

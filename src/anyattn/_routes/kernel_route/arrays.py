@@ -27,6 +27,13 @@ class Array(NamedTuple):
         strides = [0 if size == 1 else stride for size, stride in zip(layout.shape, layout.strides, strict=True)]
         return cls(Address(SLOTS[name]), *(stride * layout.dtype.itemsize for stride in strides))
 
+    @classmethod
+    def dense(cls, data: Address, batch: int, heads: int, tokens: int, token_bytes: int, channel_bytes: int) -> Array:
+        """Here too, a dimension of size 1 broadcasts."""
+        head_bytes = tokens * token_bytes
+        strides = (heads * head_bytes * (batch > 1), head_bytes * (heads > 1), token_bytes * (tokens > 1))
+        return cls(data, *strides, channel_bytes)
+
     def starting_at(self, batch: int, head: int) -> Array:
         return self._replace(data=self.data.plus(batch * self.batch + head * self.head))
 
@@ -50,7 +57,5 @@ class Scratch:
         return Address(SLOTS["scratch"], start)
 
     def array(self, batch: int, heads: int, tokens: int, token_bytes: int, channel_bytes: int = 1) -> Array:
-        """A dimension of size 1 gets stride 0, and so broadcasts."""
-        head_bytes = tokens * token_bytes
-        strides = (heads * head_bytes * (batch > 1), head_bytes * (heads > 1), token_bytes * (tokens > 1))
-        return Array(self.take(batch * heads * head_bytes), *strides, channel_bytes)
+        data = self.take(batch * heads * tokens * token_bytes)
+        return Array.dense(data, batch, heads, tokens, token_bytes, channel_bytes)

@@ -59,6 +59,7 @@ class Steps:
     ) -> None:
         self.launches: list[Launch] = []
         self._call, self._card, self._variant, self._part, self._scratch = call, card, variant, part, scratch
+        self._sources = Address(SLOTS["sources"]) if call.gathered else None
         self._open_side = call.queries + call.keys
         self._problem = Problem(
             spans,
@@ -76,7 +77,7 @@ class Steps:
         self._tiling = tiling_for(self._problem, variant.tiles.rows, variant.decoding)
         self._key_tiles = self._problem.tile_slots(call.keys, variant.tiles.keys)
 
-        masking, seen = self._survey_mask()
+        masking, seen = self._survey()
         operands = self._quantize(seen) if variant.formats.prepares_keys else {}
         operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
         results = self._results()
@@ -103,27 +104,72 @@ class Steps:
             "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
         }
 
-    def _survey_mask(self) -> tuple[dict[str, Any], Array | None]:
-        """The mask and its tiles' kinds, and if keys are to be prepared, which of them are seen."""
-        layout, formats = self._call.mask, self._variant.formats
-        if layout is None or self._variant.mask is None:
-            return {}, None
-        mask, problem, tiling = self._given("mask"), self._problem, self._tiling._replace(splits=1)
-        # Along a dimension that the mask lacks, one survey serves all.
-        if not mask.batch and not problem.key_lengths:
+    def _narrowed(self, *arrays: Array) -> tuple[Problem, Tiling]:
+        """Along a dimension that all these lack, one look at them serves."""
+        problem, tiling = self._problem, self._tiling._replace(splits=1)
+        if not any(array.batch for array in arrays) and not problem.key_lengths:
             problem = problem._replace(batch=1)
-        if not mask.head:
+        if not any(array.head for array in arrays):
             problem, tiling = problem._replace(key_heads=1, group=1), tiling._replace(group_tiles=1)
-        if not mask.token:
+        return problem, tiling
+
+    def _none_seen(self, problem: Problem) -> Array | None:
+        """A flag for each key, cleared, if keys are to be prepared."""
+        if not self._variant.formats.prepares_keys:
+            return None
+        keys = round_up(problem.keys, 16)
+        seen = self._scratch.array(problem.batch, problem.key_heads, 1, keys)
+        words = problem.batch * problem.key_heads * keys // 4
+        self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=seen.data, count=words)
+        return seen
+
+    def _list_tiles(self) -> tuple[Array | None, Array | None]:
+        """The lists of key tiles, and which keys are seen if that is all that decides it."""
+        call, part, blocks, keys = self._call, self._part, self._call.blocks, self._variant.tiles.keys
+        if blocks is None:
+            return None, None
+        rows = (blocks.batch, blocks.heads, ceil_div(call.queries, blocks.size))
+        indices, counts = (
+            Array.dense(Address(SLOTS[name]), *rows, 4 * width, 4).starting_at(part.first_batch, part.first_head)
+            for name, width in (("block_indices", blocks.width), ("block_counts", 1))
+        )
+        problem, tiling = self._narrowed(counts)
+        heads, longest = problem.key_heads * problem.group, min(blocks.width * blocks.size // keys, self._key_tiles)
+        lists = self._scratch.array(problem.batch, heads, tiling.query_tiles, 8 + round_up(4 * longest, 8))
+        seen = self._none_seen(problem) if call.mask is None else None
+        program, count = programs.list_tiles(keys), problem.batch * heads * tiling.query_tiles
+        self._add(
+            program,
+            ceil_div(count, program.threads // 32),
+            "ListTiles",
+            problem=problem,
+            tiling=tiling,
+            indices=indices,
+            counts=counts,
+            key_sizes=Address(SLOTS["key_sizes"]) if blocks.has_key_sizes else None,
+            query_sizes=Address(SLOTS["query_sizes"]) if blocks.has_query_sizes else None,
+            tile_lists=lists,
+            seen=seen,
+            block_size=blocks.size,
+            width=blocks.width,
+            lists=count,
+        )
+        return lists, seen
+
+    def _survey(self) -> tuple[dict[str, Any], Array | None]:
+        """What the walk needs of the lists and the mask, and if keys are to be prepared, which of them are seen."""
+        layout = self._call.mask
+        lists, seen = self._list_tiles()
+        if layout is None or self._variant.mask is None:
+            return {"tile_lists": lists}, seen
+        mask = self._given("mask")
+        problem, tiling = self._narrowed(mask, lists or mask)
+        if not mask.token and lists is None:
             problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
             tiling = tiling._replace(query_tiles=1)
         head_tiles = problem.key_heads * tiling.group_tiles
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, self._key_tiles)
-        seen = None
-        if formats.prepares_keys:
-            seen = self._scratch.array(problem.batch, problem.key_heads, 1, round_up(problem.keys, 4))
-            words = problem.batch * problem.key_heads * ceil_div(problem.keys, 4)
-            self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=seen.data, count=words)
+        seen = self._none_seen(problem)
         aligned = mask.channel != 0 and moves_in_packets(layout)
         program = programs.survey_mask(self._variant.mask, self._variant.tiles.keys)
         self._add(
@@ -134,11 +180,12 @@ class Steps:
             tiling=tiling,
             mask=mask,
             tile_kinds=kinds,
+            tile_lists=lists,
             seen=seen,
             key_tiles=self._key_tiles,
             aligned=aligned,
         )
-        return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds}, seen
+        return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds, "tile_lists": lists}, seen
 
     def _quantize(self, seen: Array | None) -> dict[str, Array]:
         call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
@@ -165,6 +212,7 @@ class Steps:
             **scales,
             "centres": array(sequences, key_heads, 1, 4 * formats.size),
             "seen": seen,
+            "sources": self._sources,
             "scale": call.scale * _LOG2_E,
             "query_tiles": query_tiles,
             "key_tiles": self._key_tiles,
@@ -179,14 +227,14 @@ class Steps:
         """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""
         layout: Layout = getattr(self._call, name)
         given, extent = self._given(name), self._part.extent
-        if moves_in_packets(layout):
+        if moves_in_packets(layout) and not self._sources:
             return given
         batch = extent.batch if given.batch else 1
         heads = (extent.heads if name == "query" else extent.key_heads) if given.head else 1
         tokens, size = layout.shape[2:]
         copy = self._scratch.array(batch, heads, tokens, 2 * round_up(size, 8), 2)
         blocks = ceil_div(batch * heads * tokens * ceil_div(size, 8), programs.REALIGN.threads)
-        places = {"from": given, "to": copy}
+        places = {"from": given, "to": copy, "sources": self._sources, "aligned": moves_in_packets(layout)}
         self._add(programs.REALIGN, blocks, "Realign", **places, batch=batch, heads=heads, tokens=tokens, size=size)
         return copy
 
@@ -202,7 +250,7 @@ class Steps:
         call, problem, tiling, variant = self._call, self._problem, self._tiling, self._variant
         # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
         # where tiles differ in ways that only the device knows, the card's own scheduler does better.
-        uneven = call.sequences is not None or call.has_key_lengths
+        uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
         stays = variant.route == "wgmma" and not uneven
         columns = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
         one_sided = (call.left is None) != (call.right is None)

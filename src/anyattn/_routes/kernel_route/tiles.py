@@ -12,7 +12,7 @@ from anyattn._spec.cards import Card
 
 DECODING_ROWS = 64
 _BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
-_BOOKKEEPING = {"wgmma": 512, "mma": 96}
+_BOOKKEEPING = {"wgmma": 512, "mma": 112}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Tiles:
     """Whether a warpgroup weighs one tile while the values of the last are multiplied."""
     sum_by_product: bool = False
     """Whether rows of ones among the values sum the weights."""
+    fenced: bool = True
+    """Whether branches keep the assembler from loading keys so early that it spills."""
 
     @classmethod
     def of_warpgroups(cls, groups: int, keys: int, stages: int, **options: Any) -> Tiles:
@@ -36,8 +38,8 @@ class Tiles:
         return cls(64 * groups, keys, 160 if groups == 1 else 128 * (groups + 1), stages, **options)
 
     @classmethod
-    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int) -> Tiles:
-        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks)
+    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, fenced: bool = True) -> Tiles:
+        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks, fenced=fenced)
 
 
 class Hooks(NamedTuple):
@@ -60,11 +62,14 @@ def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
 
 
 @functools.cache
-def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool) -> Tiles:
+def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None) -> Tiles:
+    """A tile lies within one `block` of a sparse call."""
+    table = _wgmma_table(formats, hooks, block) if route == "wgmma" else _mma_table(formats, hooks, card)
     return next(
         tiles
-        for tiles in (_wgmma_table if route == "wgmma" else _mma_table)(formats, hooks)
+        for tiles in table
         if (tiles.rows == DECODING_ROWS or not decoding)
+        and (block is None or block % tiles.rows == block % tiles.keys == 0)
         and tiles.blocks * (shared_bytes(route, formats, tiles) + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
     )
 
@@ -72,17 +77,22 @@ def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: 
 # The counts of registers below are of a thread's large arrays. Their limits are where the assembler starts to spill.
 
 
-def _wgmma_table(formats: Formats, hooks: Hooks) -> Iterator[Tiles]:
+def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[Tiles]:
     """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
     out, prepared = formats.value_size // 2, formats.prepares_values
     channels = 128 if not prepared else 64 if out <= 64 else 32
     sum_by_product = formats.value == "e4m3" and formats.value_size in (64, 128)
+    light = out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
+    if block == 64 and light:
+        # Warpgroups with lists of their own share nothing but the multiprocessor, so each is a block.
+        for stages in (2, 1):
+            yield Tiles.of_warpgroups(1, 64, stages, blocks=3, channels=channels, sum_by_product=sum_by_product)
     for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
         scores = keys // 2 + hooks.registers(keys)
         weights = formats.parts * keys * TYPE_BYTES[formats.value] // 8
         values = weights + prepared * min(channels, out)
         if groups == 3:
-            fits = 32 < out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
+            fits = light and out > 32
         else:
             fits = out + max(scores, values) <= (160 if prepared else 192) or groups * keys == 32
         overlap = (
@@ -94,10 +104,11 @@ def _wgmma_table(formats: Formats, hooks: Hooks) -> Iterator[Tiles]:
             )
 
 
-def _mma_table(formats: Formats, hooks: Hooks) -> Iterator[Tiles]:
+def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
     """Two strips halve the reads of shared memory. Eight warps on a multiprocessor hide each other's softmax."""
+    fenced = not (card.measured and formats.key == "i8" and not formats.prepares_values)
     eight_warps = [(4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)]
     for warps, strips, keys, blocks in (*eight_warps, (4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)):
         registers = strips * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
         if registers <= (192 if formats.parts == 1 else 184) or keys == 16:
-            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks) for stages in (2, 1))
+            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, fenced) for stages in (2, 1))

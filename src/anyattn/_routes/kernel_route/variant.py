@@ -19,7 +19,7 @@ MOST_DECODING_QUERIES = 16
 
 
 def is_decoding(call: Call) -> bool:
-    return call.queries <= MOST_DECODING_QUERIES and call.sequences is None
+    return call.queries <= MOST_DECODING_QUERIES and call.sequences is None and call.blocks is None
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Variant:
     mask: str | None
     mask_has_rows: bool
     """Whether the mask differs between the rows of a tile."""
+    lists: bool
     softcap: bool
     slopes: bool
     wide_stores: bool
@@ -46,10 +47,11 @@ def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
     return Variant(
         route,
         formats,
-        tile_tables.tiles_for(route, formats, hooks, card, decoding),
+        tile_tables.tiles_for(route, formats, hooks, card, decoding, call.blocks.size if call.blocks else None),
         decoding,
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
+        lists=call.blocks is not None,
         softcap=softcap,
         slopes=slopes,
         wide_stores=call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1),
@@ -98,6 +100,8 @@ def forward(variant: Variant) -> Program:
         UNIT_SCALED=formats.unit_scaled,
         Mask=variant.mask or "void",
         MASK_HAS_ROWS=variant.mask_has_rows,
+        HAS_LISTS=variant.lists,
+        FENCED=tiles.fenced,
         HAS_SOFTCAP=variant.softcap,
         HAS_SLOPES=variant.slopes,
         Output="float" if variant.decoding else formats.input,
@@ -122,6 +126,11 @@ def centre_keys(given: str) -> Program:
 @functools.cache
 def survey_mask(mask: str, keys: int) -> Program:
     return _program("survey_mask", 128, Mask=mask, KEYS=keys)
+
+
+@functools.cache
+def list_tiles(keys: int) -> Program:
+    return _program("list_tiles", 128, 4096, KEYS=keys)
 
 
 @functools.cache

@@ -1,0 +1,85 @@
+// Turns the caller's lists of blocks into lists of key tiles that are safe to follow: in order, each tile once, and only
+// those with a key that a query sees. It marks those keys too. A warp takes a tile of queries.
+#include <parts/work.cuh>
+#include <config.cuh>
+
+// The blocks that are sorted at a time, by a byte for each in shared memory.
+constexpr int STRETCH = 1024;
+static_assert(THREADS / 32 * STRETCH <= SHARED_BYTES, "the launch gives too little shared memory");
+
+// A block's valid tokens, or -1.
+INLINE int size_of(const ListTiles& p, const int* sizes, int block) {
+  const int size = sizes ? ptx::load(sizes + block) : p.block_size;
+  return size <= p.block_size ? greater(size, -1) : -1;
+}
+
+// Other warps may mark the same keys, and none marks those past `end` in a tile that this one sees from start to end.
+INLINE void mark_seen(u8* seen, int start, int end, int band_begin, int band_end) {
+  if (band_begin > start || band_end < end) {
+    for (int key = greater(start, band_begin); key < lesser(end, band_end); ++key) ptx::store<u8>(seen + key, 1);
+    return;
+  }
+  for (int key = start; key < end; key += 16) {
+    Vector<u32, 4> ones;
+    UNROLL for (int i = 0; i < 4; ++i) ones.at[i] = u64(0x01010101) >> 8 * clamp(key + 4 * i + 4 - end, 0, 4);
+    ptx::store(reinterpret_cast<Vector<u32, 4>*>(seen + key), ones);
+  }
+}
+
+INLINE int sum_of_lanes_up_to_own(int x) {
+  UNROLL for (int reach = 1; reach < 32; reach *= 2) {
+    const int earlier = ptx::shuffle(x, greater(lane_index() - reach, 0));
+    x += lane_index() >= reach ? earlier : 0;
+  }
+  return x;
+}
+
+extern "C" KERNEL(list_tiles, THREADS, 1, ListTiles) {
+  const int lane = lane_index(), warp = ptx::thread_index() / 32;
+  int index = ptx::block_index() * (THREADS / 32) + warp;
+  if (index >= p.lists) return;
+  const int query_tile = take(index, p.tiling.query_tiles);
+  const Work work = work_at(p.problem, p.tiling, query_tile, index);
+  const Sequence& sequence = work.sequence;
+  const int query_block = work.first_query / p.block_size, key_blocks = ceil_div(p.problem.keys, p.block_size);
+  const int* indices = at<int>(p.indices, sequence.batch, work.first_head, query_block);
+  const int count = ptx::load(at<int>(p.counts, sequence.batch, work.first_head, query_block));
+  const int query_size = size_of(p, p.query_sizes, query_block);
+
+  bool bad = count < 0 || count > p.width || query_size < 0;
+  for (int i = lane; i < count && !bad; i += 32) {
+    const int block = ptx::load(indices + i);
+    bad = block < 0 || block >= key_blocks || size_of(p, p.key_sizes, block) < 0;
+  }
+  bad = ptx::any(bad);
+
+  const int shown = clamp(query_size - work.first_query % p.block_size, 0, work.queries);
+  const int band_begin = sequence.begin(p.problem, work.first_query);
+  const int band_end = bad || !shown ? 0 : sequence.end(p.problem, work.first_query + shown - 1);
+  TileList* list = list_of(p.tile_lists, work);
+  const u32 marks = ptx::shared_start() + warp * STRETCH;
+  int listed = 0;
+  for (int first = band_begin / p.block_size; first * p.block_size < band_end; first += STRETCH) {
+    UNROLL for (int i = 0; i < STRETCH; i += 512) ptx::store_shared(marks + i + 16 * lane, Vector<u32, 4>{});
+    ptx::sync_warp();
+    for (int i = lane; i < count; i += 32)
+      if (const u32 place = ptx::load(indices + i) - first; place < STRETCH) ptx::store_shared<u8>(marks + place, 1);
+    ptx::sync_warp();
+
+    for (int place = 0; place < STRETCH && (first + place) * p.block_size < band_end; place += 32) {
+      const int block = first + place + lane, start = block * p.block_size;
+      const bool marked = ptx::load_shared<u8>(marks + place + lane);
+      const int end = lesser(start + (marked ? size_of(p, p.key_sizes, block) : 0), sequence.keys);
+      const int low = greater(start, band_begin), high = lesser(end, band_end);
+      const int tiles = low < high ? ceil_div(high, KEYS) - low / KEYS : 0, own_end = sum_of_lanes_up_to_own(tiles);
+      for (int i = 0; i < tiles; ++i) {
+        const int tile_start = (low / KEYS + i) * KEYS, tile_end = lesser(tile_start + KEYS, end);
+        ptx::store(list->ends() + listed + own_end - tiles + i, tile_end);
+        if (p.seen.data) mark_seen(at(p.seen, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
+      }
+      listed += ptx::shuffle(own_end, 31);
+    }
+    ptx::sync_warp();
+  }
+  if (lane == 0) ptx::store(list, {bad ? -1 : listed, shown});
+}
