@@ -1,0 +1,26 @@
+// Joins the results of attention over two sets of keys, by their log-sum-exps.
+#include <sparse/bands.cuh>
+
+INLINE float share(float own_lse, float other_lse) {
+  return ptx::reciprocal(1.f + ptx::exp2((other_lse - own_lse) * LOG2_E));
+}
+
+extern "C" KERNEL(join_results, THREADS, BLOCKS, JoinResults) {
+  const Place place(p.bands, ptx::block_index());
+  NO_UNROLL for (int channel = place.channel; channel < p.bands.size; channel += place.channel_step) {
+    Piece first[IN_FLIGHT], second[IN_FLIGHT];
+    float first_lse[IN_FLIGHT], second_lse[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      const int token = lesser(place.token(i), p.tokens - 1);
+      first[i] = Piece::load(place.in(p.first, token, channel));
+      second[i] = Piece::load(place.in(p.second, token, channel));
+      first_lse[i] = Packet<float, 1>::load(place.in(p.first_lse, token))[0];
+      second_lse[i] = Packet<float, 1>::load(place.in(p.second_lse, token))[0];
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      const float a = share(first_lse[i], second_lse[i]), b = share(second_lse[i], first_lse[i]);
+      const Piece joined = piece_of([&](int j) { return ptx::fma(a, first[i][j], b * second[i][j]); });
+      if (place.token(i) < p.tokens) store(place.in(p.to, place.token(i), channel), joined);
+    }
+  }
+}

@@ -1,0 +1,56 @@
+// Brings up to four tensors into tile order and takes their tile means, either being optional. A block takes a tile.
+#include <sparse/bands.cuh>
+
+// Adds up the threads' sums in a fixed order. `counted` is the tokens in this thread's sums.
+INLINE void store_means(const TiledOperand& x, const Place& place, int first, const float (&sums)[WIDTH], int counted) {
+  const u32 shared_sums = ptx::shared_start(), shared_counts = shared_sums + 4 * WIDTH * THREADS;
+  const int thread = ptx::thread_index();
+  if (first) ptx::sync_block();
+  UNROLL for (int i = 0; i < WIDTH; ++i) ptx::store_shared(shared_sums + 4 * (thread * WIDTH + i), sums[i]);
+  if (place.channel == 0) ptx::store_shared(shared_counts + 4 * place.row, counted);
+  ptx::sync_block();
+  if (thread >= place.channel_step || first + thread >= x.bands.size) return;
+  float sum = 0.f;
+  int tokens = 0;
+  for (int row = 0; row < place.row_step; ++row) {
+    sum += ptx::load_shared<float>(shared_sums + 4 * (row * place.channel_step + thread));
+    tokens += ptx::load_shared<int>(shared_counts + 4 * row);
+  }
+  store_element<Element>(place.in(x.means, place.band, first + thread), sum / float(greater(tokens, 1)));
+}
+
+extern "C" KERNEL(tile_tokens, THREADS, BLOCKS, TileTokens) {
+  const int block = ptx::block_index();
+  const TiledOperand& x = block < p.first.end_block    ? p.first
+                          : block < p.second.end_block ? p.second
+                          : block < p.third.end_block  ? p.third
+                                                       : p.fourth;
+  const Place place(x.bands, block - x.first_block);
+  const int end = (place.band + 1) * p.tile_slots;
+
+  NO_UNROLL for (int first = 0; first < x.bands.size; first += place.channel_step) {
+    const int channel = first + place.channel;
+    float sums[WIDTH] = {};
+    int counted = 0;
+    const int start = channel < x.bands.size ? end - p.tile_slots + place.row : end;
+    NO_UNROLL for (int top = start; top < end; top += IN_FLIGHT * place.row_step) {
+      const auto slot = [&](int i) { return top + i * place.row_step; };
+      int tokens[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (p.sources) tokens[i] = slot(i) < end ? ptx::load(p.sources + slot(i)) : -1;
+        else tokens[i] = slot(i) < lesser(end, x.tokens) ? slot(i) : -1;
+      }
+      Piece pieces[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+        pieces[i] = tokens[i] == -1 ? Piece{} : not_numbers();
+        if (u32(tokens[i]) < u32(x.tokens)) pieces[i] = Piece::load(place.in(x.from, tokens[i], channel));
+        counted += tokens[i] != -1;
+      }
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (x.to.data && slot(i) < end) store(place.in(x.to, slot(i), channel), pieces[i]);
+        UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] += pieces[i][j];
+      }
+    }
+    if (x.means.data) store_means(x, place, first, sums, counted);
+  }
+}

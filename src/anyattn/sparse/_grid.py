@@ -1,0 +1,205 @@
+"""Raster order to tile order and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn._routes.tile_route import TILE, UNTILE
+from anyattn.sparse import _steps
+
+_MOST_SLOTS = 2**29
+
+
+class Tables(NamedTuple):
+    """Contiguous int32, on one device."""
+
+    slots: Tensor
+    """Each token's slot."""
+    sources: Tensor
+    """Each slot's token, or -1."""
+    sizes: Tensor
+
+
+class TileGrid:
+    """A way to cut tokens into tiles. Each tile has the same number of slots, with its tokens at the front.
+
+    Args:
+        grid: (frames, rows, columns) of tokens, which come in raster order.
+        tile: The extent of a tile on each axis. The last tile of an axis may be short.
+    """
+
+    def __init__(self, grid: Sequence[int], tile: Sequence[int] = (4, 4, 4)) -> None:
+        self._shape, self._tile = _check_triple("grid", grid), _check_triple("tile", tile)
+        self._tokens, self._size = math.prod(self._shape), math.prod(self._tile)
+        self._tiles = math.prod([(self._shape[axis] - 1) // self._tile[axis] + 1 for axis in range(3)])
+        self._filled_tiles = self._tiles
+        self._given: Tables | None = None
+        self._kept: dict[torch.device, Tables] = {}
+        _check_slot_count(self._tiles, self._size)
+
+    @classmethod
+    def from_slots(cls, slots: Tensor, sizes: Tensor, size: int) -> TileGrid:
+        """A grid with the caller's own tiles. It checks and copies the tables on the host, so make it once.
+
+        Args:
+            slots: (tokens,) integers: each token's slot. Tile j has the slots from `j * size` on.
+            sizes: (tiles,) integers: the tokens in each tile, which fill its first slots.
+            size: The slots in a tile.
+        """
+        if not _is_count(size):
+            raise (ValueError if type(size) is int else TypeError)(f"size is {size!r}; it must be an integer above 0")
+        with torch.inference_mode(False):
+            tables = _checked_tables(slots, sizes, size)
+            self = cls.__new__(cls)
+            self._shape = self._tile = ()
+            self._tokens, self._tiles, self._size = len(slots), len(sizes), int(size)
+            self._filled_tiles = int(tables.sizes.count_nonzero())
+            self._given, self._kept = _moved(tables, slots.device), {}
+        return self
+
+    @property
+    def sizes(self) -> Tensor:
+        """(tiles,) int32: the tokens in each tile. It is on the CPU, or where `from_slots` found its slots."""
+        return self._tables(torch.device("cpu") if self._given is None else self._given.sizes.device).sizes.clone()
+
+    def tile(self, x: Tensor) -> Tensor:
+        """From (..., tokens, size) with any strides to a contiguous (..., slots, size), with zeros as padding."""
+        operand = _with_four_dimensions(x, self._tokens, "tokens")
+        tile = _tile_op if _steps.needs_op(x) else _tile
+        return _like(x, tile(operand, self._tables(x.device).sources, self._size))
+
+    def untile(self, x: Tensor) -> Tensor:
+        """From (..., slots, size) to (..., tokens, size), in the same memory order. Padding may hold anything."""
+        operand = _with_four_dimensions(x, self._tiles * self._size, "slots")
+        untile = _untile_op if _steps.needs_op(x) else _untile
+        return _like(x, untile(operand, self._tables(x.device).slots))
+
+    def __repr__(self) -> str:
+        if self._given is None:
+            return f"TileGrid({self._shape}, tile={self._tile})"
+        return f"<TileGrid of {self._tokens} tokens in {self._tiles} tiles of {self._size} slots>"
+
+    def _tables(self, device: torch.device) -> Tables:
+        if _steps.is_traced():
+            return self._new_tables(device)
+        tables = self._kept.get(device)
+        if tables is None:
+            # Autograd cannot save what was made in inference mode.
+            with torch.inference_mode(False):
+                tables = self._new_tables(device)
+            # What a capture makes holds nothing until the graph runs.
+            if not (device.type == "cuda" and _is_capturing(device)):
+                self._kept[device] = tables
+        return tables
+
+    def _new_tables(self, device: torch.device) -> Tables:
+        if self._given is not None:
+            return _moved(self._given, device)
+        # On the device, since a graph cannot capture a copy from the host.
+        number = place = torch.zeros((), dtype=torch.int32, device=device)
+        sizes = place + 1
+        for axis in range(3):
+            length, step = self._shape[axis], self._tile[axis]
+            positions = torch.arange(length, dtype=torch.int32, device=device)
+            tiles = positions // step
+            extents = (length - tiles * step).clamp(max=step)
+            number = number[..., None] * ((length - 1) // step + 1) + tiles
+            place = place[..., None] * extents + positions % step
+            sizes = sizes[..., None] * extents[::step]
+        slots = (number * self._size + place).flatten()
+        return Tables(slots, _sources(slots, self._tiles * self._size), sizes.flatten())
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _moved(tables: Tables, device: torch.device) -> Tables:
+    return Tables(tables.slots.to(device), tables.sources.to(device), tables.sizes.to(device))
+
+
+def _sources(slots: Tensor, count: int) -> Tensor:
+    tokens = torch.arange(slots.shape[0], dtype=torch.int32, device=slots.device)
+    return tokens.new_full((count,), -1).scatter(0, slots.long(), tokens)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool) and bool(value >= 1)
+
+
+def _check_triple(name: str, value: Any) -> tuple[int, ...]:
+    listed = isinstance(value, (tuple, list))
+    if not listed or len(value) != 3 or not all(_is_count(count) for count in value):
+        raise (ValueError if listed else TypeError)(f"{name} is {value!r}; it must be three integers above 0")
+    return tuple([count if isinstance(count, (int, torch.SymInt)) else int(count) for count in value])
+
+
+def _check_slot_count(tiles: int, size: int) -> None:
+    if tiles * size >= _MOST_SLOTS:
+        raise ValueError(f"the grid has {tiles} tiles of {size} slots; it must have fewer than 2^29 slots")
+
+
+def _checked_tables(slots: Any, sizes: Any, size: int) -> Tables:
+    for name, table in (("slots", slots), ("sizes", sizes)):
+        if not isinstance(table, Tensor):
+            raise TypeError(f"{name} is a {type(table).__name__}; it must be a torch.Tensor")
+        if table.is_floating_point() or table.is_complex() or table.dtype == torch.bool:
+            raise TypeError(f"{name} has dtype {table.dtype}; it must have an integer type, such as int32")
+        if table.dim() != 1 or len(table) == 0:
+            raise ValueError(f"{name} has shape {tuple(table.shape)}; it must have one dimension, and not be empty")
+    _check_slot_count(len(sizes), size)
+    slots, sizes = slots.cpu().long(), sizes.cpu().long()
+    if sizes.min() < 0 or sizes.max() > size:
+        raise ValueError(f"sizes runs from {int(sizes.min())} to {int(sizes.max())}; each must be from 0 to {size}")
+    filled = (torch.arange(size, device="cpu") < sizes[:, None]).flatten().nonzero().flatten()
+    if len(slots) != len(filled):
+        raise ValueError(f"slots has {len(slots)} tokens; it must have the sum of sizes, {len(filled)}")
+    if len(unnamed := filled[~torch.isin(filled, slots)]):
+        raise ValueError(
+            f"slots lacks slot {int(unnamed[0])}; it must name the first sizes[j] of each tile j, once each"
+        )
+    return Tables(slots.int(), _sources(slots, len(sizes) * size), sizes.int())
+
+
+def _with_four_dimensions(x: Any, rows: int, meaning: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; it must be a torch.Tensor")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError("x is nested or sparse; it must be an ordinary dense tensor")
+    if x.dim() < 2 or x.shape[-2] != rows:
+        raise ValueError(f"x has shape {tuple(x.shape)}; it must be (..., {rows}, size), for the grid's {meaning}")
+    return x.flatten(0, -4) if x.dim() >= 4 else x[(None,) * (4 - x.dim())]
+
+
+def _like(x: Tensor, result: Tensor) -> Tensor:
+    return result if x.dim() == 4 else result.view(*x.shape[:-2], *result.shape[2:])
+
+
+def _tile(x: Tensor, sources: Tensor, size: int) -> Tensor:
+    return _steps.run(TILE, sources, x, size=size, copied=1, pooled=0)[0]
+
+
+def _untile(x: Tensor, slots: Tensor) -> Tensor:
+    return _steps.run(UNTILE, x, slots, None, None, size=1, order=_steps.order_of(x))[0]
+
+
+_tile_op = torch.library.custom_op("anyattn::tile_v1", _tile, mutates_args=())
+_untile_op = torch.library.custom_op("anyattn::untile_v1", _untile, mutates_args=())
+
+
+@_tile_op.register_fake
+def _tile_fake(x: Tensor, sources: Tensor, size: int) -> Tensor:
+    return x.new_empty((*x.shape[:2], sources.shape[0], x.shape[3]))
+
+
+@_untile_op.register_fake
+def _untile_fake(x: Tensor, slots: Tensor) -> Tensor:
+    shape = (*x.shape[:2], slots.shape[0], x.shape[3])
+    return torch.empty_permuted(shape, _steps.order_of(x), dtype=x.dtype, device=x.device)

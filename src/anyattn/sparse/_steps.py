@@ -1,0 +1,98 @@
+"""Runs a step around the attention by its kernel, or by torch where that cannot run. The rules are `attention`'s."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from anyattn._core import plans
+from anyattn._core.choice import missing
+from anyattn._core.dispatch import _warn
+from anyattn._jit import devices
+from anyattn._jit.program import KernelError
+from anyattn._routes import tile_route
+from anyattn._routes.tile_route import Step
+from anyattn._routes.tile_route.plans import Runner
+from anyattn._spec import settings
+from anyattn._spec.call import memory_order
+from anyattn.sparse import _self_check
+
+
+def run(step: Step, *tensors: Tensor | None, **options: Any) -> list[Tensor]:
+    if needs_grad(*tensors):
+        _refuse_if_forced("the kernels compute no gradients")
+    elif not is_traced(*tensors):
+        key = plans.key_of(tensors, (step, *options.items()))
+        runner = plans.find(key) or _new_runner(step, tensors, options, key)
+        if runner is not None:
+            return runner(tensors)
+    return step.by_torch(*tensors, **options)
+
+
+def needs_op(*tensors: Tensor | None) -> bool:
+    """Whether a whole call is to be one custom op. One with gradients is traced through its torch forms."""
+    return is_traced(*tensors) and not needs_grad(*tensors)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return True
+    return not is_dynamo_compiling() and plans.is_transformed()
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    if is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return any(tensor is not None and (tensor.is_meta or type(tensor) not in plans.PLAIN_TENSORS) for tensor in tensors)
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its axes, from the outermost in memory to the innermost."""
+    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
+    sizes = tuple([size if isinstance(size, int) else 2 for size in tensor.shape])
+    return tuple(memory_order(tensor.stride(), sizes))
+
+
+def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str, Any], key: Any) -> Runner | None:
+    """None where torch is to serve."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    if settings.current.route == "torch" or any(tensor.numel() == 0 for tensor in given):
+        return None
+    leading = next(tensor for tensor in given if tensor.dim() == 4)
+    where, device = leading.device, devices.device_for(leading.device)
+    if why := missing(device and device.card) or tile_route.refusal(leading):
+        _refuse_if_forced(why)
+        if device and device.card.supported and why == missing(device.card):
+            _warn(f"{why}. Calls run through torch", settings.current)
+        return None
+
+    assert device is not None
+    plan = _self_check.plan_for(step, tensors, options)
+    # The check synchronizes, which a capture forbids. Nothing is kept, so the next call outside one runs it.
+    if _self_check.is_due(plan, device) and device.is_capturing():
+        reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
+        if settings.current.route is not None:
+            raise KernelError(reason)
+        _warn(f"{reason}. This graph runs through torch", settings.current)
+        return None
+    runner: Runner
+    try:
+        runner = plan.runner(device, where)
+        _self_check.require(step, plan, device, where)
+    except KernelError as error:
+        if settings.current.route is not None:
+            raise
+        _warn(f"{error}. Calls that need it run through torch", settings.current)
+        runner = lambda tensors: step.by_torch(*tensors, **options)  # noqa: E731
+    plans.keep(key, runner, where)
+    return runner
+
+
+def _refuse_if_forced(why: str) -> None:
+    route = settings.current.route
+    if route is not None and route != "torch":
+        raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')

@@ -1,0 +1,132 @@
+"""Video sparse attention (arXiv 2505.13389): each tile sees the tiles whose means score highest against its own."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyattn._core.api import attention
+from anyattn._core.checks import cast_dtype
+from anyattn._core.options import Keywords
+from anyattn._core.run import run
+from anyattn._routes.tile_route import SELECT_TOP, TILE, UNTILE
+from anyattn._spec.blocks import TILE_SIZES
+from anyattn._spec.call import Tensors
+from anyattn.sparse import _operands, _steps
+from anyattn.sparse._grid import TileGrid
+
+
+def video_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    grid: TileGrid,
+    *,
+    sparsity: float = 0.8,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    precision: str | None = None,
+) -> Tensor:
+    """FastVideo's VSA, on tokens in raster order. The choice of tiles is a constant for the gradients.
+
+    Args:
+        query: (batch, heads, tokens, size), with any strides.
+        key: (batch, key heads, tokens, size). The key heads divide the heads, and each head chooses its own tiles.
+        value: (batch, key heads, tokens, value size).
+        grid: The tiles, of 64, 128 or 256 slots.
+        sparsity: Each query tile keeps `ceil((1 - sparsity) * tiles)` key tiles, and at least one.
+        gate: Broadcasts to the output. It weighs the coarse branch, which is attention among the tiles' means.
+            None leaves that branch out.
+        scale: The factor of the scores; None is `size ** -0.5`.
+        precision: As in `attention`, for the kept tiles. The means and the coarse branch are exact.
+
+    Returns:
+        (batch, heads, tokens, value size), in the query's memory order.
+    """
+    query, key, value, scale, precision, autocast = _operands.check_operands(query, key, value, scale, precision)
+    _check_grid(grid, query, key)
+    sparsity = _operands.check_number("sparsity", sparsity, 0, 1, "from 0 to 1")
+    if gate is not None:
+        gate = _checked_gate(gate, query, value, autocast)
+    if query.numel() == 0 or value.numel() == 0:
+        return attention(query, key, value, scale=scale, enable_gqa=True)
+    slots, sources, sizes = grid._tables(query.device)
+    attend = _attend_op if _steps.needs_op(query, key, value, gate) else _attend
+    return attend(
+        query, key, value, gate, slots, sources, sizes, grid._size, grid._filled_tiles, sparsity, scale, precision
+    )
+
+
+def _check_grid(grid: Any, query: Tensor, key: Tensor) -> None:
+    if not isinstance(grid, TileGrid):
+        raise TypeError(f"grid is a {type(grid).__name__}; it must be a TileGrid")
+    if grid._size not in TILE_SIZES:
+        raise ValueError(f"grid has tiles of {grid._size} slots; they must have 64, 128 or 256")
+    for name, tensor in (("query", query), ("key", key)):
+        if tensor.shape[2] != grid._tokens:
+            raise ValueError(f"{name} has {tensor.shape[2]} tokens; it must have the grid's, {grid._tokens}")
+
+
+def _checked_gate(gate: Any, query: Tensor, value: Tensor, autocast: torch.dtype | None) -> Tensor:
+    if not isinstance(gate, Tensor):
+        raise TypeError(f"gate is a {type(gate).__name__}; it must be a torch.Tensor, or None")
+    if gate.device != query.device:
+        raise ValueError(f"gate is on {gate.device}; it must be on the query's device, {query.device}")
+    if cast_dtype(gate, autocast) != query.dtype:
+        raise TypeError(f"gate has dtype {gate.dtype}; it must have the query's, {query.dtype}")
+    shape = (*query.shape[:3], value.shape[3])
+    axes = range(-gate.dim(), 0)
+    if gate.dim() > 4 or not all(gate.shape[axis] == 1 or gate.shape[axis] == shape[axis] for axis in axes):
+        raise ValueError(f"gate has shape {tuple(gate.shape)}; it must broadcast to the output's, {shape}")
+    return gate.to(query.dtype).expand(shape)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gate: Tensor | None,
+    slots: Tensor,
+    sources: Tensor,
+    sizes: Tensor,
+    size: int,
+    filled_tiles: int,
+    sparsity: float,
+    scale: float | None,
+    precision: str,
+) -> Tensor:
+    # Where the kernels convert their operands anyway, they can gather them on the way.
+    converts = precision not in ("exact", "fp16") or query.dtype == torch.float32
+    copied = 0 if converts and not _steps.needs_grad(query, key, value) else 3
+    with _operands.without_autocast(query):
+        tiled = _steps.run(TILE, sources, query, key, value, size=size, copied=copied, pooled=2 if gate is None else 3)
+        means = tiled[copied:]
+        filled = None if filled_tiles == sizes.shape[0] else (sizes > 0)[None]
+        # FastVideo's own expression: a sparsity of 0.7 keeps 145 of 480 tiles.
+        indices, counts = _select(means[0], means[1], filled, scale, max(math.ceil((1 - sparsity) * filled_tiles), 1))
+
+        operands = tiled[:3] if copied else [query, key, value]
+        given = Tensors(
+            *operands, None, None, None, None, None, None, indices, counts, sizes, sizes, None if copied else sources
+        )
+        fine = run(given, Keywords(None, 0.0, False, scale, True, precision, None, None, (size, None), False, None))
+        coarse = None
+        if gate is not None:
+            coarse = attention(means[0], means[1], means[2], filled, scale=scale, enable_gqa=True, precision="exact")
+        # The copies are as large as the inputs, and the output can have their memory.
+        del tiled, operands, given
+        return _steps.run(UNTILE, fine, slots, gate, coarse, size=size, order=_steps.order_of(query))[0]
+
+
+def _select(
+    query_means: Tensor, key_means: Tensor, filled: Tensor | None, scale: float | None, kept: int
+) -> list[Tensor]:
+    scores = _operands.products(*_operands.for_scores(query_means, key_means, scale))
+    return _steps.run(SELECT_TOP, scores if filled is None else scores.masked_fill(~filled, -math.inf), kept=kept)
+
+
+_attend_op = torch.library.custom_op("anyattn::video_sparse_attention_v1", _attend, mutates_args=())
+_attend_op.register_fake(lambda query, key, value, *rest: _operands.empty_output(query, value))
