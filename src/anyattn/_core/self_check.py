@@ -99,6 +99,8 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
     queries, keys = (13, 1110) if plan.variant.decoding else (171, 406)
     queries = keys if like.gathered else queries
     batch, tokens = (1, _BATCH) if packed else (_BATCH, 1)
+    # The rows of a head share much of their error, so a head of few channels is too small a sample.
+    heads, key_heads = (count * -(-8 // like.value_size) for count in (_HEADS, _KEY_HEADS))
     generator = torch.Generator("cpu").manual_seed(0)
 
     def gaussian(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -115,17 +117,18 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
 
     mask = None
     if like.mask is not None:
-        mask = gaussian(batch, 1, queries, keys) / 2
+        # Rows that are in line take both ways of reading: whole tiles in packets, and the tail by element.
+        mask = gaussian(batch, 1, queries if plan.variant.mask_has_rows else 1, keys + -keys % 16) / 2
         mask[..., :128], mask[..., 128:256] = -torch.inf, 0
-        mask = mask > -0.25 if like.mask.dtype == torch.bool else mask.to(like.mask.dtype)
+        mask = (mask > -0.25 if like.mask.dtype == torch.bool else mask.to(like.mask.dtype))[..., :keys]
     tensors = Tensors(
-        operand(like.query, _HEADS, queries),
-        operand(like.key, _KEY_HEADS, keys),
-        operand(like.value, _KEY_HEADS, keys),
+        operand(like.query, heads, queries),
+        operand(like.key, key_heads, keys),
+        operand(like.value, key_heads, keys),
         mask,
         key_lengths=integers(keys, keys - 37),
-        alibi_slopes=None if like.alibi_slopes is None else gaussian(1, _HEADS).abs() / 256,
-        sinks=gaussian(_HEADS),
+        alibi_slopes=None if like.alibi_slopes is None else gaussian(1, heads).abs() / 256,
+        sinks=gaussian(heads),
         cu_seqlens_q=integers(0, queries - 9, 2 * queries) if packed else None,
         cu_seqlens_k=integers(0, keys, 2 * keys) if packed else None,
     )
