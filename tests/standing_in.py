@@ -62,7 +62,8 @@ def expected(query, key, value, *arguments, **keywords):
 
 def assert_close(got, want, limit=1e-5):
     assert got.shape == want.shape
-    assert limits.relative_error(got.detach(), want.detach()) <= limit
+    error = limits.relative_error(got.detach(), want.detach())
+    assert error <= limit, f"relative error {error:.3g}, limit {limit:.3g}, shape {tuple(got.shape)}"
 
 
 def assert_same_gradients(got, want, leaves):

@@ -130,8 +130,11 @@ def test_it_compiles_into_one_graph(device):
         with watch.routes() as seen:
             got, want = compiled(*arguments), attend(*arguments)
         assert [call.precision for call in seen.ran] == ["fp8", "int8"] * 2
-        for pair in zip(got, want, strict=True):
-            assert_close(*pair)
+        true = (*expected(*arguments), expected(*arguments[:3], is_causal=True, scale=0.5)[0])
+        for traced, eager, right in zip(got, want, true, strict=True):
+            assert_close(eager, right)
+            assert_close(traced, right)
+            assert_close(traced, eager)
 
 
 @targets.on([*targets.EMULATED_90.targets("fp8-bf16"), *targets.GPU_WGMMA.targets("fp8-bf16")])

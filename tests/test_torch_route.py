@@ -193,10 +193,11 @@ def test_memory_is_linear_in_the_length(monkeypatch, device, kind):
         arguments, leaves = learning(moved(long_call(kind, tokens), device, F32))
 
         def step():
-            torch.autograd.grad(attend(arguments).sum(), list(leaves.values()))
+            return torch.autograd.grad(attend(arguments).sum(), list(leaves.values()))
 
-        if device == "cuda":
-            step()  # cuBLAS keeps the workspace of its first use.
+        # cuBLAS keeps the workspace of its first use. That step's gradients are held, since autograd's thread may
+        # otherwise be the last to let go of them, during the measurement, which would lower it by their size.
+        _held = step() if device == "cuda" else None
         return watch.peak_bytes(step, device)
 
     short, long = peak(768), peak(1536)

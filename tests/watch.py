@@ -1,6 +1,7 @@
 """Ways to see what a call does: what it asks of the routes, which operators it runs and how much memory it takes."""
 
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -55,6 +56,7 @@ def operators(function):
 
 def peak_bytes(function, device):
     if device == "cuda":
+        gc.collect()  # Older garbage, freed meanwhile, would hide as much of the peak.
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         function()
