@@ -12,15 +12,15 @@ extern "C" KERNEL(join_results, THREADS, BLOCKS, JoinResults) {
     float first_lse[IN_FLIGHT], second_lse[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       const int token = lesser(place.token(i), p.tokens - 1);
-      first[i] = Piece::load(place.in(p.first, token, channel));
-      second[i] = Piece::load(place.in(p.second, token, channel));
-      first_lse[i] = Packet<float, 1>::load(place.in(p.first_lse, token))[0];
-      second_lse[i] = Packet<float, 1>::load(place.in(p.second_lse, token))[0];
+      first[i] = place.in(p.first, channel).load(token);
+      second[i] = place.in(p.second, channel).load(token);
+      first_lse[i] = Packet<float, 1>::load(place.in(p.first_lse).at(token))[0];
+      second_lse[i] = Packet<float, 1>::load(place.in(p.second_lse).at(token))[0];
     }
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       const float a = share(first_lse[i], second_lse[i]), b = share(second_lse[i], first_lse[i]);
       const Piece joined = piece_of([&](int j) { return ptx::fma(a, first[i][j], b * second[i][j]); });
-      if (place.token(i) < p.tokens) store(place.in(p.to, place.token(i), channel), joined);
+      if (place.token(i) < p.tokens) place.in(p.to, channel).store(place.token(i), joined);
     }
   }
 }

@@ -22,7 +22,8 @@ extern "C" KERNEL(select_above, THREADS, BLOCKS, SelectAbove) {
       const bool kept = tile < tiles && (near || dense || !(scores[i] <= threshold));
       const Tally tally(kept);
       if (kept) ptx::store(p.lists.indices + start + count + tally.before, tile);
-      if (tile < tiles) ptx::store(p.biases + start + tile, kept ? -infinity() : tile < tiles - 1 ? p.bias : p.last_bias);
+      const float bias = tile < tiles - 1 ? p.bias : p.last_bias;
+      if (tile < tiles) ptx::store(p.biases + start + tile, kept ? -infinity() : bias);
       count += tally.total;
     }
   }

@@ -12,11 +12,11 @@ INLINE void store_means(const TiledOperand& x, const Place& place, int first, co
   if (thread >= place.channel_step || first + thread >= x.bands.size) return;
   float sum = 0.f;
   int tokens = 0;
-  for (int row = 0; row < place.row_step; ++row) {
+  _Pragma("unroll 8") for (int row = 0; row < place.row_step; ++row) {
     sum += ptx::load_shared<float>(shared_sums + 4 * (row * place.channel_step + thread));
     tokens += ptx::load_shared<int>(shared_counts + 4 * row);
   }
-  store_element<Element>(place.in(x.means, place.band, first + thread), sum / float(greater(tokens, 1)));
+  store_element<Element>(place.in(x.means, first + thread).at(place.band), sum / float(greater(tokens, 1)));
 }
 
 extern "C" KERNEL(tile_tokens, THREADS, BLOCKS, TileTokens) {
@@ -26,29 +26,31 @@ extern "C" KERNEL(tile_tokens, THREADS, BLOCKS, TileTokens) {
                           : block < p.third.end_block  ? p.third
                                                        : p.fourth;
   const Place place(x.bands, block - x.first_block);
-  const int end = (place.band + 1) * p.tile_slots;
+  const int end = (place.band + 1) * p.tile_slots, count = x.tokens;
+  const bool copies = x.to.data;
 
   NO_UNROLL for (int first = 0; first < x.bands.size; first += place.channel_step) {
     const int channel = first + place.channel;
+    const Column from = place.in(x.from, channel), to = place.in(x.to, channel);
     float sums[WIDTH] = {};
     int counted = 0;
     const int start = channel < x.bands.size ? end - p.tile_slots + place.row : end;
     NO_UNROLL for (int top = start; top < end; top += IN_FLIGHT * place.row_step) {
       const auto slot = [&](int i) { return top + i * place.row_step; };
       int tokens[IN_FLIGHT];
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (p.sources) tokens[i] = slot(i) < end ? ptx::load(p.sources + slot(i)) : -1;
-        else tokens[i] = slot(i) < lesser(end, x.tokens) ? slot(i) : -1;
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) tokens[i] = slot(i) < count ? slot(i) : -1;
+      if (p.sources) {
+        UNROLL for (int i = 0; i < IN_FLIGHT; ++i) tokens[i] = ptx::load(p.sources + lesser(slot(i), end - 1));
       }
+      // Padding loads a token too, and drops it, so that no branch stands between the loads.
       Piece pieces[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) pieces[i] = from.load(lesser<u32>(tokens[i], count - 1));
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        pieces[i] = tokens[i] == -1 ? Piece{} : not_numbers();
-        if (u32(tokens[i]) < u32(x.tokens)) pieces[i] = Piece::load(place.in(x.from, tokens[i], channel));
-        counted += tokens[i] != -1;
-      }
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (x.to.data && slot(i) < end) store(place.in(x.to, slot(i), channel), pieces[i]);
+        const bool padding = tokens[i] == -1 || slot(i) >= end;
+        if (padding || u32(tokens[i]) >= u32(count)) pieces[i] = padding ? Piece{} : not_numbers();
+        if (copies && slot(i) < end) to.store(slot(i), pieces[i]);
         UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] += pieces[i][j];
+        counted += !padding;
       }
     }
     if (x.means.data) store_means(x, place, first, sums, counted);

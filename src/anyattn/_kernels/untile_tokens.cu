@@ -3,24 +3,26 @@
 
 extern "C" KERNEL(untile_tokens, THREADS, BLOCKS, UntileTokens) {
   const Place place(p.bands, ptx::block_index());
-  int slots[IN_FLIGHT];
-  UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-    slots[i] = place.token(i) < p.tokens ? ptx::load(p.slots + place.token(i)) : -1;
+  const auto token = [&](int i) { return lesser(place.token(i), p.tokens - 1); };
+  u32 slots[IN_FLIGHT];
+  UNROLL for (int i = 0; i < IN_FLIGHT; ++i) slots[i] = ptx::load(p.slots + token(i));
+  const auto slot = [&](int i) { return lesser<u32>(slots[i], p.slot_count - 1); };
 
   NO_UNROLL for (int channel = place.channel; channel < p.bands.size; channel += place.channel_step) {
-    Piece fine[IN_FLIGHT], gate[IN_FLIGHT] = {}, coarse[IN_FLIGHT] = {};
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-      const bool known = u32(slots[i]) < u32(p.slot_count);
-      fine[i] = not_numbers();
-      if (known) fine[i] = Piece::load(place.in(p.from, slots[i], channel));
-      if (known && p.gate.data) {
-        gate[i] = Piece::load(place.in(p.gate, place.token(i), channel));
-        coarse[i] = Piece::load(place.in(p.coarse, u32(slots[i]) / u32(p.tile_slots), channel));
+    Piece fine[IN_FLIGHT], gate[IN_FLIGHT], coarse[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) fine[i] = place.in(p.from, channel).load(slot(i));
+    if (p.gate.data) {
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+        gate[i] = place.in(p.gate, channel).load(token(i));
+        coarse[i] = place.in(p.coarse, channel).load(slot(i) / p.tile_slots);
       }
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+        fine[i] = piece_of([&](int j) { return ptx::fma(gate[i][j], coarse[i][j], fine[i][j]); });
     }
+    const Column to = place.in(p.to, channel);
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (p.gate.data) fine[i] = piece_of([&](int j) { return ptx::fma(gate[i][j], coarse[i][j], fine[i][j]); });
-      if (place.token(i) < p.tokens) store(place.in(p.to, place.token(i), channel), fine[i]);
+      if (slot(i) != slots[i]) fine[i] = not_numbers();
+      if (place.token(i) < p.tokens) to.store(token(i), fine[i]);
     }
   }
 }

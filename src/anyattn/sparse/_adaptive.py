@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -63,9 +62,9 @@ def _tiles_of_range(name: str, given: Any, tokens: int) -> list[int]:
     if given is None:
         return [0, 0]
     listed = isinstance(given, (tuple, list)) and len(given) == 2
-    if not listed or any(isinstance(end, bool) or not isinstance(end, (int, Integral, torch.SymInt)) for end in given):
+    if not listed or not all(_operands.is_integer(end) for end in given):
         raise TypeError(f"{name} is {given!r}; it must be a pair of integers (start, stop), or None")
-    start, stop = [end if isinstance(end, (int, torch.SymInt)) else int(end) for end in given]
+    start, stop = _operands.as_integer(given[0]), _operands.as_integer(given[1])
     if not 0 <= start <= stop <= tokens:
         raise ValueError(f"{name} is {given!r}; it must have 0 <= start <= stop <= {tokens}")
     return [start // _SIZE, tiles_in(stop, _SIZE)] if start < stop else [0, 0]

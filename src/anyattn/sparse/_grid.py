@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyattn._core import plans
 from anyattn._routes.tile_route import TILE, UNTILE
 from anyattn.sparse import _steps
+from anyattn.sparse._operands import as_integer, is_integer
 
 _MOST_SLOTS = 2**29
 
@@ -53,7 +54,7 @@ class TileGrid:
             size: The slots in a tile.
         """
         if not _is_count(size):
-            raise (ValueError if type(size) is int else TypeError)(f"size is {size!r}; it must be an integer above 0")
+            raise (ValueError if is_integer(size) else TypeError)(f"size is {size!r}; it must be an integer above 0")
         with torch.inference_mode(False):
             tables = _checked_tables(slots, sizes, size)
             self = cls.__new__(cls)
@@ -86,7 +87,7 @@ class TileGrid:
         return f"<TileGrid of {self._tokens} tokens in {self._tiles} tiles of {self._size} slots>"
 
     def _tables(self, device: torch.device) -> Tables:
-        if _steps.is_traced():
+        if _steps.is_traced() or plans.is_transformed():
             return self._new_tables(device)
         tables = self._kept.get(device)
         if tables is None:
@@ -131,14 +132,14 @@ def _sources(slots: Tensor, count: int) -> Tensor:
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool) and bool(value >= 1)
+    return is_integer(value) and bool(value >= 1)
 
 
 def _check_triple(name: str, value: Any) -> tuple[int, ...]:
     listed = isinstance(value, (tuple, list))
     if not listed or len(value) != 3 or not all(_is_count(count) for count in value):
         raise (ValueError if listed else TypeError)(f"{name} is {value!r}; it must be three integers above 0")
-    return tuple([count if isinstance(count, (int, torch.SymInt)) else int(count) for count in value])
+    return tuple([as_integer(count) for count in value])
 
 
 def _check_slot_count(tiles: int, size: int) -> None:

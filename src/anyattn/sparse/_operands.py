@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,16 @@ def check_number(name: str, value: Any, low: float, high: float, remedy: str) ->
     if not low <= number <= high:
         raise ValueError(f"{name} is {value}; it must be {remedy}")
     return float(number)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def as_integer(value: Any) -> int:
+    """A symbolic one stays so."""
+    integer: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    return integer  # type: ignore[no-any-return]
 
 
 def without_autocast(query: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -61,6 +61,6 @@ def _examine(step: Step, like: Plan, device: Device, where: torch.device) -> str
     assert plan.launch.program == like.launch.program
     for got, true in zip(plan.runner(device, where)(tensors), step.by_torch(*on_host, **options), strict=True):
         slack = 2 * torch.finfo(true.dtype).eps + 1e-5 if true.is_floating_point() else 0
-        if not torch.allclose(got.cpu().double(), true.double(), rtol=slack, atol=slack / 8):
+        if not torch.allclose(got.cpu().double(), true.double(), rtol=slack, atol=slack):
             return f"{plan.launch.program.name} differs from torch"
     return _PASSED

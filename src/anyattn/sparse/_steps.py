@@ -64,7 +64,7 @@ def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str,
         return None
     leading = next(tensor for tensor in given if tensor.dim() == 4)
     where, device = leading.device, devices.device_for(leading.device)
-    if why := missing(device and device.card) or tile_route.refusal(leading):
+    if why := missing(device.card if device else None) or tile_route.refusal(leading):
         _refuse_if_forced(why)
         if device and device.card.supported and why == missing(device.card):
             _warn(f"{why}. Calls run through torch", settings.current)

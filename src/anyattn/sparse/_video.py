@@ -10,10 +10,10 @@ from torch import Tensor
 
 from anyattn._core.api import attention
 from anyattn._core.checks import cast_dtype
-from anyattn._core.options import Keywords
+from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import run
 from anyattn._routes.tile_route import SELECT_TOP, TILE, UNTILE
-from anyattn._spec.blocks import TILE_SIZES
+from anyattn._spec.blocks import TILE_SIZES, Blocks
 from anyattn._spec.call import Tensors
 from anyattn.sparse import _operands, _steps
 from anyattn.sparse._grid import TileGrid
@@ -108,16 +108,18 @@ def _attend(
         # FastVideo's own expression: a sparsity of 0.7 keeps 145 of 480 tiles.
         indices, counts = _select(means[0], means[1], filled, scale, max(math.ceil((1 - sparsity) * filled_tiles), 1))
 
-        operands = tiled[:3] if copied else [query, key, value]
-        given = Tensors(
-            *operands, None, None, None, None, None, None, indices, counts, sizes, sizes, None if copied else sources
-        )
-        fine = run(given, Keywords(None, 0.0, False, scale, True, precision, None, None, (size, None), False, None))
+        blocks = Blocks(indices, counts, size=size, key_sizes=sizes, query_sizes=sizes)
+        if copied:
+            fine = attention(
+                tiled[0], tiled[1], tiled[2], scale=scale, enable_gqa=True, precision=precision, blocks=blocks
+            )
+        else:
+            fine = _gathered_attention(query, key, value, sources, blocks, scale, precision)
         coarse = None
         if gate is not None:
             coarse = attention(means[0], means[1], means[2], filled, scale=scale, enable_gqa=True, precision="exact")
         # The copies are as large as the inputs, and the output can have their memory.
-        del tiled, operands, given
+        del tiled
         return _steps.run(UNTILE, fine, slots, gate, coarse, size=size, order=_steps.order_of(query))[0]
 
 
@@ -126,6 +128,16 @@ def _select(
 ) -> list[Tensor]:
     scores = _operands.products(*_operands.for_scores(query_means, key_means, scale))
     return _steps.run(SELECT_TOP, scores if filled is None else scores.masked_fill(~filled, -math.inf), kept=kept)
+
+
+def _gathered_attention(
+    query: Tensor, key: Tensor, value: Tensor, sources: Tensor, blocks: Blocks, scale: float | None, precision: str
+) -> Tensor:
+    """Operands in raster order, and the output in tile order."""
+    lists, tiling = unpack_blocks(blocks)
+    given = Tensors._make((query, key, value, None, None, None, None, None, None, *lists, sources))
+    output: Tensor = run(given, Keywords(None, 0.0, False, scale, True, precision, None, None, tiling, False, None))
+    return output
 
 
 _attend_op = torch.library.custom_op("anyattn::video_sparse_attention_v1", _attend, mutates_args=())

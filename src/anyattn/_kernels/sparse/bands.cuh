@@ -6,25 +6,35 @@
 
 using Piece = Packet<Element, WIDTH>;
 
+// The pieces of one head that start at one channel.
+struct Column {
+  u8* top;
+  i64 step;
+
+  INLINE u8* at(u32 token) const { return top + token * step; }
+  INLINE Piece load(u32 token) const { return Piece::load(at(token)); }
+  INLINE void store(u32 token, const Piece& piece) const {
+    ptx::store(reinterpret_cast<Piece::Words*>(at(token)), piece.words);
+  }
+};
+
 struct Place {
-  int batch, head, band;
-  int row, row_step, channel, channel_step;
+  u32 batch, head;
+  int band, row, row_step, channel, channel_step;
 
   // Heads come first, so that neighbouring blocks read neighbouring memory of a (batch, tokens, heads, size) tensor.
-  INLINE Place(const Bands& bands, int block)
+  INLINE Place(const Bands& bands, u32 block)
       : batch(block / bands.heads / bands.count), head(block % bands.heads), band(block / bands.heads % bands.count),
         row(ptx::thread_index() >> bands.column_bits), row_step(THREADS >> bands.column_bits),
         channel((ptx::thread_index() - (row << bands.column_bits)) * WIDTH), channel_step(WIDTH << bands.column_bits) {}
 
-  INLINE u8* in(const Strided& tensor, int token, int first = 0) const {
-    return tensor.data + batch * tensor.batch + head * tensor.head + token * tensor.token + first * tensor.channel;
+  INLINE Column in(const Strided& x, u32 first = 0) const {
+    return {x.data + batch * x.batch + head * x.head + first * x.channel, x.token};
   }
 
   // The i-th of the thread's rows, in a band that gives each thread IN_FLIGHT of them.
   INLINE int token(int i) const { return (band * IN_FLIGHT + i) * row_step + row; }
 };
-
-INLINE void store(u8* to, const Piece& piece) { ptx::store(reinterpret_cast<Piece::Words*>(to), piece.words); }
 
 // The piece whose channel i is `value(i)`, rounded.
 template <class Value> INLINE Piece piece_of(Value value) {

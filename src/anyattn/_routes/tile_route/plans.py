@@ -173,5 +173,5 @@ def _with_tokens(like: Layout, tokens: int, order: Sequence[int] | None = None) 
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
-    strides = torch.empty_permuted(shape, order or tuple(range(len(shape))), device="meta").stride()
+    strides = torch.empty_permuted(shape, tuple(order or range(len(shape))), device="meta").stride()
     return Layout(shape, strides, dtype, aligned=True)

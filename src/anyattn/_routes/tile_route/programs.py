@@ -28,8 +28,8 @@ class Pieces(NamedTuple):
 
 
 def _program(name: str, shared_bytes: int = 0, *types: str, **constants: int) -> Program:
-    # Five blocks leave a thread 96 registers, and keep over 80 KiB of loads in flight on a multiprocessor.
-    constants |= {"THREADS": THREADS, "BLOCKS": 5}
+    # Four blocks leave a thread 128 registers, and keep 64 KiB of loads in flight on a multiprocessor.
+    constants |= {"THREADS": THREADS, "BLOCKS": 6 if name == "tile_tokens" else 4}
     lines = ["#pragma once", *types, *(f"constexpr int {key} = {value};" for key, value in constants.items()), ""]
     return Program(SOURCES, name, "\n".join(lines), THREADS, shared_bytes)
 
@@ -41,5 +41,5 @@ def mover(name: str, pieces: Pieces) -> Program:
     return _program(name, shared_bytes, element, WIDTH=pieces.width, IN_FLIGHT=IN_FLIGHT[name])
 
 
-SELECT_TOP = _program("select_top", HELD=48)
+SELECT_TOP = _program("select_top", HELD=32)
 SELECT_ABOVE = _program("select_above", IN_FLIGHT=4)

@@ -50,7 +50,10 @@ def join(
 
 def select_top(scores: Tensor, *, kept: int) -> list[Tensor]:
     """Ascending lists of each row's `kept` highest scores, and their counts. Ties go to the lower index."""
-    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept]
+    # A radix sort would tell the signs of NaN and of zero apart.
+    best = (
+        (scores + 0.0).masked_fill(scores.isnan(), math.nan).argsort(dim=-1, descending=True, stable=True)[..., :kept]
+    )
     counts = torch.full(scores.shape[:-1], kept, dtype=torch.int32, device=scores.device)
     return [best.sort(dim=-1).values.int(), counts]
 
