@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 
 import torch
 
@@ -70,6 +71,15 @@ class Caller:
             max(queries),
             max(keys),
         )
+
+    def blocks(self, queries, keys, size, leading=(2, 3), **sizes):
+        """Lists in no order, with counts from 0 to all and junk past them. `sizes` are plain lists."""
+        lists, key_tiles = (*leading, -(-queries // size)), -(-keys // size)
+        indices = self.randn(*lists, key_tiles, dtype=torch.float32).argsort(-1).int()
+        counts = (-1 - self.positions(math.prod(lists))).remainder(key_tiles + 1).view(lists).int()
+        junk = self.integers([-1, 2**31 - 1, key_tiles, -(2**31), 0])[self.positions(key_tiles) % 5]
+        indices = indices.where(self.positions(key_tiles) < counts[..., None], junk)
+        return anyattn.Blocks(indices, counts, size=size, **{name: self.integers(sizes[name]) for name in sizes})
 
     def attention(self, *arguments, **keywords):
         return self._call(anyattn.attention, arguments, keywords)

@@ -45,6 +45,21 @@ def _by_definition(query, key, value, scale, softcap, bias, visible, sinks, weig
     return output, (top + total.log()).squeeze(-1)
 
 
+def valid_tokens(tokens, size, sizes, device):
+    """Bool (tokens,): those within their tile's size."""
+    places = torch.arange(tokens, device=device)
+    return places % size < (size if sizes is None else sizes.long()[places // size])
+
+
+def _listed(blocks, rows, keys):
+    """Bool (..., rows, keys): whether the key's tile is on the row's list. The metadata must be in range."""
+    lists, counts = blocks.indices.long()[..., rows // blocks.size, :], blocks.counts.long()[..., rows // blocks.size]
+    beyond = -(-keys // blocks.size)
+    lists = lists.where(torch.arange(lists.shape[-1], device=rows.device) < counts[..., None], beyond)
+    kept = lists.new_zeros((*counts.shape, beyond + 1), dtype=torch.bool).scatter_(-1, lists, True)
+    return kept[..., torch.arange(keys, device=rows.device) // blocks.size]
+
+
 def attention(
     query,
     key,
@@ -60,6 +75,7 @@ def attention(
     softcap=None,
     alibi_slopes=None,
     sinks=None,
+    blocks=None,
     rows=None,
     arithmetic=in_float64,
 ):
@@ -76,6 +92,11 @@ def attention(
     lengths = key_lengths.long().view(batch, 1, 1, 1)
     columns = torch.arange(keys, device=device)
     present = columns < lengths
+    asking = torch.ones(queries, dtype=torch.bool, device=device)
+    if blocks is not None:
+        present = present & valid_tokens(keys, blocks.size, blocks.key_sizes, device)
+        asking = valid_tokens(queries, blocks.size, blocks.query_sizes, device)
+        query = query.where(asking[:, None], 0)
     key, value = key.where(present.mT, 0), value.where(present.mT, 0)  # padding may hold NaN
     diagonal = lengths - queries if align == "bottom_right" else 0
     left, right = window or (None, None)
@@ -84,6 +105,8 @@ def attention(
     for some_rows in rows.split(max(1, SCORES_AT_ONCE // max(1, batch * heads * keys))):
         distance = columns - some_rows[:, None] - diagonal
         visible, bias = present.expand(batch, 1, len(some_rows), keys), None
+        if blocks is not None:
+            visible = visible & _listed(blocks, some_rows, keys) & asking[some_rows, None]
         if is_causal:
             visible = visible & (distance <= 0)
         if left is not None:

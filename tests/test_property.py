@@ -35,6 +35,7 @@ class Variant:
     alibi: bool
     packed: bool
     decoding: bool
+    block_size: int | None
 
 
 def draw_variant(draw):
@@ -48,6 +49,7 @@ def draw_variant(draw):
         alibi=draw.random() < 0.3,
         packed=packed,
         decoding=draw.random() < 0.2,
+        block_size=None if packed or draw.random() < 0.7 else draw.choice([64, 64, 128, 256]),
     )
 
 
@@ -74,6 +76,17 @@ def draw_mask(draw, target, variant, scores):
         bias = target.randn(*shape, dtype=torch.float32 if variant.mask == "fp32" else None)
         mask = (bias * draw.choice([0, 1, 1])).masked_fill(~visible, -math.inf)
     return laid_out(mask, "padded" if variant.mask_aligned else draw.choice(["shifted", "every_other"]))
+
+
+def draw_blocks(draw, target, size, scores):
+    batch, heads, queries, keys = scores
+    sizes = {
+        name: [size, *(draw.choice([size, size, draw_length(draw, 0, size)]) for _ in range((tokens - 1) // size))]
+        for name, tokens in (("key_sizes", keys), ("query_sizes", queries))
+        if draw.random() < 0.5
+    }
+    leading = draw.choice([(batch, heads), (batch, heads), (heads,), (batch, 1), ()])
+    return target.blocks(queries, keys, size, leading, **sizes)
 
 
 def draw_case(draw, target, variant):
@@ -119,6 +132,8 @@ def draw_case(draw, target, variant):
         keywords["alibi_slopes"] = 0.02 * target.randn(*shape, dtype=torch.float32).abs()
     if variant.mask:
         keywords["attn_mask"] = draw_mask(draw, target, variant, (count, heads, queries[0], keys[0]))
+    if variant.block_size:
+        keywords["blocks"] = draw_blocks(draw, target, variant.block_size, (count, heads, queries[0], keys[0]))
 
     def some_layout(tensor):
         return laid_out(tensor, draw.choice([*LAYOUTS, "dense", "tokens_first", "padded"]))

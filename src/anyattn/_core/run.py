@@ -130,7 +130,7 @@ def _plan(
     restore = None if returns_lse else _as_one_view(result[0], finished)
 
     def convert_and_run(given: tuple[Any, ...]) -> Any:
-        tensors = [*given, *absent]
+        tensors: list[Any] = [*given, *absent]
         for slot, convert in conversions:
             tensors[slot] = convert(tensors[slot])
         result = runner(_new_tuple(Tensors, tensors))
