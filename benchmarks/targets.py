@@ -19,7 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -30,7 +30,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn._spec.choice import ERROR_LIMITS
-from anyattn.cli import accuracy, display, inputs, machine, rivals, timing
+from anyattn.cli import accuracy, display, flex, inputs, machine, rivals, timing
 from anyattn.cli.shapes import PRESETS, Shape
 
 WAN, SHARP = PRESETS["wan"], PRESETS["sharp"]
@@ -39,6 +39,7 @@ MEDIUM_CAUSAL = Shape.of(2, 24, 4096, 128, causal=True)
 MEDIUM_FP16 = Shape.of(2, 24, 4096, 128, "fp16")
 MEDIUM_FP32 = Shape.of(2, 24, 4096, 128, "fp32")
 CROSS = Shape.of(1, 12, 32760, 128, keys=512)
+SPARSE_64, SPARSE_128 = PRESETS["sparse-64"], PRESETS["sparse-128"]
 VAE = Shape.of(1, 1, 16384, 512)
 CHILD_SECONDS = 60
 
@@ -50,6 +51,8 @@ class Stage:
         self.device, self.rounds, self.cleanup = device, rounds, cleanup
         self.real = device.type == "cuda"
         self.tensors = functools.cache(lambda shape: inputs.gaussians(self.fit(shape), device))
+        self.blocks = functools.cache(lambda shape: inputs.random_blocks(self.fit(shape), device))
+        self.flex = functools.cache(lambda shape: flex.rival(self.tensors(shape), self.blocks(shape)))
 
     def fit(self, shape: Shape) -> Shape:
         return shape if self.real else shape.shrunk()
@@ -62,7 +65,7 @@ class Stage:
 
     def ours(self, shape: Shape, precision: str = "exact", **keywords: object) -> partial[object]:
         keywords |= {"precision": precision, "is_causal": shape.causal, "enable_gqa": shape.grouped}
-        return partial(anyattn.attention, *self.tensors(shape), **keywords)
+        return partial(anyattn.attention, *self.tensors(shape), blocks=self.blocks(shape), **keywords)
 
     def times(self, ours: timing.Work, other: timing.Work) -> tuple[float, float]:
         ours()
@@ -114,19 +117,21 @@ def additive(shape: Shape, device: torch.device) -> torch.Tensor:
 
 
 def speedup(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None, flash: bool = False) -> Case:
-    """The rival's time over ours. The rival is torch, or with `flash` its FlashAttention 2 backend."""
+    """The rival's time over ours. The rival is torch, its FlashAttention 2 backend, or for tiles FlexAttention."""
     tensors, attn_mask = stage.tensors(shape), mask and mask(stage.fit(shape), stage.device)
     ours = stage.ours(shape, precision, attn_mask=attn_mask)
-    if flash:
-        rival = partial(rivals.torch_flash_attention, tensors, shape.causal)
+    if shape.tile is not None:
+        name, rival = "Flex", stage.flex(shape)
+    elif flash:
+        name, rival = "FA2", partial(rivals.torch_flash_attention, tensors, shape.causal)
     else:
-        rival = partial(scaled_dot_product_attention, *tensors, attn_mask, is_causal=shape.causal)
+        name, rival = "torch", partial(scaled_dot_product_attention, *tensors, attn_mask, is_causal=shape.causal)
 
     def measure() -> tuple[float, str]:
         our_ms, rival_ms = stage.times(ours, rival)
         tflops = stage.fit(shape).operations / our_ms / 1e9
         error = accuracy.Errors.of(ours(), rival().double()).relative_l2
-        detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {'FA2' if flash else 'torch'} {rival_ms:.3f}"
+        detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
         detail += f", results {display.percent(error)} apart"
         # A wrong result's speed counts for nothing. The second term leaves room for the rival's own error.
         if not error <= ERROR_LIMITS.get(precision, 0) + max(torch.finfo(tensors[0].dtype).eps, 1e-4):
@@ -171,6 +176,20 @@ def packed_rate(stage: Stage) -> Case:
     def measure() -> tuple[float, str]:
         our_ms, dense_ms = stage.times(ours, dense)
         rate, dense_rate = operations / our_ms / 1e9, dense_shape.operations / dense_ms / 1e9
+        return rate / dense_rate, f"{rate:.0f} TFLOPS, dense {dense_rate:.0f}"
+
+    return Case([ours, dense], measure)
+
+
+def sparse_rate(stage: Stage, shape: Shape) -> Case:
+    """Kept scores a second, over the scores a second of a dense call on the same tensors."""
+    ours = stage.ours(shape)
+    dense = partial(ours, blocks=None)
+
+    def measure() -> tuple[float, str]:
+        our_ms, dense_ms = stage.times(ours, dense)
+        rate = stage.fit(shape).operations / our_ms / 1e9
+        dense_rate = replace(stage.fit(shape), tile=None).operations / dense_ms / 1e9
         return rate / dense_rate, f"{rate:.0f} TFLOPS, dense {dense_rate:.0f}"
 
     return Case([ours, dense], measure)
@@ -290,6 +309,10 @@ TARGETS = [
     at_most(0.1, "walks/window", "wgmma", window_cost),
     at_least(0.8, "walks/packed", "wgmma", packed_rate),
     at_least(0.6, "walks/decoding", None, decoding_rate),
+    at_least(1.3, "sparse/64-exact", "wgmma", speedup, SPARSE_64, "exact"),
+    at_least(1.3, "sparse/128-exact", "wgmma", speedup, SPARSE_128, "exact"),
+    at_least(1.7, "sparse/64-fp8", "wgmma", speedup, SPARSE_64, "fp8"),
+    at_least(0.85, "sparse/128-mma-rate", "mma", sparse_rate, SPARSE_128),
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),
     at_most(512, "memory/wan-14b-fp8", "wgmma", scratch_mib, PRESETS["wan-14b"], "fp8"),

@@ -119,6 +119,22 @@ def test_the_flags_change_a_preset(bench):
     assert (benchmark["preset"], benchmark["shape"]["causal"], benchmark["shape"]["dtype"]) == ("llama", False, "fp32")
 
 
+def test_a_sparse_preset_runs_beside_flex_attention_and_dense_torch(bench):
+    flags = ("--preset", "sparse-64", "--dtype", "fp32", "--precision", "exact", "--keys", "640", "--key-heads", "1")
+    results = by_library(bench(*flags))
+    scores = {name: result["tflops"] * result["milliseconds"] * 1e9 / (4 * 128) for name, result in results.items()}
+    assert scores == pytest.approx({"torch": 2 * 256 * 640, "anyattn": 2 * 256 * 128, "flex": 2 * 256 * 128})
+    assert all(result["relative_l2"] < 1e-5 for result in results.values())
+    assert set(by_library(bench(*flags, "--rival", "none"))) == {"torch", "anyattn"}
+
+
+@pytest.mark.parametrize("flags", ["--causal", "--keys 100"])
+def test_a_sparse_preset_refuses_what_flex_attention_is_not_given(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--device", "cpu", "--preset", "sparse-64", *flags.split()])
+    assert "sparse-64 takes no --causal" in capsys.readouterr().err
+
+
 def test_a_route_that_refuses_is_a_failure(bench):
     results = by_library(bench(*SMALL, "--route", "wgmma", status=1))
     assert "wgmma" in results["anyattn"]["failure"]

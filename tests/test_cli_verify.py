@@ -12,7 +12,7 @@ from anyattn.cli import checks, coverage, main
 from anyattn.cli.accuracy import Errors
 from emulator import emulate
 
-CASES = {"plain", "causal", "odd lengths", "large values", "masked", "packed", "decoding"}
+CASES = {"plain", "causal", "odd lengths", "large values", "masked", "packed", "decoding", "blocks"}
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_slightly_wrong_result_fails(monkeypatch, capsys):
     assert main(["verify", "--device", "cpu", "--dtype", "fp32"]) == 1
     text = capsys.readouterr().out
     assert "FAILED torch exact, causal" in text
-    assert "6 of 7 checks failed" in text
+    assert "7 of 8 checks failed" in text
 
 
 def test_a_fault_in_torch_does_not_widen_the_limit(monkeypatch, verify):
@@ -79,6 +79,13 @@ def test_a_dropped_mask_fails(monkeypatch, verify):
     monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: attention(*given[:3], **keywords))
     status, report = verify("--dtype", "fp32")
     assert (status, failed_cases(report)) == (1, {"masked"})
+
+
+def test_dropped_blocks_fail(monkeypatch, verify):
+    attention = anyattn.attention
+    monkeypatch.setattr(anyattn, "attention", lambda *given, **more: attention(*given, **more | {"blocks": None}))
+    status, report = verify("--dtype", "fp32")
+    assert (status, failed_cases(report)) == (1, {"blocks"})
 
 
 def test_an_exception_fails_its_own_check_only(monkeypatch, verify):

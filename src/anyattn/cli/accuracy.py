@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from anyattn.cli.inputs import Inputs
+from anyattn._spec.blocks import Blocks, tiles_in
+from anyattn.cli.inputs import Inputs, tile_mask
 
 SAMPLED_QUERIES = 256
 
@@ -32,8 +33,15 @@ def causal_mask(queries: int, keys: int, device: torch.device, first_query: int 
     return torch.arange(first_query, queries, device=device)[:, None] >= torch.arange(keys, device=device)
 
 
+def block_mask(blocks: Blocks, queries: int, keys: int, first_query: int = 0) -> torch.Tensor:
+    """(heads, queries, keys), for the first batch entry."""
+    device = blocks.indices.device
+    rows, columns = torch.arange(first_query, queries, device=device), torch.arange(keys, device=device)
+    return tile_mask(blocks, tiles_in(keys, blocks.size))[0][:, rows // blocks.size][:, :, columns // blocks.size]
+
+
 def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float | None = None) -> torch.Tensor:
-    """`visible` is a bool mask of (queries, keys) in which every query sees a key."""
+    """`visible` is a bool mask of (queries, keys), or one for each head, in which every query sees a key."""
     query, key, value = inputs
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     group = query.shape[1] // key.shape[1]
@@ -42,7 +50,7 @@ def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float 
     for head in range(query.shape[1]):
         scores = query[:, head].double() @ key[:, head // group].double().mT * scale
         if visible is not None:
-            scores.masked_fill_(~visible, -math.inf)
+            scores.masked_fill_(~(visible[head] if visible.dim() == 3 else visible), -math.inf)
         heads.append(scores.softmax(-1) @ value[:, head // group].double())
     return torch.stack(heads, 1)
 
@@ -52,9 +60,14 @@ def sample(output: torch.Tensor) -> torch.Tensor:
     return output[:1, :, -SAMPLED_QUERIES:]
 
 
-def sampled_reference(inputs: Inputs, causal: bool, scale: float | None = None) -> torch.Tensor:
+def sampled_reference(
+    inputs: Inputs, causal: bool, scale: float | None = None, blocks: Blocks | None = None
+) -> torch.Tensor:
     """What `sample` of the output should be."""
     query, key, value = inputs
     queries, keys = query.shape[2], key.shape[2]
-    visible = causal_mask(queries, keys, query.device, max(queries - SAMPLED_QUERIES, 0)) if causal else None
+    first = max(queries - SAMPLED_QUERIES, 0)
+    visible = causal_mask(queries, keys, query.device, first) if causal else None
+    if blocks is not None:
+        visible = block_mask(blocks, queries, keys, first)
     return reference((sample(query), key[:1], value[:1]), visible, scale)

@@ -7,15 +7,18 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 import anyattn
-from anyattn.cli import accuracy, display, machine, rivals, timing
+from anyattn.cli import accuracy, display, flex, machine, rivals, timing
 from anyattn.cli.arguments import UsageError
-from anyattn.cli.inputs import Inputs, gaussians
+from anyattn.cli.inputs import gaussians, random_blocks
 from anyattn.cli.shapes import DEFAULT_PRESETS, PRESETS, Shape
+
+_TAKE_BLOCKS = ("anyattn", "flex")
 
 
 @dataclass
@@ -62,13 +65,13 @@ def run(arguments: Namespace) -> int:
     with forced, redirect_stdout(sys.stderr), display.progress(len(shapes) + 1) as step:
         step("looking for rivals")
         loaded, unusable = _load_rivals(arguments.rival)
+        with_flex = "none" not in (arguments.rival or ())
         for preset, shape in shapes:
             step(f"compiling and timing {preset or shape}")
             precisions = list(dict.fromkeys(arguments.precision or _default_precisions(shape)))
             try:
-                benchmarks.append(
-                    Benchmark(preset, shape, _measure(shape, precisions, loaded, device, arguments.rounds))
-                )
+                results = _measure(shape, precisions, loaded, with_flex, device, arguments.rounds)
+                benchmarks.append(Benchmark(preset, shape, results))
             except Exception as error:  # Such as inputs that do not fit: the next shape may.
                 benchmarks.append(Benchmark(preset, shape, [], display.one_line(error)))
 
@@ -96,6 +99,8 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
             raise UsageError(
                 f"--key-heads {shape.key_heads} does not divide the {shape.heads} heads of {name or shape}"
             )
+        if shape.tile is not None and (shape.causal or shape.keys % shape.tile):
+            raise UsageError(f"{name} takes no --causal, and only --keys that {shape.tile} divides")
     return named
 
 
@@ -120,22 +125,37 @@ def _load_rivals(asked: Sequence[str] | None) -> tuple[dict[str, rivals.Attend],
 
 
 def _measure(
-    shape: Shape, precisions: Sequence[str], loaded: Mapping[str, rivals.Attend], device: torch.device, rounds: int
+    shape: Shape,
+    precisions: Sequence[str],
+    loaded: Mapping[str, rivals.Attend],
+    with_flex: bool,
+    device: torch.device,
+    rounds: int,
 ) -> list[Result]:
-    inputs = gaussians(shape, device)
-    expected = accuracy.sampled_reference(inputs, shape.causal)
-    ours = partial(anyattn.attention, *inputs, is_causal=shape.causal, enable_gqa=shape.grouped)
-    contenders = [
+    inputs, blocks = gaussians(shape, device), random_blocks(shape, device)
+    keywords: dict[str, Any] = {"is_causal": shape.causal, "enable_gqa": shape.grouped, "blocks": blocks}
+    ours = partial(anyattn.attention, *inputs, **keywords)
+    contenders: list[tuple[Result, Callable[[], torch.Tensor]]] = [
         (Result("torch"), partial(rivals.torch_attention, inputs, shape.causal)),
         *((Result("anyattn", precision), partial(ours, precision=precision)) for precision in precisions),
         *((Result(name), partial(attend, inputs, shape.causal)) for name, attend in loaded.items()),
     ]
+    if blocks is not None and with_flex:
+        contenders.append((Result("flex"), flex.rival(inputs, blocks)))
+
+    def shape_for(result: Result) -> Shape:
+        return shape if result.library in _TAKE_BLOCKS else replace(shape, tile=None)
+
+    @cache
+    def expected(computed: Shape) -> torch.Tensor:
+        return accuracy.sampled_reference(inputs, shape.causal, blocks=blocks if computed.tile else None)
 
     def first_calls(result: Result, call: Callable[[], torch.Tensor]) -> None:
-        result.relative_l2 = accuracy.Errors.of(accuracy.sample(call()), expected).relative_l2
+        result.relative_l2 = accuracy.Errors.of(accuracy.sample(call()), expected(shape_for(result))).relative_l2
         result.peak_bytes = timing.peak_bytes(call, device)
         if result.library == "anyattn":
-            _record_choice(result, inputs, shape)
+            choice = anyattn.explain(*inputs, precision=result.precision_asked, **keywords)
+            result.route, result.precision, result.reason = choice.route, choice.precision, choice.reason
 
     timing.compile_in_parallel(call for result, call in contenders if result.library == "anyattn")
     for result, call in contenders:
@@ -147,16 +167,9 @@ def _measure(
     for result in results:
         if not result.failure:
             result.milliseconds = times[result.name]
-            result.tflops = shape.operations / result.milliseconds / 1e9
+            result.tflops = shape_for(result).operations / result.milliseconds / 1e9
             result.speedup = None if results[0].failure else times["torch"] / result.milliseconds
     return results
-
-
-def _record_choice(result: Result, inputs: Inputs, shape: Shape) -> None:
-    choice = anyattn.explain(
-        *inputs, is_causal=shape.causal, enable_gqa=shape.grouped, precision=result.precision_asked
-    )
-    result.route, result.precision, result.reason = choice.route, choice.precision, choice.reason
 
 
 def _guarded(result: Result, call: timing.Work) -> None:
@@ -185,6 +198,8 @@ def _print_tables(benchmarks: Sequence[Benchmark]) -> None:
             print(f"\n{title}\nfailed: {benchmark.failure}")
             continue
         display.print_table(title, columns, map(_row, benchmark.results), text=(0, 1))
+        if benchmark.shape.tile is not None:
+            print(f"Only {' and '.join(_TAKE_BLOCKS)} skip tiles. The others compute dense attention.")
         for result in benchmark.results:
             if result.failure:
                 print(f"{result.name}: {result.failure}")

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn._spec.choice import ERROR_LIMITS
-from anyattn.cli.accuracy import Errors, causal_mask, reference
-from anyattn.cli.inputs import Inputs, gaussians, generator
+from anyattn.cli.accuracy import Errors, block_mask, causal_mask, reference
+from anyattn.cli.inputs import Inputs, gaussians, generator, random_blocks
 from anyattn.cli.shapes import Shape
 
 _PACKED_LENGTHS = (300, 1, 129, 470)
@@ -46,6 +46,8 @@ def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Che
         yield Check("masked", precision, Shape.of(2, 2, 401, 128, dtype, keys=700))
         yield Check("packed", precision, Shape.of(1, 4, sum(_PACKED_LENGTHS), 64, dtype))
         yield Check("decoding", precision, Shape.of(4, 16, 4, 128, dtype, keys=2500, key_heads=2))
+        tile = 64 if (precision, dtype) == pairs[0] else 128
+        yield Check("blocks", precision, Shape.of(1, 4, 333, 128, dtype, keys=1900, key_heads=2, tile=tile))
 
 
 class Trial:
@@ -55,7 +57,8 @@ class Trial:
         self.check = check
         self.inputs: Inputs = gaussians(check.shape, device)
         self.scale = check.shape.size**-0.5
-        self.visible = _visible(check, device)
+        self.blocks = random_blocks(check.shape, device)
+        self.visible = _visible(check, device, self.blocks)
         if check.case == "large values":
             # The scale undoes the factor in the scores, so the limits for unit Gaussians still hold.
             factor = _LARGE[check.shape.dtype]
@@ -73,7 +76,13 @@ class Trial:
             return output.transpose(0, 1)[None]
         mask = self.visible if self.check.case == "masked" else None
         return anyattn.attention(
-            *self.inputs, mask, is_causal=shape.causal, scale=self.scale, enable_gqa=shape.grouped, precision=precision
+            *self.inputs,
+            mask,
+            is_causal=shape.causal,
+            scale=self.scale,
+            enable_gqa=shape.grouped,
+            precision=precision,
+            blocks=self.blocks,
         )
 
     def errors_and_limit(self) -> tuple[Errors, float]:
@@ -94,8 +103,10 @@ class Trial:
         return max(2 * their_error if credible else 0, epsilon / 2, 3e-6)
 
 
-def _visible(check: Check, device: torch.device) -> torch.Tensor | None:
+def _visible(check: Check, device: torch.device, blocks: anyattn.Blocks | None) -> torch.Tensor | None:
     queries, keys = check.shape.queries, check.shape.keys
+    if blocks is not None:
+        return block_mask(blocks, queries, keys)
     if check.case == "masked":
         # Tiles of each kind: wholly visible, mixed, and wholly hidden.
         visible = torch.rand(queries, keys, generator=generator(device), device=device) < 0.5

@@ -9,7 +9,7 @@ import torch
 
 from anyattn._core.choice import choose, is_lossy
 from anyattn._routes import kernel_route
-from anyattn._spec.call import Call, Layout
+from anyattn._spec.call import BlockShape, Call, Layout
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS, ROUTES
 from anyattn.cli.inputs import torch_dtype
@@ -17,6 +17,8 @@ from anyattn.cli.machine import why_no_kernels
 from anyattn.cli.shapes import Shape
 
 TYPICAL = Shape.of(2, 24, 4096, 128)
+_A_FIFTH = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
+"""Of 32,768 keys: blocks are for long sequences."""
 _KERNEL_ROUTES = tuple(route for route in ROUTES if route != "torch")
 
 
@@ -102,6 +104,7 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "softcap": _Feature(replace(plain, softcap=30.0)),
         "alibi_slopes": _Feature(replace(plain, alibi_slopes=_dense((1, TYPICAL.heads), torch.float32))),
         "sinks": _Feature(replace(plain, has_sinks=True)),
+        "blocks": _Feature(replace(shaped(queries=32768, keys=32768), blocks=_A_FIFTH)),
         "return_lse": _Feature(replace(plain, return_lse=True)),
         "grouped heads": _Feature(shaped(key_heads=8)),
         "packed": _Feature(replace(shaped(batch=1, queries=16384, keys=16384), sequences=4, longest=(4096, 4096))),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from anyattn._spec.blocks import Blocks, tiles_in
 from anyattn.cli.shapes import DTYPES, Shape
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -26,3 +27,19 @@ def gaussians(shape: Shape, device: torch.device) -> Inputs:
         return torch.randn(shape.batch, heads, tokens, shape.size, generator=source, device=device, dtype=dtype)
 
     return draw(shape.heads, shape.queries), draw(shape.key_heads, shape.keys), draw(shape.key_heads, shape.keys)
+
+
+def random_blocks(shape: Shape, device: torch.device) -> Blocks | None:
+    """Full lists, in order and different for each head, or None for a dense shape."""
+    if shape.tile is None:
+        return None
+    lists = (shape.batch, shape.heads, tiles_in(shape.queries, shape.tile))
+    draws = torch.rand(*lists, tiles_in(shape.keys, shape.tile), generator=generator(device), device=device)
+    indices = draws.topk(shape.kept_tiles).indices.sort().values.int()
+    return Blocks(indices, indices.new_full(lists, shape.kept_tiles), size=shape.tile)
+
+
+def tile_mask(blocks: Blocks, key_tiles: int) -> torch.Tensor:
+    """(batch, heads, query tiles, key tiles), for full lists."""
+    kept = blocks.indices.new_zeros((*blocks.counts.shape, key_tiles), dtype=torch.bool)
+    return kept.scatter_(3, blocks.indices.long(), True)

@@ -18,6 +18,8 @@ class Shape:
     key_heads: int
     dtype: str
     causal: bool
+    tile: int | None = None
+    """In a block-sparse call, the tiles' size. Each query tile then keeps a random fifth of the key tiles."""
 
     @classmethod
     def of(
@@ -31,17 +33,25 @@ class Shape:
         keys: int | None = None,
         key_heads: int | None = None,
         causal: bool = False,
+        tile: int | None = None,
     ) -> Shape:
         """Self-attention, unless the keywords say otherwise."""
-        return cls(batch, heads, tokens, size, keys or tokens, key_heads or heads, dtype, causal)
+        return cls(batch, heads, tokens, size, keys or tokens, key_heads or heads, dtype, causal, tile)
 
     @property
     def grouped(self) -> bool:
         return self.key_heads != self.heads
 
     @property
+    def kept_tiles(self) -> int:
+        assert self.tile is not None
+        return -(-self.keys // (5 * self.tile))
+
+    @property
     def operations(self) -> int:
         """The multiplications and additions of both products, on the scores that are visible."""
+        if self.tile is not None:
+            return 4 * self.batch * self.heads * self.size * self.queries * self.kept_tiles * self.tile
         diagonal = min(self.queries, self.keys)
         triangle = diagonal * (diagonal + 1) // 2 + (self.queries - diagonal) * self.keys
         return 4 * self.batch * self.heads * self.size * (triangle if self.causal else self.queries * self.keys)
@@ -61,6 +71,8 @@ class Shape:
             parts.append(f"{self.key_heads} key heads")
         if self.causal:
             parts.append("causal")
+        if self.tile is not None:
+            parts.append(f"{self.kept_tiles} of {-(-self.keys // self.tile)} tiles of {self.tile}")
         return ", ".join(parts)
 
 
@@ -71,7 +83,9 @@ PRESETS = {
     "sdxl": Shape.of(2, 10, 4096, 64, "fp16"),  # 1024 by 1024, with guidance
     "sharp": Shape.of(35, 16, 577, 64, "fp32"),  # the ViT, on its 35 patches
     "llama": Shape.of(1, 32, 8192, 128, key_heads=8, causal=True),  # the 8B model reading a prompt
+    "sparse-64": Shape.of(1, 12, 39936, 128, tile=64),  # Wan 1.3B in the slots of video sparse attention
+    "sparse-128": Shape.of(1, 12, 39936, 128, tile=128),
 }
 
-DEFAULT_PRESETS = tuple(name for name in PRESETS if name != "wan-14b")
-"""The one left out takes minutes on a small card."""
+DEFAULT_PRESETS = tuple(name for name, shape in PRESETS.items() if name != "wan-14b" and shape.tile is None)
+"""That one takes minutes on a small card, and the sparse ones wait for FlexAttention to compile."""
