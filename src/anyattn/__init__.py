@@ -19,11 +19,13 @@ __all__ = [
     "hosts",
     "patch",
     "settings",
+    "sparse",
     "stand_in",
     "varlen_attention",
 ]
 
 if TYPE_CHECKING:
+    from anyattn import sparse
     from anyattn._core.api import attention, explain, varlen_attention
     from anyattn._core.audit import audit
     from anyattn._spec.blocks import Blocks
@@ -41,6 +43,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "sparse":
+            return __import__("anyattn.sparse").sparse
         if name not in _HOMES:
             raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
         # Stored, since coming here would cost each `anyattn.attention` a microsecond.
