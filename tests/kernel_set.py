@@ -15,7 +15,7 @@ import torch
 
 from anyattn._jit import compiler, nvrtc
 from anyattn._routes import kernel_route
-from anyattn._spec.call import Call, Layout
+from anyattn._spec.call import BlockShape, Call, Layout
 from anyattn._spec.cards import Card
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -32,6 +32,7 @@ class Features(NamedTuple):
     decoding: bool = False
     odd_size: bool = False
     """A size that leaves rows out of line, for loads and for stores."""
+    block: int | None = None
 
 
 class Case(NamedTuple):
@@ -67,6 +68,7 @@ class Case(NamedTuple):
             _dense((2, 4, keys, value_size), self.dtype),
             scale=0.1,
             mask=mask,
+            blocks=features.block and BlockShape(features.block, 2, 4, 2, True, True),
             softcap=30.0 if features.softcap else None,
             alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
         )
@@ -104,7 +106,7 @@ def faults(case, found, done):
 def every_case(cards):
     flags = [(False, True)] * 4
     for family, arithmetic, sizes, features in itertools.product(
-        FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags)
+        FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags, (None, 64, 128))
     ):
         if not cards or family[0] in cards:
             yield Case(*family, *arithmetic, *sizes, Features(*features))
@@ -117,19 +119,23 @@ def covering_cases():
     heavy = Features(("rows", "input"), softcap=True, slopes=True)
     usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
     for family in FAMILIES:
-        # 12.1 and 10.0 have the tables and arithmetic of 12.0 and of 9.0, but for fp8.
-        arithmetics = usual[-1:] if family[0] in ("10.0", "12.1") else usual
+        # But for fp8, these have the tables and the arithmetic of 8.9, 9.0 and 12.0.
+        arithmetics = usual[-1:] if family[0] in ("8.6", "10.0", "12.1") else usual
+        yield from (Case(*family, *arithmetic, 128, 128, Features()) for arithmetic in usual)
         if family in (("9.0", "wgmma"), ("12.0", "mma")):
-            arithmetics = [*usual, ("fp16", F32), ("int8", F32), ("fp8", F32)]
+            yield from (Case(*family, precision, F32, 128, 128, Features()) for precision in ("int8", "fp8"))
+            arithmetics = [*usual, ("fp16", F32)]
         for arithmetic in arithmetics:
-            yield Case(*family, *arithmetic, 128, 128, Features())
             cases = [Case(*family, *arithmetic, size, size, kind) for size in SIZES for kind in (light, heavy)]
+            if family[0] in ("9.0", "8.9", "12.1") and family != ("9.0", "mma") and arithmetic[1] != F32:
+                yield from (Case(*family, *arithmetic, 128, 128, Features(block=block)) for block in (64, 128))
             yield from {case.variant().tiles: case for case in cases}.values()
 
     single = [
         {"mask": ("keys", "bool")},
         {"mask": ("rows", "bool")},
         {"mask": ("rows", "float")},
+        {"block": 64},
         *({name: True} for name in ("softcap", "slopes", "decoding", "odd_size")),
     ]
     pairs = [

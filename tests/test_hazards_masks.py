@@ -127,6 +127,14 @@ def test_padding_hidden_by_a_mask(target, kind, mask_rows):
     assert_padding_is_ignored(target, target.inputs(QUERIES, KEYS), padding, (1e4,), attn_mask=mask)
 
 
+@on(FEW, where=lambda target: kernels(target) and target.dtype == torch.bfloat16)
+@pytest.mark.parametrize("kind", ["bool", "inf", "min"])
+def test_padding_whose_scores_overflow(target, kind):
+    padding = target.chance(0.3, 2, 3, KEYS, 1)
+    mask = as_mask(target, kind, ~padding.mT)
+    assert_padding_is_ignored(target, target.inputs(QUERIES, KEYS), padding, (3e38,), attn_mask=mask)
+
+
 @on(MAIN)
 def test_padding_hidden_by_causality(target):
     padding = target.positions(300)[:, None] >= 100

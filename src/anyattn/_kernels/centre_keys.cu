@@ -25,7 +25,8 @@ INLINE int choose_samples(const SeenKeys& seen, u32 shared) {
     int rank = int(i64(2 * thread + 1) * count / (2 * samples)), key = seen.begin + rank;
     if (seen.by_mask) {
       key = seen.begin;
-      for (u32 own = shared; rank >= ptx::load_shared<int>(own); own += 4, key += stretch) rank -= ptx::load_shared<int>(own);
+      for (u32 own = shared; rank >= ptx::load_shared<int>(own); own += 4, key += stretch)
+        rank -= ptx::load_shared<int>(own);
       while (!seen.has(key) || rank-- > 0) ++key;
     }
     ptx::store_shared(shared + SAMPLE_AT + 4 * thread, key);

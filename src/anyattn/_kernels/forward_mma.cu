@@ -72,10 +72,15 @@ struct alignas(16) Source {
   INLINE void copy_values(const Forward& p, int stage, KeyTile tile) const {
     const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
     copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
-              VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count), PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+              VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count),
+              PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
   }
-  INLINE float key_scale(int tile) const { return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f; }
-  INLINE float value_scale(int tile) const { return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f; }
+  INLINE float key_scale(int tile) const {
+    return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f;
+  }
+  INLINE float value_scale(int tile) const {
+    return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f;
+  }
 };
 
 INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, RawScores& raw) {
@@ -87,7 +92,8 @@ INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, Ra
     if (FENCED && i > 0 && never(p, i)) break;
     const int byte = i % KEY_STEPS * 32, term = i / KEY_STEPS;
     u32 a[STRIPS][4];
-    UNROLL for (int s = 0; s < STRIPS; ++s) queries.load_left(a[s], warp_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
+    UNROLL for (int s = 0; s < STRIPS; ++s)
+      queries.load_left(a[s], warp_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
     UNROLL for (int key = 0; key < KEYS; key += 16) {
       u32 b[4];
       keys.load_right<false>(b, key, right_part(term) * KEY_PART_BYTES + byte);
@@ -100,7 +106,8 @@ INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, Ra
 }
 
 // Adds step i of the product of each strip's weights with 16 channels, to the sums that `sums(strip, half)` gives.
-template <class Sums> INLINE void multiply_values(const Weights (&weights)[STRIPS], ValuesTile values, int channel, int i, Sums sums) {
+template <class Sums>
+INLINE void multiply_values(const Weights (&weights)[STRIPS], ValuesTile values, int channel, int i, Sums sums) {
   const int step = i % VALUE_STEPS, term = i / VALUE_STEPS;
   u32 b[4];
   if constexpr (VALUES_BY_CHANNEL) values.load_right<false>(b, channel, 32 * step);
@@ -129,11 +136,13 @@ template <class T> struct TileSums {
 };
 
 template <class T>
-INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2], ValuesTile values, Softmax (&softmax)[STRIPS]) {
+INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2],
+                       ValuesTile values, Softmax (&softmax)[STRIPS]) {
   if constexpr (!PREPARED_VALUES && SAME<T, float>) {
     UNROLL for (int i = 0; i < VALUE_STEPS; ++i) {
       UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16)
-        multiply_values(weights, values, channel, i, [&](int s, int half) { return softmax[s].out + channel / 2 + 4 * half; });
+        multiply_values(weights, values, channel, i,
+                        [&](int s, int half) { return softmax[s].out + channel / 2 + 4 * half; });
     }
   } else {
     UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
@@ -150,7 +159,8 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const
         }
         UNROLL for (int s = 0; s < STRIPS; ++s) {
           float* out = softmax[s].out + channel / 2 + 4 * half;
-          UNROLL for (int i = 0; i < 4; ++i) out[i] = ptx::fma(sums[s][half][i] * scales.at[i % 2], worth[s][i / 2], out[i]);
+          UNROLL for (int i = 0; i < 4; ++i)
+            out[i] = ptx::fma(sums[s][half][i] * scales.at[i % 2], worth[s][i / 2], out[i]);
         }
       }
     }
@@ -210,7 +220,8 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
     float worth[STRIPS][2];
     UNROLL for (int s = 0; s < STRIPS; ++s) {
       Scores scores;
-      Step step = softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), tile, key_scale, raw[s], scores);
+      Step step =
+          softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), tile, key_scale, raw[s], scores);
       step.exponentiate(scores, scores);
       weights[s].pack(scores);
       softmax[s].rescale(step);
@@ -220,5 +231,6 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
     add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
   }
 
-  UNROLL for (int s = 0; s < STRIPS; ++s) store_rows<false>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
+  UNROLL for (int s = 0; s < STRIPS; ++s)
+    store_rows<false>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
 }

@@ -1,10 +1,12 @@
 // Attention on Hopper. One thread, the producer, finds the work, walks its keys and has the copy engine bring the
-// tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives.
+// tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives. Where neighbouring rows share no
+// keys, a block holds several TEAMS of a producer and a consumer, each with work and memory of its own.
 #include <parts/epilogue.cuh>
 #include <parts/ring.cuh>
 #include <parts/shared_tile.cuh>
 
 constexpr int GROUPS = ROWS / 64, CONSUMER_WARPS = 4 * GROUPS;
+static_assert(TEAMS == 1 || GROUPS == 1, "a team has one consumer");
 constexpr bool TAKE_TURNS = GROUPS == 3;
 
 // Channels in one product. Rows of ones after the last channel make that product sum the weights too.
@@ -30,9 +32,11 @@ struct Shared {
   static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * KeysTile::BYTES;
   static constexpr u32 WORK_AT = VALUES_AT + STAGES * ValuesTile::BYTES, NOTES_AT = WORK_AT + 2 * sizeof(Work);
   static constexpr u32 ORDER_AT = NOTES_AT + STAGES * sizeof(Note), RINGS_AT = ORDER_AT + 16;
-  static_assert(RINGS_AT + 16 + 32 * STAGES <= SHARED_BYTES, "the launch gives too little shared memory");
+  static constexpr u32 BYTES = RINGS_AT + 16 + 32 * STAGES, PITCH = ceil_div(BYTES, 1024u) * 1024;
+  static_assert((TEAMS - 1) * PITCH + BYTES <= SHARED_BYTES, "the launch gives too little shared memory");
 
-  u32 start = ptx::shared_start();
+  int team;
+  u32 start = ptx::shared_start() + team * PITCH;
   Ring<1> query_ring{start + RINGS_AT};
   Ring<STAGES> key_ring{start + RINGS_AT + 16}, value_ring{start + RINGS_AT + 16 + 16 * STAGES};
 
@@ -49,12 +53,13 @@ template <class Tile, int ROWS_COPIED, class Element>
 INLINE void copy_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
   ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
   UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
-    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)), c1, c2, c3, c4, barrier);
+    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)),
+                  c1, c2, c3, c4, barrier);
 }
 
 struct Producer {
   const MappedForward& maps;
-  const Shared& shared;
+  const Shared shared;
   u32 works = 0, tiles = 0;
 
   INLINE void send_work(const Work& work, Order order) {
@@ -89,7 +94,8 @@ struct Producer {
       const int count = note.rest.tile.keys(sequence.keys), end = sequence.first_key + index * KEYS + count;
       const u32 keys_full = shared.key_ring.claim(tiles);
       ptx::store_shared(shared.note(tiles), note);
-      copy_tile<KeysTile, KEYS, Key>(shared.keys(tiles), maps.key, KEYS - count, end, work.key_head, sequence.batch, keys_full);
+      copy_tile<KeysTile, KEYS, Key>(shared.keys(tiles), maps.key, KEYS - count, end, work.key_head,
+                                     sequence.batch, keys_full);
       copy_tile<ValuesTile, VALUE_ROWS, Value>(shared.values(tiles), maps.value, VALUES_BY_CHANNEL ? 0 : KEYS - count,
                                                VALUES_BY_CHANNEL ? first + index : end, work.key_head, sequence.batch,
                                                shared.value_ring.claim(tiles));
@@ -99,7 +105,7 @@ struct Producer {
   INLINE void run() {
     const Forward& p = maps.forward;
     for (u32 turn = 0;; turn += p.paired ? 1 : 2) {
-      const u32 unit = ptx::block_index() + turn / 2 * ptx::block_count();
+      const u32 unit = (ptx::block_index() + turn / 2 * ptx::block_count()) * TEAMS + shared.team;
       if (unit >= p.units) return send_work({}, STOP);
       const Work work = find_work(p, unit, turn % 2);
       if (work.queries > 0) send(work);
@@ -116,7 +122,7 @@ template <class T, int N> INLINE void pin(T (&registers)[N]) {
 
 struct Consumer {
   const Forward& p;
-  const Shared& shared;
+  const Shared shared;
   const int group;
   u32 works = 0, tiles = 0;
   Softmax softmax;
@@ -134,7 +140,7 @@ struct Consumer {
 
   template <class Raw> INLINE void start_scores(Raw (&raw)[2 * ROW_SCORES]) {
     const KeysTile keys = shared.keys(tiles);
-    const int row = 64 * ptx::opaque(group);
+    const int row = GROUPS > 1 ? 64 * ptx::opaque(group) : 0;
     ptx::wgmma_fence();
     UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
       const int step = i % KEY_STEPS, left = left_part(i / KEY_STEPS), right = right_part(i / KEY_STEPS);
@@ -197,14 +203,14 @@ struct Consumer {
   template <bool BEHIND> INLINE bool weigh_tile() {
     Select<SAME<Key, i8>, int, float> raw[2 * ROW_SCORES];
     shared.key_ring.await(tiles);
+    const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
+    const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
     await_turn();
     start_scores(raw);
     if constexpr (BEHIND) {
       shared.value_ring.await(tiles - 1);
       start_values(tiles - 1);
     }
-    const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
-    const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
     ptx::wgmma_wait<BEHIND>();
     pin(raw);
     pass_turn();
@@ -267,8 +273,7 @@ struct Consumer {
   }
 };
 
-extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
-  const Shared shared;
+INLINE void set_up(const Shared& shared) {
   const int thread = ptx::thread_index();
   if (thread == 0) {
     shared.query_ring.init(CONSUMER_WARPS);
@@ -277,19 +282,25 @@ extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
   }
   if constexpr (SUM_BY_PRODUCT) {
     constexpr int WORDS = 8 * KEYS / 4;
-    for (int i = thread; i < STAGES * WORDS; i += THREADS)
-      ptx::store_shared(shared.values(i / WORDS).start + VALUE_SIZE * KEYS + i % WORDS * 4, ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f));
+    const u32 ones = ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f);
+    NO_UNROLL for (int i = thread; i < STAGES * WORDS; i += THREADS)
+      ptx::store_shared(shared.values(i / WORDS).start + VALUE_SIZE * KEYS + i % WORDS * 4, ones);
   }
+}
+
+extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
+  UNROLL for (int team = 0; team < TEAMS; ++team) set_up({team});
   ptx::fence_async_proxy();
   ptx::sync_block();
 
   // Alone, a consumer has registers enough, and the producer is one warp.
-  const int group = ptx::shuffle(thread / 128, 0);
-  if (group == GROUPS) {
-    if constexpr (GROUPS > 1) ptx::shrink_registers<GROUPS == 3 ? 32 : 40>();
-    if (thread % 128 == 0) Producer{p, shared}.run();
+  constexpr int CONSUMERS = TEAMS * GROUPS;
+  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0), group = ptx::shuffle(ptx::thread_index() / 128, 0);
+  if (group == CONSUMERS) {
+    if constexpr (CONSUMERS > 1) ptx::shrink_registers<CONSUMERS == 3 ? 32 : 40>();
+    if (warp % 4 < TEAMS && lane_index() == 0) Producer{p, {TEAMS > 1 ? warp % 4 : 0}}.run();
   } else {
-    if constexpr (GROUPS > 1) ptx::grow_registers<GROUPS == 3 ? 160 : 232>();
-    Consumer{p.forward, shared, group}.run();
+    if constexpr (CONSUMERS > 1) ptx::grow_registers<CONSUMERS == 3 ? 160 : 232>();
+    Consumer{p.forward, {TEAMS > 1 ? group : 0}, TEAMS > 1 ? 0 : group}.run();
   }
 }

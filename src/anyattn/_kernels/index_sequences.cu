@@ -1,4 +1,4 @@
-// Turns the caller's offsets into spans that are safe to follow: in order, within the tensors, and covering every query.
+// Turns the caller's offsets into spans that are safe to follow: in order, within the tensors, covering every query.
 // An offset is raised to the largest before it, and a sequence whose offsets had to change is bad. It is one block.
 #include <parts/elements.cuh>
 #include <config.cuh>

@@ -1,5 +1,5 @@
-// Turns the caller's lists of blocks into lists of key tiles that are safe to follow: in order, each tile once, and only
-// those with a key that a query sees. It marks those keys too. A warp takes a tile of queries.
+// Turns the caller's lists of blocks into lists of key tiles that are safe to follow: in order, each tile once, and
+// only those with a key that a query sees. It marks those keys too. A warp takes a tile of queries.
 #include <parts/work.cuh>
 #include <config.cuh>
 
@@ -75,7 +75,8 @@ extern "C" KERNEL(list_tiles, THREADS, 1, ListTiles) {
       for (int i = 0; i < tiles; ++i) {
         const int tile_start = (low / KEYS + i) * KEYS, tile_end = lesser(tile_start + KEYS, end);
         ptx::store(list->ends() + listed + own_end - tiles + i, tile_end);
-        if (p.seen.data) mark_seen(at(p.seen, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
+        if (p.seen.data)
+          mark_seen(at(p.seen, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
       }
       listed += ptx::shuffle(own_end, 31);
     }

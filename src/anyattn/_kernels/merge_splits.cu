@@ -1,9 +1,10 @@
-// Joins the results that splits of the keys gave, in the order of the splits. A block takes a row, and a thread a channel.
+// Joins the results that splits of the keys gave, in order. A block takes a row, and a thread a channel.
 #include <parts/sinks.cuh>
 #include <config.cuh>
 
 extern "C" KERNEL(merge_splits, THREADS, 1, Merge) {
-  const int row = ptx::block_index(), query = row % p.queries, head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
+  const int row = ptx::block_index(), query = row % p.queries;
+  const int head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
   const float* part_lse = at<float>(p.part_lse, batch, head, query);
   float top = -LARGEST_FLOAT;
   for (int split = lane_index(); split < p.splits; split += 32) top = ptx::max(top, ptx::load(part_lse + split));

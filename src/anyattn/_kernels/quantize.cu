@@ -12,7 +12,9 @@ constexpr u32 CODES_AT = 4 * (WARPS + 1) * VALUE_SIZE;
 static_assert(CODES_AT + KEYS * PITCH <= SHARED_BYTES, "the launch gives too little shared memory");
 
 // Integers cannot hold a NaN, so their scale does.
-template <class T> INLINE float larger(float a, float b) { return SAME<T, i8> ? ptx::max_or_nan(a, b) : ptx::max(a, b); }
+template <class T> INLINE float larger(float a, float b) {
+  return SAME<T, i8> ? ptx::max_or_nan(a, b) : ptx::max(a, b);
+}
 
 // The largest magnitude in the lanes whose indices differ only in the bits up to HIGH.
 template <class T, int HIGH, int N> INLINE float largest_magnitude(const Token<N>& token) {
@@ -24,7 +26,8 @@ template <class T, int HIGH, int N> INLINE float largest_magnitude(const Token<N
 // The largest of the floats that the warps have left `stride` bytes apart.
 template <class T> INLINE float largest_of_warps(u32 first, int stride) {
   float best = 0.f;
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) best = larger<T>(best, ptx::load_shared<float>(first + warp * stride));
+  UNROLL for (int warp = 0; warp < WARPS; ++warp)
+    best = larger<T>(best, ptx::load_shared<float>(first + warp * stride));
   return best;
 }
 
@@ -143,7 +146,8 @@ INLINE void store_by_channel(const Token<VALUE_SIZE>& token, float factor, u8* t
     ptx::load_matrices<true>(pairs, codes + (first_key + key) * PITCH + channel);
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       const u32 selector = odd ? 0x7531 : 0x6420;
-      ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + (channel + lane / 4 * 2 + odd) * KEYS + first_key + lane % 4 * 8),
+      u8* row = to + (channel + lane / 4 * 2 + odd) * KEYS;
+      ptx::store(reinterpret_cast<Vector<u32, 2>*>(row + first_key + lane % 4 * 8),
                  {ptx::permute_bytes(pairs[0], pairs[1], selector), ptx::permute_bytes(pairs[2], pairs[3], selector)});
     }
   }

@@ -7,7 +7,9 @@ constexpr int WIDTH = 16 / sizeof(Mask), ROW_LANES = KEYS / WIDTH, ROWS_AT_ONCE 
 constexpr int IN_FLIGHT = 4;
 
 // Bits `low` to `high` of WIDTH.
-INLINE u32 bits_between(int low, int high) { return ((1u << clamp(high + 1, 0, WIDTH)) - 1) & ~0u << clamp(low, 0, WIDTH); }
+INLINE u32 bits_between(int low, int high) {
+  return ((1u << clamp(high + 1, 0, WIDTH)) - 1) & ~0u << clamp(low, 0, WIDTH);
+}
 
 // A lane's WIDTH keys, one a bit.
 struct Findings {
@@ -64,14 +66,16 @@ extern "C" KERNEL(survey_mask, THREADS, 1, SurveyMask) {
         // Past the last row it is read again, which finds nothing new.
         const auto row = [&](int i) { return lesser(query + i * ROWS_AT_ONCE, last); };
         Packet<Mask, WIDTH> packets[IN_FLIGHT];
-        UNROLL for (int i = 0; i < IN_FLIGHT; ++i) packets[i] = Packet<Mask, WIDTH>::load(column + row(i) * p.mask.token);
+        UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+          packets[i] = Packet<Mask, WIDTH>::load(column + row(i) * p.mask.token);
         UNROLL for (int i = 0; i < IN_FLIGHT; ++i) findings.add(packets[i], in_band(row(i)));
       }
     } else {
       for (int query = first; query <= last; query += ROWS_AT_ONCE) {
         float elements[WIDTH];
+        const u8* row = column + query * p.mask.token;
         UNROLL for (int i = 0; i < WIDTH; ++i)
-          elements[i] = key + i < p.problem.keys ? Packet<Mask, 1>::load(column + query * p.mask.token + i * p.mask.channel)[0] : 0.f;
+          elements[i] = key + i < p.problem.keys ? Packet<Mask, 1>::load(row + i * p.mask.channel)[0] : 0.f;
         findings.add(elements, in_band(query));
       }
     }
@@ -79,7 +83,8 @@ extern "C" KERNEL(survey_mask, THREADS, 1, SurveyMask) {
 
   const bool any_seen = ptx::any(findings.seen), any_touched = ptx::any(findings.touched);
   if (lane_index() == 0)
-    ptx::store<u8>(at(p.tile_kinds, sequence.batch, work.head_tile, query_tile, tile), !any_seen ? HIDDEN : any_touched ? MIXED : UNTOUCHED);
+    ptx::store<u8>(at(p.tile_kinds, sequence.batch, work.head_tile, query_tile, tile),
+                   !any_seen ? HIDDEN : any_touched ? MIXED : UNTOUCHED);
   if (!p.seen.data) return;
   // Several tiles may mark one key, all with the same value.
   const u32 seen = across_lanes<ROW_LANES, 16>(findings.seen, [](u32 a, u32 b) { return a | b; });

@@ -15,16 +15,19 @@ INLINE void store_row(const Forward& p, u8* to, int channels, const Softmax& sof
   } else if constexpr (SAME<Output, float>) {
     UNROLL for (int i = 0; i < VALUE_SIZE / 4; i += 2) {
       const int channel = first_column() + column(i);
-      if (channel < channels) ptx::store(reinterpret_cast<Vector<float, 2>*>(to + 4 * channel), {element(i), element(i + 1)});
+      if (channel < channels)
+        ptx::store(reinterpret_cast<Vector<float, 2>*>(to + 4 * channel), {element(i), element(i + 1)});
     }
   } else {
     const bool odd = lane_index() & 1;
     const int first = odd * 8 + (lane_index() & 2) * 2;
     UNROLL for (int i = 0; i < VALUE_SIZE / 4; i += 4) {
-      const u32 near = ptx::pack<Output>(element(i), element(i + 1)), far = ptx::pack<Output>(element(i + 2), element(i + 3));
+      const u32 near = ptx::pack<Output>(element(i), element(i + 1));
+      const u32 far = ptx::pack<Output>(element(i + 2), element(i + 3));
       const u32 traded = ptx::shuffle_xor(odd ? near : far, 1);
       if (first + 4 * i < channels)
-        ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + 2 * first + 8 * i), {odd ? traded : near, odd ? far : traded});
+        ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + 2 * first + 8 * i),
+                   {odd ? traded : near, odd ? far : traded});
     }
   }
 }

@@ -6,7 +6,8 @@ constexpr bool HOOKS_EVERY_TILE = HAS_SOFTCAP || HAS_SLOPES;
 
 // What a query's scores are to be multiplied by (part 0), and what centring the keys took from them (part 1).
 INLINE float row_scale(const Forward& p, const Work& work, Row row, int part) {
-  return ptx::load(at<float>(p.row_scales, work.sequence.batch, row.head, work.sequence.first_query + row.query) + part);
+  const int token = work.sequence.first_query + row.query;
+  return ptx::load(at<float>(p.row_scales, work.sequence.batch, row.head, token) + part);
 }
 
 INLINE float soft_cap(float score, float cap) {

@@ -6,8 +6,8 @@
 
 template <class Mask> INLINE void apply_element(float element, float& score) {
   if constexpr (!SAME<Mask, bool>) score = ptx::fma(element, LOG2_E, score);
-  // The wider types' lowest value has overflowed to -inf by now.
-  if constexpr (SAME<Mask, bool> || SAME<Mask, f16>) score = hides<Mask>(element) ? -infinity() : score;
+  // The sum would not do: a hidden key may be so large that its score has overflowed.
+  score = hides<Mask>(element) ? -infinity() : score;
 }
 
 // Four lanes have read a row's elements one packet each. This gives each lane those of its own columns.
@@ -41,7 +41,8 @@ template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* r
 }
 
 // A warp's load touches eight rows and costs by the row, so a few wide loads are much faster than many narrow ones.
-template <class Mask> INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys, Scores& scores) {
+template <class Mask>
+INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys, Scores& scores) {
   constexpr int N = SAME<Mask, float> ? 2 : 16 / sizeof(Mask);
   if constexpr (N <= ROW_SCORES) {
     if (p.mask_aligned && keys >= KEYS) {

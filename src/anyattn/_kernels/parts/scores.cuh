@@ -12,6 +12,6 @@ INLINE int first_column() { return lane_index() % 4 * 2; }
 
 // The thread's first row in a strip of 16, where each warp has STRIPS of them. It is cheaper to find than to keep.
 template <int STRIPS = 1> INLINE int first_row(int strip = 0) {
-  const u32 thread = ptx::opaque(ptx::thread_index());
+  const u32 thread = ptx::opaque(ptx::thread_index()) % (TEAMS > 1 ? 128u : 1024u);
   return (thread / 32 * STRIPS + strip) * 16 + thread % 32 / 4;
 }

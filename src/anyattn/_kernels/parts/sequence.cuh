@@ -23,7 +23,8 @@ INLINE Sequence sequence_at(const Problem& problem, int number) {
     span.keys = length <= problem.keys ? length : -1;
   }
   const int keys = greater(span.keys, 0), diagonal = problem.bottom_right ? keys - span.queries : 0;
-  return {problem.spans ? 0 : number, number, span.first_query, span.queries, span.first_key, keys, diagonal, span.keys < 0};
+  return {problem.spans ? 0 : number, number, span.first_query, span.queries, span.first_key,
+          keys, diagonal, span.keys < 0};
 }
 
 // Tiles start where their sequence does. Span n numbers its own from `first token / tile + n`, which leaves each span

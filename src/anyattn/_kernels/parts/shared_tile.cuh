@@ -21,7 +21,9 @@ template <int ROWS_, int ROW_BYTES_, int PIECES = 1> struct SharedTile {
   INLINE u32 address(u32 place, int rows, int bytes) const {
     return ((start + place) ^ bytes % WIDTH) + rows * WIDTH + bytes / WIDTH * PANEL_BYTES;
   }
-  INLINE u32 address_of(int row, int byte) const { return start + place(row, byte % WIDTH) + byte / WIDTH * PANEL_BYTES; }
+  INLINE u32 address_of(int row, int byte) const {
+    return start + place(row, byte % WIDTH) + byte / WIDTH * PANEL_BYTES;
+  }
 
   // 16 rows by 32 bytes, as the left operand of a product.
   INLINE void load_left(u32 (&to)[4], int first_row, int rows, int bytes) const {

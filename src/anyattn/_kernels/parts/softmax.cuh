@@ -46,7 +46,8 @@ struct Weights {
   INLINE void pack(const Scores& w) {
     UNROLL for (int step = 0; step < VALUE_STEPS; ++step) {
       UNROLL for (int j = 0; j < 4; ++j) {
-        if constexpr (sizeof(Weight) == 1) {  // not the keys that the operand stands for: the values are permuted to match
+        if constexpr (sizeof(Weight) == 1) {
+          // These are not the keys that the operand stands for: the values are permuted to match.
           const int i = 16 * step + j / 2 * 8 + j % 2 * 2;
           words[0][step][j] = is_coded(i) ? ptx::pack_u8(w[i], w[i + 1], w[i + 4], w[i + 5])
                                           : pack_bytes<Weight>(w[i], w[i + 1], w[i + 4], w[i + 5]);

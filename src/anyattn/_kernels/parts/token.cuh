@@ -53,7 +53,9 @@ template <int CHANNELS_> struct Token {
   }
 
   template <class T> INLINE Vector<u32, 2> bytes(int i, float factor) const {
-    const auto word = [&](int j) { return pack_bytes<T>(x[j] * factor, x[j + 1] * factor, x[j + 2] * factor, x[j + 3] * factor); };
+    const auto word = [&](int j) {
+      return pack_bytes<T>(x[j] * factor, x[j + 1] * factor, x[j + 2] * factor, x[j + 3] * factor);
+    };
     return {word(i), word(i + 4)};
   }
 

@@ -16,7 +16,8 @@ struct alignas(16) Work {
 
   INLINE Row row(const Tiling& tiling, int index) const {
     const int head = index >> tiling.query_bits, query = index - (head << tiling.query_bits);
-    return {first_head + lesser(head, heads - 1), first_query + lesser(query, queries - 1), head < heads && query < queries};
+    return {first_head + lesser(head, heads - 1), first_query + lesser(query, queries - 1),
+            head < heads && query < queries};
   }
 };
 

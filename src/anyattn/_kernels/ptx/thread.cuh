@@ -22,7 +22,9 @@ template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync
 INLINE bool any(bool x) { return __any_sync(~0u, x); }
 
 // A whole warpgroup gives registers back, or waits until it can have more.
-template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Hides a value from the optimizer, which then keeps no register for what follows from it.

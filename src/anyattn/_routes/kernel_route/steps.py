@@ -251,7 +251,7 @@ class Steps:
         # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
         # where tiles differ in ways that only the device knows, the card's own scheduler does better.
         uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
-        stays = variant.route == "wgmma" and not uneven
+        stays = variant.route == "wgmma" and (not uneven or variant.tiles.teams > 1)
         columns = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
         one_sided = (call.left is None) != (call.right is None)
         paired = stays and one_sided and columns * tiling.query_tiles > self._card.multiprocessors
@@ -265,7 +265,8 @@ class Steps:
             "units": units,
             "paired": paired,
         }
-        blocks = min(units, self._card.multiprocessors * variant.tiles.blocks) if stays else units
+        resident = self._card.multiprocessors * variant.tiles.blocks
+        blocks = min(ceil_div(units, variant.tiles.teams), resident) if stays else units
         if variant.route == "mma":
             self._add(programs.forward(variant), blocks, "Forward", **fields)
         else:

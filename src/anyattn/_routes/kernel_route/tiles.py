@@ -23,6 +23,8 @@ class Tiles:
     stages: int
     blocks: int = 1
     """How many share a multiprocessor."""
+    teams: int = 1
+    """The tiles that a block of `wgmma` works on at once."""
     channels: int = 128
     """In one `wgmma` with the values."""
     overlap: bool = False
@@ -33,9 +35,10 @@ class Tiles:
     """Whether branches keep the assembler from loading keys so early that it spills."""
 
     @classmethod
-    def of_warpgroups(cls, groups: int, keys: int, stages: int, **options: Any) -> Tiles:
+    def of_warpgroups(cls, groups: int, keys: int, stages: int, teams: int = 1, **options: Any) -> Tiles:
         """The producer is a warpgroup where it must give its registers away, and otherwise a warp."""
-        return cls(64 * groups, keys, 160 if groups == 1 else 128 * (groups + 1), stages, **options)
+        consumers = groups * teams
+        return cls(64 * groups, keys, 160 if consumers == 1 else 128 * (consumers + 1), stages, teams=teams, **options)
 
     @classmethod
     def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, fenced: bool = True) -> Tiles:
@@ -58,7 +61,8 @@ def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
     value_rows, value_row_bytes = formats.value_tile(tiles.keys)
     value_rows += 8 * tiles.sum_by_product
     stage = round_up(tiles.keys * formats.key_row_bytes, 1024) + round_up(value_rows * value_row_bytes, 1024)
-    return round_up(tiles.rows * formats.key_row_bytes, 1024) + tiles.stages * stage + _BOOKKEEPING[route]
+    team = round_up(tiles.rows * formats.key_row_bytes, 1024) + tiles.stages * stage + _BOOKKEEPING[route]
+    return (tiles.teams - 1) * round_up(team, 1024) + team
 
 
 @functools.cache
@@ -83,10 +87,14 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
     channels = 128 if not prepared else 64 if out <= 64 else 32
     sum_by_product = formats.value == "e4m3" and formats.value_size in (64, 128)
     light = out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
-    if block == 64 and light:
-        # Warpgroups with lists of their own share nothing but the multiprocessor, so each is a block.
-        for stages in (2, 1):
-            yield Tiles.of_warpgroups(1, 64, stages, blocks=3, channels=channels, sum_by_product=sum_by_product)
+    # No block has rows for three warpgroups, so each of the three follows a list of its own.
+    if block and light and prepared:
+        keys = min(block, 128)
+        for stages in (3, 2, 1):
+            yield Tiles.of_warpgroups(1, keys, stages, 3, channels=128 * 64 // keys, sum_by_product=sum_by_product)
+    elif block == 64 and light:
+        yield Tiles.of_warpgroups(1, 64, 2, teams=3, overlap=True)
+        yield Tiles.of_warpgroups(1, 64, 1, blocks=3)
     for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
         scores = keys // 2 + hooks.registers(keys)
         weights = formats.parts * keys * TYPE_BYTES[formats.value] // 8

@@ -95,6 +95,7 @@ def forward(variant: Variant) -> Program:
         OVERLAP=tiles.overlap,
         SUM_BY_PRODUCT=tiles.sum_by_product,
         ROWS=tiles.rows,
+        TEAMS=tiles.teams,
         STAGES=tiles.stages,
         BLOCKS=tiles.blocks,
         UNIT_SCALED=formats.unit_scaled,
