@@ -7,6 +7,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 import anyattn
+import anyattn.sparse  # for its ops
 import watch
 from anyattn import attention, varlen_attention
 from anyattn._routes.torch_route import traced_dropout
@@ -266,4 +267,15 @@ def test_the_schemas_that_exported_programs_store():
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
         f"anyattn::attention_v1({shared}, bool needs_grad) -> (Tensor, Tensor)",
         f"anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, bool[] wanted, {shared}) -> Tensor[]",
+        "anyattn::tile_v1(Tensor x, Tensor sources, SymInt size) -> Tensor",
+        "anyattn::untile_v1(Tensor x, Tensor slots) -> Tensor",
+        (
+            "anyattn::video_sparse_attention_v1(Tensor query, Tensor key, Tensor value, Tensor? gate, Tensor slots, "
+            "Tensor sources, Tensor sizes, SymInt size, SymInt filled_tiles, float sparsity, float? scale, "
+            "str precision) -> Tensor"
+        ),
+        (
+            "anyattn::adaptive_attention_v1(Tensor query, Tensor key, Tensor value, float tau, SymInt[] dense_keys, "
+            "SymInt[] dense_queries, float? scale, str precision) -> Tensor"
+        ),
     }
