@@ -123,7 +123,7 @@ def _attend_to_means(
         value_means.view(groups, 1, tiles, -1),
         biases.view(groups, -1, 1, tiles),
         scale=scale,
-        precision="exact" if precision == "exact" else "fp16",
+        precision="exact" if precision == "exact" or _steps.needs_grad(padded, key_means, value_means) else "fp16",
         blocks=Blocks(everything, everything.new_full((1,), count), size=_SIZE),
         return_lse=True,
     )

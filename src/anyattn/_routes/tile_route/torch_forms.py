@@ -14,7 +14,8 @@ from torch import Tensor
 def tile(sources: Tensor | None, *operands: Tensor, size: int, copied: int, pooled: int) -> list[Tensor]:
     """The first `copied` operands in tile order, then the tile means of the first `pooled`; all contiguous.
 
-    `sources` has each slot's token or -1, and None leaves the tokens in order. Padding and empty tiles' means are 0.
+    `sources` has whole tiles of `size` slots, with each slot's token or -1. None leaves the tokens in order. Padding is
+    0, and so is the mean of an empty tile.
     """
     copies, means = [], []
     for index, operand in enumerate(operands):
