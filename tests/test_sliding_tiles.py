@@ -9,8 +9,7 @@ from torch.testing import assert_close
 
 import anyattn
 import watch
-from anyattn.sparse import TileGrid
-from anyattn.sparse.sliding import sliding_tile_blocks
+from anyattn.sparse import TileGrid, sliding_tile_blocks
 
 
 def sees(query, key, tiles, window):
