@@ -10,7 +10,15 @@ import limits
 import reference
 from anyattn.hosts.stand_ins import NAMES, stand_in
 
-PACKAGES = ("sageattention", "sageattn3", "xformers", "flash_attn", "flash_attn_3", "flash_attn_interface")
+PACKAGES = (
+    "sageattention",
+    "sageattn3",
+    "xformers",
+    "flash_attn",
+    "flash_attn_3",
+    "flash_attn_interface",
+    "fastvideo_kernel",
+)
 
 
 def _loaded():

@@ -56,6 +56,7 @@ def test_enabling_and_probing_import_no_torch():
         ("flash_attn", "flash_attn", "flash-attn", "2.8.4+anyattn"),
         ("flash_attn", "flash_attn_interface", "flash-attn-3", "3.0.0+anyattn"),
         ("flash_attn", "flash_attn_3", "flash-attn-3", "3.0.0+anyattn"),
+        ("fastvideo_kernel", "fastvideo_kernel", "fastvideo-kernel", "0.3.2+anyattn"),
     ],
 )
 def test_each_is_opt_in_and_answers_for_its_distribution(name, package, distribution, version):
@@ -133,6 +134,53 @@ def test_other_names_come_from_a_working_original(install):
     assert ops.unbind.__module__ == ops.SwiGLU.__module__ == "anyattn.hosts.stand_ins.xformers_layers"
 
 
+def test_fastvideos_other_kernels_come_from_the_original(install):
+    install(
+        {
+            "fastvideo_kernel/__init__.py": "from fastvideo_kernel.ops import video_sparse_attn\n"
+            "from fastvideo_kernel.block_sparse_attn import block_sparse_attn\n"
+            "from fastvideo_kernel.vmoba import moba_attn_varlen",
+            "fastvideo_kernel/ops.py": "import absent",
+            "fastvideo_kernel/block_sparse_attn.py": "import absent",
+            "fastvideo_kernel/vmoba.py": "moba_attn_varlen = 'theirs'",
+            # That folder has no `__init__.py`.
+            "fastvideo_kernel/triton_kernels/sla_triton.py": "_attention = 'theirs'",
+            "fastvideo_kernel/triton_kernels/index.py": "map_to_index = invert_indices = 'theirs'",
+        }
+    )
+    stand_in("fastvideo_kernel")
+    from fastvideo_kernel import block_sparse_attn, moba_attn_varlen, video_sparse_attn
+    from fastvideo_kernel.triton_kernels.index import invert_indices, map_to_index
+    from fastvideo_kernel.triton_kernels.sla_triton import _attention
+
+    assert [moba_attn_varlen, invert_indices, _attention] == ["theirs"] * 3
+    assert all(each.__module__.startswith("anyattn.") for each in (block_sparse_attn, video_sparse_attn, map_to_index))
+
+
+WORKER = """
+import importlib.metadata, multiprocessing
+
+VERSION = importlib.metadata.version("fastvideo-kernel")
+
+def work(*methods):
+    print(VERSION, flush=True)
+    if methods:
+        child = multiprocessing.get_context(methods[0]).Process(target=work, args=methods[1:])
+        child.start()
+        child.join()
+"""
+
+
+def test_spawned_workers_and_theirs_have_it_before_they_import_their_target(tmp_path):
+    (tmp_path / "worker.py").write_text(WORKER)
+    done = watch.fresh_python(
+        f"import anyattn, sys; sys.path.append({str(tmp_path)!r})\n"
+        "anyattn.stand_in('fastvideo_kernel')\n"
+        "import worker; worker.work('spawn', 'spawn')"
+    )
+    assert (done.stdout, done.stderr) == ("0.3.2+anyattn\n" * 3, "")
+
+
 def test_it_warns_when_the_original_came_first_and_serves_later_imports(install):
     install({"sageattention/__init__.py": "sageattn = None\nextra = object()"})
     original = importlib.import_module("sageattention")
@@ -184,7 +232,43 @@ FLASH3 = (
     "attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False, sm_margin=0, "
     "return_attn_probs=False"
 )
+LISTS = "q, k, v, q2k_idx, q2k_num, variable_block_sizes"
+MAP = "q, k, v, block_map, variable_block_sizes"
+VSA = "q, k, v, variable_block_sizes, q_variable_block_sizes, topk, block_size=64, compress_attn_weight=None"
+FASTVIDEO = {
+    **{f"{module}:block_sparse_attn": MAP for module in ("", ".block_sparse_attn")},
+    **{f"{module}:block_sparse_attn_from_indices": LISTS for module in ("", ".block_sparse_attn")},
+    **{f"{module}:video_sparse_attn{end}": VSA for module in ("", ".ops") for end in ("", "_bshd")},
+    **{
+        f"{module}:sliding_tile_attention": "q, k, v, window_size, text_length, has_text=True, seq_shape='30x48x80'"
+        for module in ("", ".ops")
+    },
+    **{
+        f"{module}:build_vsa_metadata": "dit_seq_shape, tile_size=(4, 4, 4), device='cuda'"
+        for module in ("", ".vsa_utils")
+    },
+    **{
+        f".block_sparse_attn_256:block_sparse_attn_{size}{end}": f"q, k, v, logical_block_map_{size}, "
+        f"logical_variable_block_sizes_{size}"
+        for size in (128, 256)
+        for end in ("", "_bshd")
+    },
+    **{
+        f".block_sparse_attn_{card}:is_supported": "q, variable_block_sizes"
+        for card in ("sm100a", "ptx_blackwell", "sm121")
+    },
+    ".block_sparse_attn:block_sparse_attn_ptx_blackwell_op": LISTS,
+    ".block_sparse_attn:_ptx_blackwell_backward_is_supported": "q, variable_block_sizes",
+    ".block_sparse_attn_sm100a:block_sparse_attn_sm100a": f"{LISTS}, need_lse=True",
+    ".block_sparse_attn_ptx_blackwell:block_sparse_attn_ptx_blackwell": f"{LISTS}, need_lse=True",
+    ".block_sparse_attn_ptx_blackwell:block_sparse_attn_ptx_blackwell_from_mask": MAP,
+    ".block_sparse_attn_sm121:block_sparse_attn_sm121": LISTS,
+    ".block_sparse_attn_sm121:within_launch_limits": "q, num_blocks",
+    ".triton_kernels.index:map_to_index": "block_map",
+    ".triton_kernels.vsa_tile_layout:tile_to_bhsd": "x, source_index, out, sequence, padded_sequence, heads, head_dim",
+}
 SIGNATURES = {
+    **{f"fastvideo_kernel{name}": signature for name, signature in FASTVIDEO.items()},
     "sageattention:sageattn": "q, k, v, tensor_layout='HND', is_causal=False, sm_scale=None, return_lse=False, "
     "attn_mask=None, **kwargs",
     "sageattention:sageattn_qk_int8_pv_fp16_triton": "q, k, v, tensor_layout='HND', quantization_backend='triton', "

@@ -6,6 +6,7 @@ import sys
 import warnings
 
 from anyattn._spec.settings import check_one_of
+from anyattn.hosts.stand_ins import children
 from anyattn.hosts.stand_ins.catalogue import CATALOGUE
 from anyattn.hosts.stand_ins.finder import Finder
 
@@ -15,13 +16,14 @@ NAMES = tuple(CATALOGUE)
 
 
 def stand_in(*names: str) -> None:
-    """Make imports of these packages resolve to anyattn, for the rest of this process.
+    """Make imports of these packages resolve to anyattn, in this process and its `multiprocessing` children.
 
     A stand-in wins over an installed original, and leaves to it the submodules and names that anyattn lacks. Call this
     before importing the model or its library: most look for these packages once, when they are imported.
 
     Args:
-        names: Any of "sageattention", "sageattn3", "xformers" and "flash_attn", which includes `flash_attn_interface`.
+        names: Any of "sageattention", "sageattn3", "xformers", "fastvideo_kernel" and "flash_attn", which includes
+            `flash_attn_interface`.
     """
     for name in names:
         check_one_of("the stand-in's name", name, NAMES)
@@ -31,6 +33,7 @@ def stand_in(*names: str) -> None:
         entry = CATALOGUE[name]
         early = [module for module in (*entry.packages, *entry.hosts) if sys.modules.get(module) is not None]
         Finder(name, entry).install()
+        children.hand_down()
         if early:
             warnings.warn(
                 f"anyattn: the stand-in for {name} comes after the import of {' and '.join(early)}, so only later "

@@ -15,12 +15,12 @@ Result = tuple[Tensor, Any]
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Result:
-    _check_ranks(query, key, value, "(batch, heads, tokens, size)")
+    check_ranks(query, key, value, token_axis=2)
     return _call(attention, (query, key, value), keywords)
 
 
 def tokens_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Result:
-    _check_ranks(query, key, value, "(batch, tokens, heads, size)")
+    check_ranks(query, key, value, token_axis=1)
     output, lse = _call(attention, (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)), keywords)
     return output.transpose(1, 2), lse
 
@@ -37,7 +37,8 @@ def refuse(function: str, remedy: str, **arguments: Any) -> None:
             raise ValueError(f"{name} is {shown}, which anyattn's stand-in for {function} does not take; {remedy}")
 
 
-def _check_ranks(query: Tensor, key: Tensor, value: Tensor, layout: str) -> None:
+def check_ranks(query: Tensor, key: Tensor, value: Tensor, token_axis: int) -> None:
+    layout = "(batch, heads, tokens, size)" if token_axis == 2 else "(batch, tokens, heads, size)"
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() != 4:
             raise ValueError(f"the {name} has shape {tuple(tensor.shape)}; it must be {layout}")

@@ -38,6 +38,14 @@ _COMFYUI = "comfy.ldm.modules.attention"
 _FMHA = ("xformers_attention", "xformers_operators", "xformers_bias:AttentionBias", "xformers_bias:LowerTriangularMask")
 _OPERATOR = ("xformers_operators:FwOp", "xformers_operators:BwOp")
 
+
+def _block_sparse(*names: str) -> tuple[str, ...]:
+    return tuple(f"fastvideo_blocks:{name}" for name in names)
+
+
+_TILES_OF_64 = _block_sparse("block_sparse_attn", "block_sparse_attn_from_indices")
+_VSA_UTILS = ("fastvideo_layout:build_vsa_metadata", "fastvideo_layout:VSA_TILE_SIZE")
+
 CATALOGUE = {
     "sageattention": Entry(
         (Project("sageattention", "2.2.0", ("sageattention",)),),
@@ -79,5 +87,34 @@ CATALOGUE = {
             "flash_attn_interface": ("flash3",),
         },
         hosts=("diffusers", "transformers", _COMFYUI),
+    ),
+    "fastvideo_kernel": Entry(
+        (Project("fastvideo-kernel", "0.3.2", ("fastvideo_kernel",)),),
+        {
+            "fastvideo_kernel": ("fastvideo_ops", *_TILES_OF_64, *_VSA_UTILS),
+            "fastvideo_kernel.ops": ("fastvideo_ops",),
+            "fastvideo_kernel.vsa_utils": _VSA_UTILS,
+            "fastvideo_kernel.block_sparse_attn": (
+                *_TILES_OF_64,
+                *_block_sparse("block_sparse_attn_ptx_blackwell_op", "_ptx_blackwell_backward_is_supported"),
+            ),
+            "fastvideo_kernel.block_sparse_attn_256": _block_sparse(
+                "block_sparse_attn_128",
+                "block_sparse_attn_128_bshd",
+                "block_sparse_attn_256",
+                "block_sparse_attn_256_bshd",
+            ),
+            "fastvideo_kernel.block_sparse_attn_sm100a": _block_sparse("block_sparse_attn_sm100a", "is_supported"),
+            "fastvideo_kernel.block_sparse_attn_ptx_blackwell": _block_sparse(
+                "block_sparse_attn_ptx_blackwell", "block_sparse_attn_ptx_blackwell_from_mask", "is_supported"
+            ),
+            "fastvideo_kernel.block_sparse_attn_sm121": _block_sparse(
+                "block_sparse_attn_sm121", "is_supported", "within_launch_limits"
+            ),
+            "fastvideo_kernel.triton_kernels": (),
+            "fastvideo_kernel.triton_kernels.index": _block_sparse("map_to_index"),
+            "fastvideo_kernel.triton_kernels.vsa_tile_layout": ("fastvideo_layout:tile_to_bhsd",),
+        },
+        hosts=("fastvideo",),
     ),
 }
