@@ -68,7 +68,12 @@ def test_signals_reach_the_program(folder, sent, status):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "name a script"), (["-m"], "name a script"), (["--stand-in", "sage", "x.py"], "sageattention")],
+    [
+        ([], "name a script"),
+        (["-m"], "name a script"),
+        (["--stand-in", "sage", "x.py"], "sageattention"),
+        (["--tau", "nan", "x.py"], "'nan' is not a number"),
+    ],
 )
 def test_wrong_usage(folder, arguments, message):
     done = finish(folder, *RUN, *arguments)
@@ -82,6 +87,21 @@ def test_the_users_own_sitecustomize_and_settings_are_kept(folder):
     done = finish(folder, *RUN, "shows.py", ANYATTN_PRECISION="int8", ANYATTN_ROUTE="torch")
     assert done.stdout == "theirs\n"
     assert done.stderr.endswith("precision int8, route torch\n")
+
+
+LONG = """
+import anyattn, torch
+tensors = torch.randn(3, 1, 1, 12288, 8)
+output = torch.nn.functional.scaled_dot_product_attention(*tensors)
+print(torch.equal(output, anyattn.sparse.adaptive_attention(*tensors, tau=2.5)))
+"""
+
+
+@pytest.mark.slow
+def test_tau_reaches_the_program(folder):
+    write(folder / "long.py", LONG)
+    done = finish(folder, *RUN, "--tau", "2.5", "long.py")
+    assert (done.stdout, done.stderr.partition("exact, ")[2]) == ("True\n", "tau 2.5\n")
 
 
 WORKER = """

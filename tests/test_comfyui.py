@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import anyattn
 import standing_in
 import targets
 import watch
-from anyattn.hosts import stand_ins
+from anyattn.hosts import _adaptive, stand_ins
 from anyattn.hosts.comfyui import report, startup
 from standing_in import assert_close, expected, inputs
 
@@ -188,7 +189,29 @@ def test_steps_add_no_recompile(patch, earlier):
     assert len(graphs) == 2
 
 
-@pytest.mark.parametrize("values", [{"precision": "fp2"}, {"exact_last_steps": -1}, {"audit": "yes"}])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tau_is_off_by_default_and_spares_the_exact_steps(nodes, patch, monkeypatch, compiled):
+    monkeypatch.setattr(_adaptive, "LEAST_TOKENS", 640)
+    tensors, outputs, graphs = list(torch.randn(3, 1, 2, 640, 8)), [], []
+    results = {"d": anyattn.attention(*tensors), "a": anyattn.sparse.adaptive_attention(*tensors, tau=0.7)}
+
+    def attend(options, **keywords):
+        return options[SLOT](None, *tensors, 2, None, None, True, True, transformer_options=options, **keywords)
+
+    if compiled:
+        torch.compiler.reset()
+        attend = torch.compile(attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    model = patch(Model(), "exact", 1, 1, tau=0.7)
+    at_sigmas(model, [9, 5, 2, 1], [9, 5, 2, 1, 0], lambda: outputs.append(attend(model.options)))
+    assert len(graphs) == 2 * compiled
+    model = patch(Model(), "fp8", tau=0.7)
+    default = nodes["AnyattnPatch"].INPUT_TYPES()["optional"]["tau"][1]["default"]
+    outputs += [attend(model.options), attend(model.options, low_precision_attention=False)]
+    outputs += [attend(patch(model, "fp8", **given).options) for given in ({}, {"tau": default})]
+    assert "".join(name for got in outputs for name, want in results.items() if torch.equal(got, want)) == "daadaddd"
+
+
+@pytest.mark.parametrize("values", [{"precision": "fp2"}, {"exact_last_steps": -1}, {"audit": "yes"}, {"tau": -1.0}])
 def test_a_bad_input_is_named(patch, values):
     with pytest.raises(ValueError, match=f"^{next(iter(values))} is"):
         patch(Model(), **{"precision": "fp8", **values})

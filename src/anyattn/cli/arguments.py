@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 from collections.abc import Iterable
 
@@ -42,7 +43,8 @@ def make_parser() -> argparse.ArgumentParser:
             "run",
             help="run an unchanged Python program with its attention on anyattn",
             description="Use this in place of `python`. All that follows the script or the module is the program's.",
-            usage="%(prog)s [-h] [--precision NAME] [--stand-in NAME] [--audit] (script | -m module) [argument ...]",
+            usage="%(prog)s [-h] [--precision NAME] [--tau X] [--stand-in NAME] [--audit] (script | -m module) "
+            "[argument ...]",
             allow_abbrev=False,
         )
     )
@@ -52,6 +54,8 @@ def make_parser() -> argparse.ArgumentParser:
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     precisions = f"the coarsest arithmetic allowed: {', '.join(PRECISIONS)} (default: ANYATTN_PRECISION, or exact)"
     parser.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help=precisions)
+    tau = "approximate long self-attention, skipping more tiles the higher X is; try 1.3 (default: dense)"
+    parser.add_argument("--tau", type=_number, metavar="X", help=tau)
     stand_ins = f"serve imports of this package: {', '.join(STAND_INS)}; may be repeated"
     parser.add_argument("--stand-in", choices=STAND_INS, action="append", default=[], metavar="NAME", help=stand_ins)
     parser.add_argument("--audit", action="store_true", help="print at the end which calls ran where")
@@ -95,6 +99,16 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if math.isnan(number):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number")
+    return number
 
 
 def _dimensions(text: str) -> tuple[int, ...]:

@@ -27,9 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
         "PYTHONPATH": os.pathsep.join([_SITE, *paths]),
         "ANYATTN_PRECISION": precision,
         startup.STAND_INS: " ".join(stand_ins),
+        startup.TAU: "" if arguments.tau is None else str(arguments.tau),
         startup.AUDIT: str(os.getpid()) if arguments.audit else "",
     }
     in_force = ["torch patched", f"precision {precision}"]
+    in_force += [] if arguments.tau is None else [f"tau {arguments.tau}"]
     in_force += [f"route {settings.current.route}"] if settings.current.route else []
     in_force += [f"standing in for {' and '.join(stand_ins)}"] if stand_ins else []
     in_force += ["audit on"] if arguments.audit else []

@@ -12,6 +12,7 @@ from types import ModuleType
 import anyattn
 
 STAND_INS = "_ANYATTN_RUN_STAND_INS"
+TAU = "_ANYATTN_RUN_TAU"
 AUDIT = "_ANYATTN_RUN_AUDIT"
 """The id of the process that was started, or empty."""
 
@@ -59,7 +60,8 @@ class _AfterTorch:
 
 
 def _switch_on() -> None:
-    anyattn.patch()
+    tau = os.environ.get(TAU)
+    anyattn.patch(tau=float(tau) if tau else None)
     if not os.environ.get(AUDIT):
         return
     audit, owner = anyattn.audit().__enter__(), os.getpid()

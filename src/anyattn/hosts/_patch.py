@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 
 from anyattn._spec import settings
-from anyattn.hosts import _multihead, _sdpa
+from anyattn.hosts import _adaptive, _multihead, _sdpa
 
 _patches: list[Patch] = []
 _installed = ExitStack()
@@ -16,8 +16,9 @@ _installed = ExitStack()
 class Patch:
     """A patch that is in force until `undo` or the end of a `with` block."""
 
-    def __init__(self, precision_before: str | None) -> None:
+    def __init__(self, precision_before: str | None, tau: float | None) -> None:
         self._precision_before = precision_before
+        self._tau = tau
 
     def undo(self) -> None:
         """Patches may be undone in any order, and more than once. The last one restores torch."""
@@ -31,6 +32,7 @@ class Patch:
                 else:
                     settings.settings(precision=self._precision_before)
             _patches.remove(self)
+            _use_latest_tau()
             if not _patches:
                 _installed.close()
 
@@ -43,22 +45,30 @@ class Patch:
         self.undo()
 
 
-def patch(*, precision: str | None = None) -> Patch:
+def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
     """Send `scaled_dot_product_attention`, `nn.MultiheadAttention` and the Transformer layers through anyattn.
 
     It applies at once, to the whole process, until `.undo()` or the end of a `with` block. Patches nest.
 
     Args:
         precision: The setting of that name for as long as the patch lasts. None leaves it as it is.
+        tau: Approximate unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with this
+            threshold. None leaves an earlier patch's in force, and -inf is dense.
     """
+    tau = _adaptive.check_tau(tau)
     with _sdpa.lock:
-        handle = Patch(None if precision is None else settings.current.precision)
+        handle = Patch(None if precision is None else settings.current.precision, tau)
         if precision is not None:
             settings.settings(precision=precision)
         if not _patches:
             _install()
         _patches.append(handle)
+        _use_latest_tau()
     return handle
+
+
+def _use_latest_tau() -> None:
+    _sdpa.state.tau = next((each._tau for each in reversed(_patches) if each._tau is not None), None)
 
 
 def _install() -> None:

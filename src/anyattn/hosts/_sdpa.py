@@ -1,6 +1,6 @@
 """What stands in for `F.scaled_dot_product_attention`, for every call under `patch` or for some models' calls.
 
-`torch.compile` traces all of this, and guards on `state` and `scope`. So they hold only flags and names, never counts.
+`torch.compile` traces all of this, and guards on `state` and `scope`. So they hold only what users set, never counts.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from anyattn._core.api import attention
 from anyattn._core.torch_forms import is_causal_bias
+from anyattn.hosts import _adaptive
 
 SETTING = "setting"
 """In `scope`, for a model that follows the setting."""
@@ -28,12 +28,15 @@ _OPAQUE_TO_THE_COMPILER = functional.multi_head_attention_forward.__code__
 class _State:
     def __init__(self) -> None:
         self.patched = False
+        self.tau: float | None = None
 
 
 class _Scope(threading.local):
     def __init__(self) -> None:
         self.precision: str | None = None
         """That of the model which this thread is running, if one has been claimed."""
+        self.tau: float | None = None
+        """That model's, if it has one."""
 
 
 state, scope = _State(), _Scope()
@@ -63,9 +66,8 @@ def scaled_dot_product_attention(
             )
         precision = "exact"
     precision = None if precision == SETTING else precision
-    return attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision
-    )
+    tau = state.tau if scope.tau is None else scope.tau
+    return _adaptive.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, tau)
 
 
 def _is_for_torch(query: object) -> bool:

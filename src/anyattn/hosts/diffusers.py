@@ -16,7 +16,7 @@ from torch import nn
 
 from anyattn._spec import settings
 from anyattn._spec.choice import PRECISIONS
-from anyattn.hosts import _sdpa
+from anyattn.hosts import _adaptive, _sdpa
 
 __all__ = ["apply"]
 
@@ -27,8 +27,9 @@ _BY_HAND = ("AttnProcessor", "AttnAddedKVProcessor", "SlicedAttnProcessor", "Sli
 class _Claim:
     """One call of `apply`. A module keeps a list of them, and the last one wins."""
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, tau: float | None) -> None:
         self.precision = precision
+        self.tau = tau
 
 
 class _Handle:
@@ -41,21 +42,24 @@ class _Handle:
             self._undoing.close()
 
 
-def apply(model: nn.Module, *, precision: str | None = None) -> _Handle:
+def apply(model: nn.Module, *, precision: str | None = None, tau: float | None = None) -> _Handle:
     """Send the attention of one model through anyattn, until the handle's `.undo()`.
 
     Args:
         model: A transformer, UNet or VAE, or any part of one.
         precision: The coarsest arithmetic allowed in this model. None follows the setting.
+        tau: Approximate its unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with
+            this threshold. None follows `patch`, and -inf is dense.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as pipe.transformer")
     if precision is not None:
         settings.check_one_of("precision", precision, PRECISIONS)
+    tau = _adaptive.check_tau(tau)
     model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
     _warn_of_unreachable(model)
 
-    claim = _Claim(precision or _sdpa.SETTING)
+    claim = _Claim(precision or _sdpa.SETTING, tau)
     with _sdpa.lock, ExitStack() as undoing:
         _sdpa.hold(claim)
         undoing.callback(_sdpa.release, claim)
@@ -110,15 +114,16 @@ class _Claims:
 
 
 def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    outer = _sdpa.scope.precision
+    scope = _sdpa.scope
+    precision, tau = scope.precision, scope.tau
     # No needless write, which `torch.compile` refuses inside a checkpoint.
-    if not claims or claims[-1].precision == outer:
+    if not claims or (claims[-1].precision == precision and claims[-1].tau == tau):
         return forward(*arguments, **keywords)
-    _sdpa.scope.precision = claims[-1].precision
+    scope.precision, scope.tau = claims[-1].precision, claims[-1].tau
     try:
         return forward(*arguments, **keywords)
     finally:
-        _sdpa.scope.precision = outer
+        scope.precision, scope.tau = precision, tau
 
 
 def _warn_of_unreachable(model: nn.Module) -> None:

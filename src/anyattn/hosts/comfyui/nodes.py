@@ -8,6 +8,7 @@ from typing import Any
 
 from anyattn._spec.choice import PRECISIONS
 from anyattn._spec.settings import check_one_of
+from anyattn.hosts import _adaptive
 from anyattn.hosts.comfyui import override, report, steps
 
 DISPLAY_NAMES = {"AnyattnPatch": "anyattn", "AnyattnReport": "anyattn report"}
@@ -33,6 +34,10 @@ class Patch:
         count = {"default": 0, "min": 0, "max": 10000}
         precision = "The coarsest arithmetic allowed. A finer one runs where it is faster, or the card has no other."
         audit = "Record each sampler's calls for the report node. It slows sampling a little."
+        tau = (
+            "Above 0, self-attention of 12,288 tokens or more skips the tiles that score low. Higher is faster and "
+            "coarser; try 1.3. Exact steps stay dense."
+        )
         return {
             "required": {
                 "model": ("MODEL",),
@@ -40,11 +45,18 @@ class Patch:
                 "exact_first_steps": ("INT", {**count, "tooltip": "Each sampler runs so many first steps exact."}),
                 "exact_last_steps": ("INT", {**count, "tooltip": "Each sampler runs so many last steps exact."}),
                 "audit": (list(_AUDITS), {"default": "off", "tooltip": audit}),
-            }
+            },
+            "optional": {"tau": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 10.0, "step": 0.05, "tooltip": tau})},
         }
 
     def patch(
-        self, model: Any, precision: str, exact_first_steps: int = 0, exact_last_steps: int = 0, audit: str = "off"
+        self,
+        model: Any,
+        precision: str,
+        exact_first_steps: int = 0,
+        exact_last_steps: int = 0,
+        audit: str = "off",
+        tau: float = 0.0,
     ) -> tuple[Any]:
         # ComfyUI checks a widget's value, but not one that comes from another node.
         check_one_of("precision", precision, PRECISIONS)
@@ -52,13 +64,17 @@ class Patch:
         for name, count in (("exact_first_steps", exact_first_steps), ("exact_last_steps", exact_last_steps)):
             if count < 0:
                 raise ValueError(f"{name} is {count}; it must be 0 or more")
+        # A widget always has a number, so 0 stands for none.
+        threshold = _adaptive.check_tau(tau) or None
+        if threshold is not None and threshold < 0:
+            raise ValueError(f"tau is {tau}; it must be above 0, or 0 for dense attention")
 
         patched = model.clone()
-        override.install(patched.model_options.setdefault("transformer_options", {}), precision)
+        override.install(patched.model_options.setdefault("transformer_options", {}), precision, threshold)
         for kind in (steps.WRAPS, report.WRAPS):
             patched.remove_wrappers_with_key(kind, _KEY)
         if exact_first_steps or exact_last_steps:
-            wrapper = steps.keeping_exact(exact_first_steps, exact_last_steps, precision)
+            wrapper = steps.keeping_exact(exact_first_steps, exact_last_steps, precision, threshold)
             patched.add_wrapper_with_key(steps.WRAPS, _KEY, wrapper)
         if audit != "off":
             patched.add_wrapper_with_key(report.WRAPS, _KEY, report.auditing(audit == "calls and error"))

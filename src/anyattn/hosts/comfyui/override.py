@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn import attention
+from anyattn.hosts import _adaptive
 
 SLOT = "optimized_attention_override"
 PRECISION = "anyattn_precision"
 """The key of `transformer_options` that holds this step's precision. A compiled model is guarded on its value, which
 changes twice in a run at most; on a step's number or sigma it would recompile at each step."""
+TAU = "anyattn_tau"
+"""Likewise for the threshold of adaptive attention, or None for dense."""
 
 Function = Callable[..., Tensor]
 
 
-def install(transformer_options: dict[str, Any], precision: str) -> None:
+def install(transformer_options: dict[str, Any], precision: str, tau: float | None) -> None:
     earlier = transformer_options.get(SLOT)
-    transformer_options[PRECISION] = precision
+    transformer_options[PRECISION], transformer_options[TAU] = precision, tau
     if earlier is not _override and not hasattr(earlier, "anyattn_chained"):
         transformer_options[SLOT] = _override if earlier is None else _chained(earlier)
 
@@ -83,8 +85,9 @@ def _attend(
         if mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
             mask = mask.float()
     exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
-    precision = "exact" if exact else (kwargs.get("transformer_options") or {}).get(PRECISION)
-    output = attention(query, key, value, mask, scale=kwargs.get("scale"), enable_gqa=grouped, precision=precision)
+    options = kwargs.get("transformer_options") or {}
+    precision, tau = ("exact", None) if exact else (options.get(PRECISION), options.get(TAU))
+    output = _adaptive.attend(query, key, value, mask, 0.0, False, kwargs.get("scale"), grouped, precision, tau)
     return output, skip_output_reshape
 
 

@@ -1,4 +1,4 @@
-"""Which steps of a sampler run exact. It is settled once a step, outside the model, where nothing is compiled."""
+"""Which steps of a sampler run exact and dense. It is settled once a step, outside the compiled model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.hosts.comfyui.override import PRECISION
+from anyattn.hosts.comfyui.override import PRECISION, TAU
 
 WRAPS = "calc_cond_batch"
 """ComfyUI's name for one evaluation of the model on all its conditions, ControlNets included."""
@@ -16,14 +16,14 @@ WRAPS = "calc_cond_batch"
 _ROUNDING = 1e-5
 
 
-def keeping_exact(first: int, last: int, precision: str) -> Callable[..., Any]:
+def keeping_exact(first: int, last: int, precision: str, tau: float | None) -> Callable[..., Any]:
     def wrapper(executor: Any, model: Any, conds: Any, x: Any, sigma: Tensor, model_options: Any) -> Any:
         # This is the sampler's own copy of the options.
         options = model_options["transformer_options"]
         schedule = options.get("sample_sigmas")
         # With no schedule, nothing says that this is not one of those steps.
         lossy = schedule is not None and first <= _step_at(sigma, schedule) < len(schedule) - 1 - last
-        options[PRECISION] = precision if lossy else "exact"
+        options[PRECISION], options[TAU] = (precision, tau) if lossy else ("exact", None)
         return executor(model, conds, x, sigma, model_options)
 
     return wrapper

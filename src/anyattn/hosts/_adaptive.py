@@ -1,0 +1,52 @@
+"""The hosts' `tau`: which of a model's calls go to `adaptive_attention`."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from anyattn._core.api import attention
+from anyattn._core.options import check_flag
+from anyattn.sparse import adaptive_attention
+from anyattn.sparse._operands import check_number
+from anyattn.sparse._steps import needs_grad
+
+LEAST_TOKENS = 12288
+
+
+def check_tau(tau: object) -> float | None:
+    return None if tau is None else check_number("tau", tau, -math.inf, math.inf, "a number or an infinity")
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    precision: str | None,
+    tau: float | None,
+) -> Tensor:
+    # `tau` comes first, so that a compiled model without it gets no guard on its length.
+    if tau is not None and tau != -math.inf:
+        plain = mask is None and dropout_p == 0 and not check_flag("is_causal", is_causal)
+        if plain and _is_long_self_attention(query, key, value, enable_gqa) and not needs_grad(query, key, value):
+            return adaptive_attention(query, key, value, tau=tau, scale=scale, precision=precision)
+    return attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision
+    )
+
+
+def _is_long_self_attention(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Not if it broadcasts or is malformed, which is for `attention` to serve or refuse."""
+    for tensor in (query, key, value):
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.dim() != 4:
+            return False
+    batch, heads, tokens, _ = query.shape
+    if tokens < LEAST_TOKENS or key.shape[0] != batch or key.shape[2] != tokens or key.shape[:3] != value.shape[:3]:
+        return False
+    return key.shape[1] == heads or (enable_gqa and 0 < key.shape[1] < heads and heads % key.shape[1] == 0)
