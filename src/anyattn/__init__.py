@@ -15,6 +15,7 @@ __all__ = [
     "Choice",
     "attention",
     "audit",
+    "distributed",
     "explain",
     "hosts",
     "patch",
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from anyattn import sparse
+    from anyattn import distributed, sparse
     from anyattn._core.api import attention, explain, varlen_attention
     from anyattn._core.audit import audit
     from anyattn._spec.blocks import Blocks
@@ -45,6 +46,8 @@ else:
     def __getattr__(name):
         if name == "sparse":
             return __import__("anyattn.sparse").sparse
+        if name == "distributed":
+            return __import__("anyattn.distributed").distributed
         if name not in _HOMES:
             raise AttributeError(f"module 'anyattn' has no attribute {name!r}")
         # Stored, since coming here would cost each `anyattn.attention` a microsecond.

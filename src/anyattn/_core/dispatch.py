@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 
-from anyattn._core import self_check
+from anyattn._core import self_check, share
 from anyattn._core.choice import choose, is_lossy, missing
 from anyattn._core.observe import watched
 from anyattn._jit import devices
@@ -21,12 +21,12 @@ _warned: set[str] = set()
 
 def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     device = devices.device_for(call.device)
-    return choose(call, device.card if device else None, precision, settings.route)
+    return choose(share.whole(call), device.card if device else None, precision, settings.route)
 
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
-    choice = choose(call, device.card if device else None, precision, settings.route)
+    choice = choose(share.whole(call), device.card if device else None, precision, settings.route)
     if device is None or choice.route == "torch":
         if call.needs_grad and is_lossy(call, precision) and settings.route is None:
             _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from anyattn._core import observe
+from anyattn._core import observe, share
 from anyattn._spec import settings
 
 Plan = Callable[[Any], Any]
@@ -42,6 +42,8 @@ def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Hashable:
     key = [*scalars, *map(type, scalars), current.precision, current.route, current.strict, _is_grad_enabled()]
     if observe.watcher is not None:
         key.append(observe.watcher)
+    if share.thread.share is not None:
+        key.append(share.thread.share)
     try:
         for tensor in tensors:
             if tensor is None:

@@ -1,0 +1,53 @@
+"""A thread that works on some of a problem's heads, and must choose the routes that the whole problem would get."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from anyattn._spec.call import Call, Layout
+
+
+class Share(NamedTuple):
+    heads: int
+    key_heads: int
+    all_heads: int
+    all_key_heads: int
+
+
+class _Thread(threading.local):
+    share: Share | None = None
+
+
+thread = _Thread()
+"""Plans are keyed on its share."""
+
+
+@contextmanager
+def working_on(share: Share) -> Iterator[None]:
+    before, thread.share = thread.share, share
+    try:
+        yield
+    finally:
+        thread.share = before
+
+
+def whole(call: Call) -> Call:
+    """The call as it would be with all the heads. It serves for a choice only: the strides stay those of the share."""
+    share = thread.share
+    if share is None:
+        return call
+    if (call.heads, call.key_heads, call.value.shape[1]) == (share.heads, share.key_heads, share.key_heads):
+        axis, counts = 1, (share.all_heads, share.all_key_heads, share.all_key_heads)
+    else:
+        # The caller has folded its heads into the batch.
+        axis, counts = 0, (call.batch * share.all_heads // share.heads,) * 3
+
+    def grown(layout: Layout, count: int) -> Layout:
+        return layout._replace(shape=(*layout.shape[:axis], count, *layout.shape[axis + 1 :]))
+
+    query, key, value = map(grown, (call.query, call.key, call.value), counts)
+    return dataclasses.replace(call, query=query, key=key, value=value)

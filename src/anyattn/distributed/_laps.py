@@ -1,0 +1,180 @@
+"""The forward and the backward lap of a ring. Between them a rank keeps only its own tokens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn._core.api import attention
+from anyattn._core.normalize import empty_in_order_of
+from anyattn.distributed._agreement import Agreement
+from anyattn.distributed._operands import Operands, needs_grad
+from anyattn.distributed._ranks import Arrival, Ranks
+from anyattn.distributed._schedule import Meeting, Schedule
+
+_SHARDS, _GRADIENTS = 1, 2  # The tags of the two kinds of transfer, which are under way together.
+
+
+class Ring(NamedTuple):
+    ranks: Ranks
+    schedule: Schedule
+    scale: float | None
+    precision: str
+
+
+def go_round(ring: Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    trains = any(map(needs_grad, (query, key, value)))
+    output: Tensor = _Laps.apply(ring, trains, query, key, value)  # type: ignore[no-untyped-call]
+    return output
+
+
+class _Laps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ring: Ring, trains: bool, *operands: Tensor) -> Tensor:
+        output, lse = _forward(ring, Operands(*operands), trains)
+        ctx.ring = ring._replace(precision="exact")
+        ctx.save_for_backward(*operands, output, lse)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        *operands, output, lse = ctx.saved_tensors
+        with torch.autocast(output.device.type, enabled=False):
+            return None, None, *_backward(ctx.ring, Operands(*operands), _Merged(output, lse, grad_output))
+
+
+class _Merged(NamedTuple):
+    """Over all the shards."""
+
+    output: Tensor
+    lse: Tensor
+    grad_output: Tensor
+
+
+class _Parcels:
+    """A shard's keys and values, or their gradients, in one flat tensor and so in one transfer."""
+
+    def __init__(self, ring: Ring, own: Operands) -> None:
+        self._ring, self._own = ring, own
+
+    def new(self, source: int, dtype: torch.dtype) -> Tensor:
+        return self._own.key.new_zeros(sum(self._lengths(source)), dtype=dtype)
+
+    def open(self, parcel: Tensor, source: int) -> list[Tensor]:
+        parts = zip(parcel.split(self._lengths(source)), self._shapes(source), strict=True)
+        return [part[: math.prod(shape)].view(shape) for part, shape in parts]
+
+    def pass_on(self, parcel: Tensor, source: int, tag: int) -> Arrival:
+        return self._ring.ranks.pass_on(parcel, sum(self._lengths(source - 1)), tag)
+
+    def _shapes(self, source: int) -> list[tuple[int, ...]]:
+        return [(*tensor.shape[:2], self._ring.schedule.keys_of(source), tensor.shape[3]) for tensor in self._own[1:]]
+
+    def _lengths(self, source: int) -> list[int]:
+        """Padded, so that the values start at a multiple of 16 bytes and no transfer is empty."""
+        return [(math.prod(shape) // 8 + 1) * 8 for shape in self._shapes(source)]
+
+
+def _shards(ring: Ring, own: Operands) -> Iterator[tuple[int, Operands]]:
+    """Each shard with the rank that it started at, the own one first. The next travels while the caller works."""
+    ranks, parcels = ring.ranks, _Parcels(ring, own)
+    source, operands = ranks.rank, own
+    if ranks.count > 1:
+        parcel = parcels.new(source, own.key.dtype)
+        for place, tensor in zip(parcels.open(parcel, source), own[1:], strict=True):
+            place.copy_(tensor)
+    for _ in range(ranks.count - 1):
+        arrival = parcels.pass_on(parcel, source, _SHARDS)
+        yield source, operands
+        source, parcel = (source - 1) % ranks.count, arrival()
+        operands = Operands(own.query, *parcels.open(parcel, source))
+    yield source, operands
+
+
+def _forward(ring: Ring, own: Operands, trains: bool) -> tuple[Tensor, Tensor]:
+    query, agreement = own.query, Agreement(ring.ranks)
+    output = empty_in_order_of(query, (*query.shape[:3], own.value.shape[3]), _wide(query)).zero_()
+    lse = query.new_full((*query.shape[:3], 1), -math.inf, dtype=output.dtype)
+    for source, operands in _shards(ring, own):
+        for meeting in ring.schedule.meetings(ring.ranks.rank, source):
+            with agreement.deferring_errors():
+                # With `trains` the call gets the route and the precision of one that needs gradients.
+                part, part_lse = (result.detach() for result in _attend(ring, meeting, operands, trains)[1])
+                so_far, lse_so_far = _rows(output, meeting.queries), _rows(lse, meeting.queries)
+                lead = (part_lse - lse_so_far).masked_fill_(part_lse == -math.inf, -math.inf)
+                so_far.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
+                lse_so_far.copy_(torch.logaddexp(lse_so_far, part_lse.to(lse.dtype)))
+    agreement.settle()
+    return output.to(query.dtype), lse
+
+
+def _backward(ring: Ring, own: Operands, merged: _Merged) -> list[Tensor]:
+    """The sums for a shard's keys and values follow it round, one step behind."""
+    rank, wide, parcels, agreement = ring.ranks.rank, _wide(own.query), _Parcels(ring, own), Agreement(ring.ranks)
+    grad_query, at_home = torch.zeros_like(own.query, dtype=wide), parcels.new(rank, wide)
+
+    def work(meetings: Sequence[Meeting], operands: Operands, source: int, sums: Tensor) -> None:
+        for meeting in meetings:
+            with agreement.deferring_errors():
+                found = _gradients(ring, meeting, operands, merged)
+                _rows(grad_query, meeting.queries).add_(found[0])
+                for total, gradient in zip(parcels.open(sums, source), found[1:], strict=True):
+                    _rows(total, meeting.keys).add_(gradient)
+
+    first, last = ring.schedule.own_meetings(rank)
+    arrival = None
+    for source, operands in _shards(ring, own):
+        if source == rank:
+            work(first, own, rank, at_home)
+            continue
+        sums = parcels.new(source, wide)
+        work(ring.schedule.meetings(rank, source), operands, source, sums)
+        arrival = parcels.pass_on(sums if arrival is None else sums.add_(arrival()), source, _GRADIENTS)
+    work(last, own, rank, at_home)
+    if arrival is not None:
+        at_home += arrival()
+    agreement.settle()
+    return [total.to(own.query.dtype) for total in (grad_query, *parcels.open(at_home, rank))]
+
+
+def _gradients(ring: Ring, meeting: Meeting, operands: Operands, merged: _Merged) -> tuple[Tensor, ...]:
+    """The meeting's result enters the output with the weight `exp(its LSE - the merged LSE)`."""
+    inputs, (part, part_lse) = _attend(ring, meeting, operands, trains=True)
+    output, lse, grad_output = (_rows(tensor, meeting.queries) for tensor in merged)
+    weight = (part_lse - lse).exp_().masked_fill_(part_lse == -math.inf, 0)
+    grad_part = (grad_output * weight).to(part.dtype)
+    # From the rounded gradient, so that the terms in `part` cancel in the call's own backward.
+    grad_lse = (part.to(lse.dtype) - output).mul_(grad_part).sum(3, keepdim=True)
+    return torch.autograd.grad((part, part_lse), inputs, (grad_part, grad_lse.to(part_lse.dtype)))
+
+
+def _attend(ring: Ring, meeting: Meeting, operands: Operands, trains: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs as leaves of a graph of their own; the output, and the LSE with a last dimension of 1."""
+    runs = (meeting.queries, meeting.keys, meeting.keys)
+    inputs = [_rows(tensor, run).detach().requires_grad_(trains) for tensor, run in zip(operands, runs, strict=True)]
+    # That graph ends with the step, so the caller's hooks must not offload or recompute what it saves.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        output, lse = attention(
+            inputs[0],
+            inputs[1],
+            inputs[2],
+            is_causal=meeting.is_causal,
+            scale=ring.scale,
+            enable_gqa=True,
+            precision=ring.precision,
+            return_lse=True,
+        )
+        return inputs, [output, lse[..., None]]
+
+
+def _rows(tensor: Tensor, run: range) -> Tensor:
+    return tensor[:, :, run.start : run.stop]
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
