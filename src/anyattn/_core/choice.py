@@ -47,7 +47,7 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None) -> 
         return Choice(route, precision, f'the settings say route="{route}"')
     if card is None or not card.supported:
         return Choice("torch", "exact", str(missing(card)))
-    fastest = _fastest(call, card, "fp8" if precision == "fp4" else precision)
+    fastest = _fastest(call, card, "exact" if call.needs_grad else "fp8" if precision == "fp4" else precision)
     if fastest.route != "torch" and (why := missing(card)):
         return Choice("torch", "exact", why)
     return fastest
@@ -60,6 +60,8 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
     fused = torch_route.is_fused(call)
     if fused and card.capability[0] == 10:
         return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
+    if fused and call.needs_grad:
+        return Choice("torch", "exact", "torch's backward kernel is as fast")
     if precision in _LEAST_REUSE and _quantizing_pays(call, card, precision):
         return Choice(route, precision, "it is the fastest within the precision")
     if call.dtype == torch.float32:

@@ -14,7 +14,7 @@ from anyattn._spec.choice import Choice
 
 
 def needs_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and _learns(*tensors)
 
 
 def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
@@ -41,6 +41,7 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
         longest=None if offsets is None else longest,
         return_lse=options.return_lse,
         needs_grad=needs_grad,
+        needs_torchs_grad=needs_grad and (plans.is_transformed() or _learns(tensors.mask, tensors.alibi_slopes)),
         blocks=_block_shape(tensors, options.block_size),
         gathered=tensors.sources is not None,
     )
@@ -56,6 +57,10 @@ def runner_for(call: Call, precision: str) -> Runner:
     if _is_empty(call):
         return watched(torch_route.plan(call), call, choice_for(call, precision))
     return dispatch.runner_for(call, precision, settings.current)
+
+
+def _learns(*tensors: torch.Tensor | None) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _is_empty(call: Call) -> bool:

@@ -27,10 +27,10 @@ def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
     choice = choose(call, device.card if device else None, precision, settings.route)
+    if call.needs_grad and is_lossy(call, precision) and settings.route is None:
+        _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
     if device is None or choice.route == "torch":
-        if call.needs_grad and is_lossy(call, precision) and settings.route is None:
-            _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
-        elif device and device.card.supported and choice.reason == missing(device.card):
+        if device and device.card.supported and choice.reason == missing(device.card):
             _warn(f"{choice.reason}. Calls run through torch", settings)
         return watched(torch_route.plan(call), call, choice)
 

@@ -1,8 +1,6 @@
 // Attention on every card. A block takes one piece of work, and each of its warps STRIPS strips of 16 query rows.
 #include <parts/epilogue.cuh>
-#include <parts/shared_tile.cuh>
-
-constexpr int STRIPS = ROWS / 16 / (THREADS / 32);
+#include <parts/warps.cuh>
 
 using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
 using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
@@ -12,39 +10,7 @@ constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = Query
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work);
 static_assert(SOURCE_AT + 32 <= SHARED_BYTES, "the launch gives too little shared memory");
 
-// Integer sums start from the bits of INTEGER_BIAS, and so end as floats.
-constexpr int BIAS_BITS = 0x4B400000;
-constexpr bool INTEGER_SCORES = SAME<Key, i8>;
-using RawScores = Select<INTEGER_SCORES, int, float>[STRIPS][2 * ROW_SCORES];
-
-// Starts the copy of `rows` rows of `bytes` bytes, and fills the rest of the tile with zeros.
-template <class Tile> INLINE void copy_tile(Tile to, const u8* from, i64 stride, int rows, int bytes) {
-  constexpr int CHUNKS = Tile::WIDTH / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
-  const int row = ptx::thread_index() / CHUNKS, byte = ptx::thread_index() % CHUNKS * 16;
-  const auto copy = [&](bool whole) {
-    const u8* source = from + row * stride + byte;
-    UNROLL for (int down = 0; down < Tile::ROWS; down += ROWS_AT_ONCE, source += ROWS_AT_ONCE * stride) {
-      if (down + ROWS_AT_ONCE > Tile::ROWS && row + down >= Tile::ROWS) break;
-      UNROLL for (int across = 0; across < Tile::ROW_BYTES; across += Tile::WIDTH)
-        ptx::copy_async(to.address(Tile::place(row, byte), down, across), source + across,
-                        whole ? 16 : row + down < rows ? clamp(bytes - byte - across, 0, 16) : 0);
-    }
-  };
-  if (rows >= Tile::ROWS && bytes == Tile::ROW_BYTES) copy(true);
-  else copy(false);
-}
-
 INLINE int key_bytes(const Forward& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.size; }
-
-INLINE void copy_queries(const Forward& p, const Work& work, QueryTile to) {
-  constexpr int CHUNKS = KEY_ROW_BYTES / 16;
-  for (int i = ptx::thread_index(); i < ROWS * CHUNKS; i += THREADS) {
-    const int byte = i % CHUNKS * 16;
-    const Row row = work.row(p.tiling, i / CHUNKS);
-    const u8* from = at(p.query, work.sequence.batch, row.head, work.sequence.first_query + row.query);
-    ptx::copy_async(to.address_of(i / CHUNKS, byte), from + byte, row.exists ? clamp(key_bytes(p) - byte, 0, 16) : 0);
-  }
-}
 
 // The keys, values and scales of one head of one sequence.
 struct alignas(16) Source {
@@ -83,44 +49,6 @@ struct alignas(16) Source {
   }
 };
 
-INLINE void multiply_keys(const Forward& p, QueryTile queries, KeysTile keys, RawScores& raw) {
-  const int warp_row = ptx::thread_index() / 32 * 16 * STRIPS;
-  UNROLL for (auto& strip : raw) {
-    UNROLL for (auto& x : strip) x = INTEGER_SCORES ? BIAS_BITS : 0;
-  }
-  UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
-    if (FENCED && i > 0 && never(p, i)) break;
-    const int byte = i % KEY_STEPS * 32, term = i / KEY_STEPS;
-    u32 a[STRIPS][4];
-    UNROLL for (int s = 0; s < STRIPS; ++s)
-      queries.load_left(a[s], warp_row, 16 * s, left_part(term) * KEY_PART_BYTES + byte);
-    UNROLL for (int key = 0; key < KEYS; key += 16) {
-      u32 b[4];
-      keys.load_right<false>(b, key, right_part(term) * KEY_PART_BYTES + byte);
-      UNROLL for (int s = 0; s < STRIPS; ++s) {
-        ptx::mma<Key>(raw[s] + key / 2, a[s], b[0], b[1]);
-        ptx::mma<Key>(raw[s] + key / 2 + 4, a[s], b[2], b[3]);
-      }
-    }
-  }
-}
-
-// Adds step i of the product of each strip's weights with 16 channels, to the sums that `sums(strip, half)` gives.
-template <class Sums>
-INLINE void multiply_values(const Weights (&weights)[STRIPS], ValuesTile values, int channel, int i, Sums sums) {
-  const int step = i % VALUE_STEPS, term = i / VALUE_STEPS;
-  u32 b[4];
-  if constexpr (VALUES_BY_CHANNEL) values.load_right<false>(b, channel, 32 * step);
-  else values.load_right<true>(b, 16 * step, right_part(term) * VALUE_PART_BYTES + 2 * channel);
-  UNROLL for (int s = 0; s < STRIPS; ++s) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const u32(&a)[4] = weights[s].words[left_part(term)][step];
-      if constexpr (UNIT_SCALED) ptx::mma_unit_scaled(sums(s, half), a, b[2 * half], b[2 * half + 1]);
-      else ptx::mma<Weight>(sums(s, half), a, b[2 * half], b[2 * half + 1]);
-    }
-  }
-}
-
 // One tile's sums for 8 channels of a strip.
 template <class T> struct TileSums {
   Select<SAME<T, f16>, u32, T> words[SAME<T, f16> ? 2 : 4];
@@ -139,11 +67,7 @@ template <class T>
 INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2],
                        ValuesTile values, Softmax (&softmax)[STRIPS]) {
   if constexpr (!PREPARED_VALUES && SAME<T, float>) {
-    UNROLL for (int i = 0; i < VALUE_STEPS; ++i) {
-      UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16)
-        multiply_values(weights, values, channel, i,
-                        [&](int s, int half) { return softmax[s].out + channel / 2 + 4 * half; });
-    }
+    accumulate<VALUE_SIZE>(weights, values, [&](int s) { return softmax[s].out; });
   } else {
     UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
       if (channel > 0 && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
@@ -167,12 +91,6 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const
   }
 }
 
-INLINE void await_copies() {
-  ptx::commit_copies();
-  ptx::wait_copies<0>();
-  ptx::sync_block();
-}
-
 extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
   const Work work = find_work(p, ptx::block_index(), 0);
   if (work.queries <= 0) return;
@@ -186,7 +104,7 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
 
   Walk walk(p, work);
   if (!walk.done()) {
-    copy_queries(p, work, source.query_tile());
+    copy_rows(p, work, p.query, key_bytes(p), source.query_tile());
     source.copy_keys(p, 0, walk.current());
     if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current());
   }

@@ -2,11 +2,8 @@
 // tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives. Where neighbouring rows share no
 // keys, a block holds several TEAMS of a producer and a consumer, each with work and memory of its own.
 #include <parts/epilogue.cuh>
-#include <parts/ring.cuh>
-#include <parts/shared_tile.cuh>
+#include <parts/warpgroups.cuh>
 
-constexpr int GROUPS = ROWS / 64, CONSUMER_WARPS = 4 * GROUPS;
-static_assert(TEAMS == 1 || GROUPS == 1, "a team has one consumer");
 constexpr bool TAKE_TURNS = GROUPS == 3;
 
 // Channels in one product. Rows of ones after the last channel make that product sum the weights too.
@@ -25,8 +22,6 @@ struct alignas(16) Note {
     float value_scale;
   } rest;
 };
-
-enum Order { STOP, STORE_ONLY, ATTEND };
 
 struct Shared {
   static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * KeysTile::BYTES;
@@ -48,14 +43,6 @@ struct Shared {
   INLINE u32 work(u32 turn) const { return start + WORK_AT + turn % 2 * u32(sizeof(Work)); }
   INLINE u32 order() const { return start + ORDER_AT; }
 };
-
-template <class Tile, int ROWS_COPIED, class Element>
-INLINE void copy_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
-  ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
-  UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
-    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)),
-                  c1, c2, c3, c4, barrier);
-}
 
 struct Producer {
   const MappedForward& maps;
@@ -103,22 +90,10 @@ struct Producer {
   }
 
   INLINE void run() {
-    const Forward& p = maps.forward;
-    for (u32 turn = 0;; turn += p.paired ? 1 : 2) {
-      const u32 unit = (ptx::block_index() + turn / 2 * ptx::block_count()) * TEAMS + shared.team;
-      if (unit >= p.units) return send_work({}, STOP);
-      const Work work = find_work(p, unit, turn % 2);
-      if (work.queries > 0) send(work);
-    }
+    for_each_work(maps.forward, shared.team, [&](const Work& work) { send(work); });
+    send_work({}, STOP);
   }
 };
-
-template <class T, int N> INLINE void pin(T (&registers)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) {
-    if constexpr (sizeof(T) == 4) ptx::pin(registers[i]);
-    else pin(registers[i]);
-  }
-}
 
 struct Consumer {
   const Forward& p;
@@ -136,18 +111,6 @@ struct Consumer {
   }
   INLINE void pass_turn() const {
     if constexpr (TAKE_TURNS) ptx::arrive_named(group + 1 == GROUPS ? 1 : 2 + group, 256);
-  }
-
-  template <class Raw> INLINE void start_scores(Raw (&raw)[2 * ROW_SCORES]) {
-    const KeysTile keys = shared.keys(tiles);
-    const int row = GROUPS > 1 ? 64 * ptx::opaque(group) : 0;
-    ptx::wgmma_fence();
-    UNROLL for (int i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const int step = i % KEY_STEPS, left = left_part(i / KEY_STEPS), right = right_part(i / KEY_STEPS);
-      ptx::wgmma<Key, KEYS, false>(raw, shared.query().descriptor(row, left * KEY_PART_BYTES + 32 * step),
-                                   keys.descriptor(0, right * KEY_PART_BYTES + 32 * step), i > 0);
-    }
-    ptx::wgmma_commit();
   }
 
   template <int FIRST> INLINE void multiply_chunk(u32 turn) {
@@ -206,7 +169,7 @@ struct Consumer {
     const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
     const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
     await_turn();
-    start_scores(raw);
+    start_products(raw, shared.query(), group, shared.keys(tiles));
     if constexpr (BEHIND) {
       shared.value_ring.await(tiles - 1);
       start_values(tiles - 1);
@@ -290,17 +253,6 @@ INLINE void set_up(const Shared& shared) {
 
 extern "C" KERNEL(forward_wgmma, THREADS, BLOCKS, MappedForward) {
   UNROLL for (int team = 0; team < TEAMS; ++team) set_up({team});
-  ptx::fence_async_proxy();
-  ptx::sync_block();
-
-  // Alone, a consumer has registers enough, and the producer is one warp.
-  constexpr int CONSUMERS = TEAMS * GROUPS;
-  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0), group = ptx::shuffle(ptx::thread_index() / 128, 0);
-  if (group == CONSUMERS) {
-    if constexpr (CONSUMERS > 1) ptx::shrink_registers<CONSUMERS == 3 ? 32 : 40>();
-    if (warp % 4 < TEAMS && lane_index() == 0) Producer{p, {TEAMS > 1 ? warp % 4 : 0}}.run();
-  } else {
-    if constexpr (CONSUMERS > 1) ptx::grow_registers<CONSUMERS == 3 ? 160 : 232>();
-    Consumer{p.forward, {TEAMS > 1 ? group : 0}, TEAMS > 1 ? 0 : group}.run();
-  }
+  take_roles([&](int team) { Producer{p, {team}}.run(); },
+             [&](int team, int group) { Consumer{p.forward, {team}, group}.run(); });
 }

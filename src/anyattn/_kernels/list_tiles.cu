@@ -43,10 +43,10 @@ extern "C" KERNEL(list_tiles, THREADS, 1, ListTiles) {
   const Sequence& sequence = work.sequence;
   const int query_block = work.first_query / p.block_size, key_blocks = ceil_div(p.problem.keys, p.block_size);
   const int* indices = at<int>(p.indices, sequence.batch, work.first_head, query_block);
-  const int count = ptx::load(at<int>(p.counts, sequence.batch, work.first_head, query_block));
+  const int count = p.problem.transposed ? 0 : ptx::load(at<int>(p.counts, sequence.batch, work.first_head, query_block));
   const int query_size = size_of(p, p.query_sizes, query_block);
 
-  bool bad = count < 0 || count > p.width || query_size < 0;
+  bool bad = count < 0 || count > p.width || (query_size < 0 && !p.problem.transposed);
   for (int i = lane; i < count && !bad; i += 32) {
     const int block = ptx::load(indices + i);
     bad = block < 0 || block >= key_blocks || size_of(p, p.key_sizes, block) < 0;
@@ -68,7 +68,10 @@ extern "C" KERNEL(list_tiles, THREADS, 1, ListTiles) {
 
     for (int place = 0; place < STRETCH && (first + place) * p.block_size < band_end; place += 32) {
       const int block = first + place + lane, start = block * p.block_size;
-      const bool marked = ptx::load_shared<u8>(marks + place + lane);
+      u8* pair = at(p.pairs, sequence.batch, work.first_head, query_block, block);
+      const bool marked = p.problem.transposed ? block < key_blocks && ptx::load(pair)
+                                               : ptx::load_shared<u8>(marks + place + lane);
+      if (p.pairs.data && marked && !p.problem.transposed) ptx::store<u8>(pair, 1);
       const int end = lesser(start + (marked ? size_of(p, p.key_sizes, block) : 0), sequence.keys);
       const int low = greater(start, band_begin), high = lesser(end, band_end);
       const int tiles = low < high ? ceil_div(high, KEYS) - low / KEYS : 0, own_end = sum_of_lanes_up_to_own(tiles);

@@ -21,6 +21,7 @@ struct Problem {
   int batch, key_heads, group;  // a group of query heads shares a key head
   int queries, keys, size, value_size;
   int left, right, bottom_right;
+  int transposed;  // whether the fields above have the keys for queries, and the queries for keys
 };
 
 // Row r of a tile is query `r % 2^query_bits` of head `r >> query_bits`, both counted from the tile's first.
@@ -52,6 +53,27 @@ struct Forward {
 struct MappedForward {
   TensorMap query, key, value;
   Forward forward;
+};
+
+// A pass holds rows of two tensors still, and streams the other two past them as `forward.key` and `forward.value`.
+struct Backward {
+  Forward forward;
+  Array row_values;   // beside `forward.query`: the output's gradient, or if transposed the values
+  Array value_out;    // the values' gradient, if transposed
+  Array statistics;   // by batch, head and tile of queries
+  int statistics_tile;
+};
+
+struct MappedBackward {
+  TensorMap query, row_values, key, value, statistics;
+  Backward backward;
+};
+
+struct RowStatistics {
+  Problem problem;
+  Array out, grad_out, lse, grad_lse, statistics;
+  int query_tiles;
+  int aligned;
 };
 
 struct Prepare {
@@ -89,6 +111,7 @@ struct ListTiles {
   const int* key_sizes;
   const int* query_sizes;
   Array tile_lists, seen;
+  Array pairs;  // by batch, head, block of queries and block of keys: marked if listed, and read if transposed
   int block_size, width;
   int lists;
 };

@@ -22,6 +22,11 @@ class Layout(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Layout:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
 
+    def turned(self) -> Layout:
+        """With the last two dimensions swapped."""
+        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
 
 class Tensors(NamedTuple):
     """A call's tensors, on one device and in the form that every route takes."""
@@ -93,6 +98,8 @@ class Call:
     """The caller's word for the most queries and keys in a packed sequence. No result depends on it."""
     return_lse: bool = False
     needs_grad: bool = False
+    needs_torchs_grad: bool = False
+    """Whether a gradient is wanted that only torch's operators give: a mask's, the slopes', or under `torch.func`."""
     blocks: BlockShape | None = None
     gathered: bool = False
     """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""

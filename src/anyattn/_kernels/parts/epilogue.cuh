@@ -2,35 +2,7 @@
 #pragma once
 #include <parts/sinks.cuh>
 #include <parts/softmax.cuh>
-
-// Every lane of the warp must call this, since neighbours trade elements to write whole 32-byte sectors.
-INLINE void store_row(const Forward& p, u8* to, int channels, const Softmax& softmax, int r, float factor) {
-  // A padding query may have left NaN in its row.
-  const auto element = [&](int i) { return HAS_LISTS && factor == 0.f ? 0.f : softmax.out[slot(r, i)] * factor; };
-  if constexpr (!WIDE_STORES) {
-    UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) {
-      const int channel = first_column() + column(i);
-      if (channel < channels) store_element<Output>(to + channel * p.out.channel, element(i));
-    }
-  } else if constexpr (SAME<Output, float>) {
-    UNROLL for (int i = 0; i < VALUE_SIZE / 4; i += 2) {
-      const int channel = first_column() + column(i);
-      if (channel < channels)
-        ptx::store(reinterpret_cast<Vector<float, 2>*>(to + 4 * channel), {element(i), element(i + 1)});
-    }
-  } else {
-    const bool odd = lane_index() & 1;
-    const int first = odd * 8 + (lane_index() & 2) * 2;
-    UNROLL for (int i = 0; i < VALUE_SIZE / 4; i += 4) {
-      const u32 near = ptx::pack<Output>(element(i), element(i + 1));
-      const u32 far = ptx::pack<Output>(element(i + 2), element(i + 3));
-      const u32 traded = ptx::shuffle_xor(odd ? near : far, 1);
-      if (first + 4 * i < channels)
-        ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + 2 * first + 8 * i),
-                   {odd ? traded : near, odd ? far : traded});
-    }
-  }
-}
+#include <parts/store.cuh>
 
 // With WHOLE_SUMS each thread has the sum of its rows, and not only of its own columns.
 template <bool WHOLE_SUMS>
@@ -51,6 +23,6 @@ INLINE void store_rows(const Forward& p, const Work& work, int first_row, const 
         ptx::store(at<float>(p.lse, sequence.batch, row.head, token, work.split), lse * LN_2);
     }
     u8* to = at(p.out, sequence.batch, row.head, token) + work.split * p.split_bytes;
-    store_row(p, to, row.exists ? p.problem.value_size : 0, softmax, r, factor);
+    store_row(to, p.out.channel, row.exists ? p.problem.value_size : 0, softmax.out, r, factor);
   }
 }

@@ -26,13 +26,14 @@ INLINE u32 scores_before(int end) {
 }
 
 // `first_row` is the thread's, within the work's tile.
+template <bool CAP = HAS_SOFTCAP>
 INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTile tile, Scores& scores) {
   const int first_key = tile.index * KEYS + first_column();
   const Row rows[2] = {work.row(p.tiling, first_row), work.row(p.tiling, first_row + 8)};
   const auto diagonal = [&](int r) { return rows[r].query + work.sequence.diagonal - first_key; };
 
   UNROLL for (int r = 0; r < 2; ++r) {
-    if constexpr (HAS_SOFTCAP) {
+    if constexpr (CAP) {
       const float shift = PREPARED_KEYS ? row_scale(p, work, rows[r], 1) : 0.f;
       UNROLL for (int i = 0; i < ROW_SCORES; ++i) scores[slot(r, i)] = soft_cap(scores[slot(r, i)] + shift, p.softcap);
     }

@@ -8,9 +8,9 @@ template <int SLOTS> struct Ring {
   INLINE u32 full(u32 turn) const { return start + turn % SLOTS * 16; }
   INLINE u32 free(u32 turn) const { return full(turn) + 8; }
 
-  INLINE void init(int reading_warps) const {
+  INLINE void init(int reading_warps, int copies = 1) const {
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-      ptx::barrier_init(full(slot), 1);
+      ptx::barrier_init(full(slot), copies);
       ptx::barrier_init(free(slot), reading_warps);
     }
   }

@@ -15,16 +15,18 @@ struct Sequence {
 };
 
 INLINE Sequence sequence_at(const Problem& problem, int number) {
-  Span span = {0, problem.queries, 0, problem.keys};
+  Span span = {0, problem.transposed ? problem.keys : problem.queries, 0,
+               problem.transposed ? problem.queries : problem.keys};
   if (problem.spans) {
     span = ptx::load(problem.spans + number);
   } else if (problem.key_lengths) {
     const int length = ptx::load(problem.key_lengths + number);
-    span.keys = length <= problem.keys ? length : -1;
+    span.keys = length <= span.keys ? length : -1;
   }
   const int keys = greater(span.keys, 0), diagonal = problem.bottom_right ? keys - span.queries : 0;
-  return {problem.spans ? 0 : number, number, span.first_query, span.queries, span.first_key,
-          keys, diagonal, span.keys < 0};
+  const int batch = problem.spans ? 0 : number;
+  if (problem.transposed) return {batch, number, span.first_key, keys, span.first_query, span.queries, -diagonal, 0};
+  return {batch, number, span.first_query, span.queries, span.first_key, keys, diagonal, span.keys < 0};
 }
 
 // Tiles start where their sequence does. Span n numbers its own from `first token / tile + n`, which leaves each span
@@ -38,7 +40,7 @@ INLINE Sequence sequence_of_tile(const Problem& problem, int batch, int& tile, i
   if (!problem.spans) return sequence_at(problem, batch);
   const auto start = [&](int number) {
     const Span* span = problem.spans + number;
-    return first_tile(problem, number, ptx::load(of_keys ? &span->first_key : &span->first_query), tile_tokens);
+    return first_tile(problem, number, ptx::load(of_keys != problem.transposed ? &span->first_key : &span->first_query), tile_tokens);
   };
   int low = 0;
   for (int high = problem.span_count; high - low > 1;) {

@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+from anyattn._routes.kernel_route import plans
 from anyattn._routes.kernel_route.formats import TYPE_NAMES
-from anyattn._routes.kernel_route.plans import Plan, plan
-from anyattn._routes.kernel_route.variant import is_decoding, variant_for
+from anyattn._routes.kernel_route.plans import Plan
+from anyattn._routes.kernel_route.training import training_plan
+from anyattn._routes.kernel_route.variant import Variant, is_decoding, variant_for
 from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
 __all__ = ["Plan", "is_decoding", "plan", "refusal", "variant_for"]
 
-LARGEST_SIZE = 256
+LARGEST_SIZE, _LARGEST_TRAINING_SIZE = 256, 128
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31
 # The kernels hold the scale, the cap and its reciprocal in fp32.
 _LEAST_FACTOR, _LARGEST_FACTOR = 2.0**-100, 2.0**100
+
+
+def plan(call: Call, card: Card, variant: Variant) -> Plan:
+    return (training_plan if call.needs_grad else plans.plan)(call, card, variant)
+
+
+def _gradient_refusal(call: Call, precision: str) -> str | None:
+    if call.dtype.itemsize != 2 or precision != "exact":
+        return "the kernels compute gradients for float16 and bfloat16 inputs, in exact precision"
+    if (size := max(call.size, call.value_size)) > _LARGEST_TRAINING_SIZE:
+        return f"the kernels compute gradients for head sizes up to {_LARGEST_TRAINING_SIZE}, not {size}"
+    if call.needs_torchs_grad:
+        return "the kernels compute no gradients for a mask or for slopes, or under torch.func"
+    if call.key_heads != call.value.shape[1] or call.gathered:
+        return "the kernels compute gradients only where keys and values are alike in heads"
+    return None
 
 
 def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
@@ -23,8 +41,8 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         return "wgmma needs compute capability 9.0, and {} has {}.{}".format(card.name, *card.capability)
     if precision == "fp4":
         return "there is no fp4 kernel"
-    if call.needs_grad:
-        return "the kernels compute no gradients"
+    if call.needs_grad and (why := _gradient_refusal(call, precision)):
+        return why
     if call.dropout_p:
         return "the kernels have no dropout"
     if call.dtype not in TYPE_NAMES:

@@ -8,7 +8,8 @@ from anyattn._jit.launch import Address
 from anyattn._routes.kernel_route.formats import round_up
 from anyattn._spec.call import Layout, Tensors
 
-SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, "output", "lse", "scratch"))}
+_GRADIENTS = ("grad_output", "grad_lse", "grad_query", "grad_key", "grad_value")
+SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, "output", "lse", "scratch", *_GRADIENTS))}
 """The order of the tensors that a plan's launches are given."""
 
 

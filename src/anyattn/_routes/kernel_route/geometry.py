@@ -62,6 +62,11 @@ class Problem(NamedTuple):
     left: int
     right: int
     bottom_right: bool
+    transposed: bool = False
+
+    def turned(self) -> Problem:
+        swapped = self._replace(queries=self.keys, keys=self.queries, left=self.right, right=self.left)
+        return swapped._replace(transposed=True)
 
     def tile_slots(self, tokens: int, tile_tokens: int) -> int:
         """The tiles of one head, with room for each packed sequence to start a new one."""

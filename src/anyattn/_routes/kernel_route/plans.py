@@ -12,8 +12,9 @@ from anyattn._jit.launch import Device, Launch
 from anyattn._jit.program import Program
 from anyattn._routes.kernel_route.arrays import Scratch
 from anyattn._routes.kernel_route.formats import ceil_div
+from anyattn._routes.kernel_route.forward import ForwardPass
 from anyattn._routes.kernel_route.geometry import Extent, Slice, slices
-from anyattn._routes.kernel_route.steps import Steps, index_sequences
+from anyattn._routes.kernel_route.passes import index_sequences
 from anyattn._routes.kernel_route.variant import Variant
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.cards import Card
@@ -58,7 +59,7 @@ def plan(call: Call, card: Card, variant: Variant) -> Plan:
     def steps(part: Slice) -> tuple[list[Launch], int]:
         # Slices run in order on one stream, so each reuses the last one's memory.
         scratch = Scratch(common.used)
-        return Steps(call, card, variant, part, spans, scratch).launches, scratch.used
+        return ForwardPass(call, card, variant, part, spans, scratch).launches, scratch.used
 
     step = whole = Extent.of(call)
     # One stride must lead from each group's keys and values to the next group's.

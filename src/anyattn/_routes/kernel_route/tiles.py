@@ -13,6 +13,12 @@ from anyattn._spec.cards import Card
 DECODING_ROWS = 64
 _BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
 _BOOKKEEPING = {"wgmma": 512, "mma": 112}
+# Warps, strips, keys and blocks. Two strips halve the reads of shared memory, and eight warps on a multiprocessor hide
+# each other's softmax.
+_MMA_SHAPES = (
+    *((4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)),
+    *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
+)
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,13 @@ def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: 
         tiles
         for tiles in table
         if (tiles.rows == DECODING_ROWS or not decoding)
-        and (block is None or block % tiles.rows == block % tiles.keys == 0)
-        and tiles.blocks * (shared_bytes(route, formats, tiles) + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
+        and _fits(tiles, shared_bytes(route, formats, tiles), card, block)
     )
+
+
+def _fits(tiles: Tiles, shared: int, card: Card, block: int | None) -> bool:
+    within_block = block is None or block % tiles.rows == block % tiles.keys == 0
+    return within_block and tiles.blocks * (shared + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
 
 
 # The counts of registers below are of a thread's large arrays. Their limits are where the assembler starts to spill.
@@ -113,10 +123,42 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
 
 
 def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
-    """Two strips halve the reads of shared memory. Eight warps on a multiprocessor hide each other's softmax."""
     fenced = not (card.measured and formats.key == "i8" and not formats.prepares_values)
-    eight_warps = [(4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)]
-    for warps, strips, keys, blocks in (*eight_warps, (4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)):
+    for warps, strips, keys, blocks in _MMA_SHAPES:
         registers = strips * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
         if registers <= (192 if formats.parts == 1 else 184) or keys == 16:
             yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, fenced) for stages in (2, 1))
+
+
+def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
+    token = 2 * (formats.size + formats.value_size)
+    team = tiles.rows * token + tiles.stages * (tiles.keys * token + 1024 * transposed) + _BOOKKEEPING[route]
+    return (tiles.teams - 1) * round_up(team, 1024) + team
+
+
+@functools.cache
+def backward_tiles(
+    route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
+) -> Tiles:
+    if route == "wgmma":
+        shapes = ((2, 1), (1, 2))
+        table = [
+            Tiles.of_warpgroups(groups, keys, stages, teams)
+            for groups, teams in shapes
+            for keys in (128, 64, 32)
+            for stages in (4, 2)
+        ]
+    else:
+        table = [Tiles.of_warps(warps, strips, keys, 2, blocks) for warps, strips, keys, blocks in _MMA_SHAPES[:-1]]
+
+    def fits(tiles: Tiles) -> bool:
+        strips = 1 if route == "wgmma" else 2 * tiles.rows // tiles.threads
+        sums = (formats.size + transposed * formats.value_size) // 2
+        registers = strips * (sums + tiles.keys) + hooks.registers(tiles.keys)
+        return (
+            (registers <= 192 or (strips, tiles.keys) == (1, 32))
+            and (tiles.keys <= 64 or not transposed)
+            and _fits(tiles, backward_shared_bytes(route, formats, tiles, transposed), card, block)
+        )
+
+    return next(filter(fits, table))

@@ -58,6 +58,25 @@ def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
     )
 
 
+def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
+    formats, mask = formats_for(call, card, route, "exact"), call.mask
+    mask_has_rows = mask is not None and bool(Array.of("mask", mask.turned() if transposed else mask).token)
+    softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
+    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
+    return Variant(
+        route,
+        formats,
+        tile_tables.backward_tiles(route, formats, hooks, card, transposed, call.blocks.size if call.blocks else None),
+        decoding=False,
+        mask=None if mask is None else TYPE_NAMES[mask.dtype],
+        mask_has_rows=mask_has_rows,
+        lists=call.blocks is not None,
+        softcap=softcap,
+        slopes=slopes,
+        wide_stores=call.size % 4 == call.value_size % 4 == 0,
+    )
+
+
 def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str | int) -> Program:
     """A string names a type."""
     lines = [
@@ -85,11 +104,27 @@ def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
 
 @functools.cache
 def forward(variant: Variant) -> Program:
+    return _main_loop("forward", variant, tile_tables.shared_bytes(variant.route, variant.formats, variant.tiles))
+
+
+@functools.cache
+def backward(variant: Variant, transposed: bool) -> Program:
+    shared_bytes = tile_tables.backward_shared_bytes(variant.route, variant.formats, variant.tiles, transposed)
+    return _main_loop("backward", variant, shared_bytes, TRANSPOSED=transposed)
+
+
+@functools.cache
+def row_statistics(given: str, value_size: int, tile: int) -> Program:
+    return _program("row_statistics", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
+
+
+def _main_loop(direction: str, variant: Variant, shared_bytes: int, **constants: int) -> Program:
     formats, tiles = variant.formats, variant.tiles
     return _program(
-        f"forward_{variant.route}",
+        f"{direction}_{variant.route}",
         tiles.threads,
-        tile_tables.shared_bytes(variant.route, formats, tiles),
+        shared_bytes,
+        **constants,
         **_format_constants(formats, tiles.keys),
         CHANNELS=tiles.channels,
         OVERLAP=tiles.overlap,

@@ -1,4 +1,4 @@
-"""The launches that take one slice of heads from its inputs to its output."""
+"""What the launches of a forward and of a backward pass have in common."""
 
 from __future__ import annotations
 
@@ -12,21 +12,19 @@ from anyattn._routes.kernel_route import variant as programs
 from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
 from anyattn._routes.kernel_route.formats import ceil_div, round_up
 from anyattn._routes.kernel_route.geometry import Problem, Slice, Tiling, tiling_for
-from anyattn._routes.kernel_route.maps import operand_maps
 from anyattn._routes.kernel_route.variant import Variant
 from anyattn._spec.call import Call, Layout
 from anyattn._spec.cards import Card
 
-_LOG2_E = math.log2(math.e)
-_TILE_SCALES_BYTES = 32
+LOG2_E = math.log2(math.e)
 _SPAN_BYTES = 16
 
 
 def _launch(program: Program, blocks: int, structure: str, /, **fields: object) -> Launch:
-    return make_launch(program, blocks, structures(programs.SOURCES / "parameters.cuh")[structure], **_nested(fields))
+    return make_launch(program, blocks, structures(programs.SOURCES / "parameters.cuh")[structure], **nested(fields))
 
 
-def _nested(fields: dict[str, Any]) -> dict[str, Any]:
+def nested(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value._asdict() if isinstance(value, (Array, Problem, Tiling)) else value
         for name, value in fields.items()
@@ -51,11 +49,18 @@ def index_sequences(call: Call, sequences: int, scratch: Scratch) -> tuple[Launc
     return launch, spans
 
 
-class Steps:
-    """Making one gives `launches`, and takes from `scratch` what they need."""
+class Pass:
+    """One walk over a slice's scores. It gathers `launches`, and takes from `scratch` what they need."""
 
     def __init__(
-        self, call: Call, card: Card, variant: Variant, part: Slice, spans: Address | None, scratch: Scratch
+        self,
+        call: Call,
+        card: Card,
+        variant: Variant,
+        part: Slice,
+        spans: Address | None,
+        scratch: Scratch,
+        transposed: bool = False,
     ) -> None:
         self.launches: list[Launch] = []
         self._call, self._card, self._variant, self._part, self._scratch = call, card, variant, part, scratch
@@ -74,35 +79,28 @@ class Steps:
             self._open_side if call.right is None else call.right,
             call.bottom_right,
         )
+        if transposed:
+            self._problem = self._problem.turned()
         self._tiling = tiling_for(self._problem, variant.tiles.rows, variant.decoding)
-        self._key_tiles = self._problem.tile_slots(call.keys, variant.tiles.keys)
-
-        masking, seen = self._survey()
-        operands = self._quantize(seen) if variant.formats.prepares_keys else {}
-        operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
-        results = self._results()
-        if variant.decoding:
-            self._attend_in_splits(operands | masking, results)
-        else:
-            self._attend(operands | masking | results)
+        self._key_tiles = self._problem.tile_slots(self._problem.keys, variant.tiles.keys)
+        self._pairs: Array | None = None
+        """Which blocks of keys each block of queries lists, where a transposed pass needs to know."""
 
     def _add(self, program: Program, blocks: int, structure: str, /, **fields: object) -> None:
         self.launches.append(_launch(program, blocks, structure, **fields))
 
+    def _layout(self, name: str) -> Layout:
+        layout: Layout = getattr(self._call, "output" if name == "grad_output" else name)
+        return layout
+
     def _given(self, name: str) -> Array:
         """This slice of the call's tensor."""
-        layout: Layout = getattr(self._call, name)
+        layout = self._layout(name)
         head = self._part.first_head * layout.shape[1] // self._call.heads
         return Array.of(name, layout).starting_at(self._part.first_batch, head)
 
-    def _results(self) -> dict[str, Any]:
-        call, part = self._call, self._part
-        lse = Array(Address(SLOTS["lse"]), 4 * call.heads * call.queries, 4 * call.queries, 4)
-        return {
-            "out": self._given("output"),
-            "lse": lse.starting_at(part.first_batch, part.first_head) if call.return_lse else None,
-            "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
-        }
+    def _oriented(self, array: Array) -> Array:
+        return array._replace(token=array.channel, channel=array.token) if self._problem.transposed else array
 
     def _narrowed(self, *arrays: Array) -> tuple[Problem, Tiling]:
         """Along a dimension that all these lack, one look at them serves."""
@@ -119,9 +117,12 @@ class Steps:
             return None
         keys = round_up(problem.keys, 16)
         seen = self._scratch.array(problem.batch, problem.key_heads, 1, keys)
-        words = problem.batch * problem.key_heads * keys // 4
-        self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=seen.data, count=words)
+        self._clear(seen.data, problem.batch * problem.key_heads * keys)
         return seen
+
+    def _clear(self, data: Address, size: int) -> None:
+        words = ceil_div(size, 4)
+        self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=data, count=words)
 
     def _list_tiles(self) -> tuple[Array | None, Array | None]:
         """The lists of key tiles, and which keys are seen if that is all that decides it."""
@@ -135,6 +136,11 @@ class Steps:
         )
         problem, tiling = self._narrowed(counts)
         heads, longest = problem.key_heads * problem.group, min(blocks.width * blocks.size // keys, self._key_tiles)
+        sizes = [
+            Address(SLOTS[name]) if getattr(blocks, f"has_{name}") else None for name in ("key_sizes", "query_sizes")
+        ]
+        if problem.transposed:
+            longest, sizes = self._key_tiles, sizes[::-1]
         lists = self._scratch.array(problem.batch, heads, tiling.query_tiles, 8 + round_up(4 * longest, 8))
         seen = self._none_seen(problem) if call.mask is None else None
         program, count = programs.list_tiles(keys), problem.batch * heads * tiling.query_tiles
@@ -146,8 +152,9 @@ class Steps:
             tiling=tiling,
             indices=indices,
             counts=counts,
-            key_sizes=Address(SLOTS["key_sizes"]) if blocks.has_key_sizes else None,
-            query_sizes=Address(SLOTS["query_sizes"]) if blocks.has_query_sizes else None,
+            key_sizes=sizes[0],
+            query_sizes=sizes[1],
+            pairs=self._pairs and self._oriented(self._pairs),
             tile_lists=lists,
             seen=seen,
             block_size=blocks.size,
@@ -162,7 +169,7 @@ class Steps:
         lists, seen = self._list_tiles()
         if layout is None or self._variant.mask is None:
             return {"tile_lists": lists}, seen
-        mask = self._given("mask")
+        mask = self._oriented(self._given("mask"))
         problem, tiling = self._narrowed(mask, lists or mask)
         if not mask.token and lists is None:
             problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
@@ -170,7 +177,7 @@ class Steps:
         head_tiles = problem.key_heads * tiling.group_tiles
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, self._key_tiles)
         seen = self._none_seen(problem)
-        aligned = mask.channel != 0 and moves_in_packets(layout)
+        aligned = mask.channel != 0 and moves_in_packets(layout.turned() if problem.transposed else layout)
         program = programs.survey_mask(self._variant.mask, self._variant.tiles.keys)
         self._add(
             program,
@@ -187,50 +194,14 @@ class Steps:
         )
         return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds, "tile_lists": lists}, seen
 
-    def _quantize(self, seen: Array | None) -> dict[str, Array]:
-        call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
-        batch, key_heads, heads = problem.batch, problem.key_heads, problem.key_heads * problem.group
-        array, sequences = self._scratch.array, problem.span_count or batch
-        prepared = {
-            "query": array(batch, heads, call.queries, formats.key_row_bytes),
-            "key": array(batch, key_heads, call.keys, formats.key_row_bytes),
-        }
-        if formats.values_by_channel:
-            prepared["value"] = array(batch, key_heads, self._key_tiles, math.prod(formats.value_tile(keys)))
-        elif formats.prepares_values:
-            prepared["value"] = array(batch, key_heads, call.keys, formats.value_tile(keys)[1])
-        scales = {
-            "row_scales": array(batch, heads, call.queries, 8),
-            "tile_scales": array(batch, key_heads, self._key_tiles, _TILE_SCALES_BYTES),
-        }
-        layouts: list[Layout] = [getattr(call, name) for name in prepared]
-        query_tiles = problem.tile_slots(call.queries, keys)
-        fields = {
-            "problem": problem,
-            **{name: self._given(name) for name in prepared},
-            **{f"{name}_out": place for name, place in prepared.items()},
-            **scales,
-            "centres": array(sequences, key_heads, 1, 4 * formats.size),
-            "seen": seen,
-            "sources": self._sources,
-            "scale": call.scale * _LOG2_E,
-            "query_tiles": query_tiles,
-            "key_tiles": self._key_tiles,
-            "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
-        }
-        self._add(programs.centre_keys(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
-        blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
-        self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
-        return prepared | scales
-
     def _in_packets(self, name: str) -> Array:
         """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""
-        layout: Layout = getattr(self._call, name)
+        layout = self._layout(name)
         given, extent = self._given(name), self._part.extent
         if moves_in_packets(layout) and not self._sources:
             return given
         batch = extent.batch if given.batch else 1
-        heads = (extent.heads if name == "query" else extent.key_heads) if given.head else 1
+        heads = (extent.key_heads if name in ("key", "value") else extent.heads) if given.head else 1
         tokens, size = layout.shape[2:]
         copy = self._scratch.array(batch, heads, tokens, 2 * round_up(size, 8), 2)
         blocks = ceil_div(batch * heads * tokens * ceil_div(size, 8), programs.REALIGN.threads)
@@ -246,8 +217,9 @@ class Steps:
         # The first span holds the rows before the first sequence.
         return slopes.starting_at(part.first_batch if call.sequences is None else -1, part.first_head)
 
-    def _attend(self, arrays: dict[str, Any]) -> None:
-        call, problem, tiling, variant = self._call, self._problem, self._tiling, self._variant
+    def _grid(self, tiling: Tiling) -> tuple[int, dict[str, Any]]:
+        """The main kernel's blocks, and the fields of `Forward` that are not operands or results."""
+        call, problem, variant = self._call, self._problem, self._variant
         # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
         # where tiles differ in ways that only the device knows, the card's own scheduler does better.
         uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
@@ -256,40 +228,14 @@ class Steps:
         one_sided = (call.left is None) != (call.right is None)
         paired = stays and one_sided and columns * tiling.query_tiles > self._card.multiprocessors
         units = columns * (ceil_div(tiling.query_tiles, 2) if paired else tiling.query_tiles)
-        fields = arrays | {
+        fields = {
             "problem": problem,
             "tiling": tiling,
             "slopes": self._slopes(),
-            "scale": call.scale * _LOG2_E,
-            "softcap": call.softcap and call.softcap * _LOG2_E,
+            "scale": call.scale * LOG2_E,
+            "softcap": call.softcap and call.softcap * LOG2_E,
             "units": units,
             "paired": paired,
         }
         resident = self._card.multiprocessors * variant.tiles.blocks
-        blocks = min(ceil_div(units, variant.tiles.teams), resident) if stays else units
-        if variant.route == "mma":
-            self._add(programs.forward(variant), blocks, "Forward", **fields)
-        else:
-            maps = operand_maps(variant, problem, tiling, arrays["query"], arrays["key"], arrays["value"])
-            self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=_nested(fields))
-
-    def _attend_in_splits(self, arrays: dict[str, Array], results: dict[str, Any]) -> None:
-        call, extent, splits = self._call, self._part.extent, self._tiling.splits
-        rows, split_bytes = (extent.batch, extent.heads, call.queries), 4 * call.value_size
-        parts = self._scratch.array(*rows, splits * split_bytes, 4)
-        part_lse = self._scratch.array(*rows, splits * 4, 4)
-        self._attend(arrays | {"out": parts, "lse": part_lse, "split_bytes": split_bytes})
-        self._add(
-            programs.merge_splits(self._variant.formats.input),
-            math.prod(rows),
-            "Merge",
-            **results,
-            parts=parts,
-            part_lse=part_lse,
-            split_bytes=split_bytes,
-            batch=extent.batch,
-            heads=extent.heads,
-            queries=call.queries,
-            value_size=call.value_size,
-            splits=splits,
-        )
+        return min(ceil_div(units, variant.tiles.teams), resident) if stays else units, fields

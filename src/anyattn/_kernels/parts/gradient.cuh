@@ -1,0 +1,125 @@
+// The arithmetic of a backward pass. With weights P = 2^(score - lse), dP = dO V' and dS = P (dP - delta):
+//
+//   dQ = scale dS K        dK = scale dS' Q        dV = P' dO
+//
+// One pass has queries for rows and finds dQ. A TRANSPOSED one has keys for rows and finds dK and dV. Neither sums
+// across blocks, so gradients repeat bit for bit. Names are those of the first: a "key" is whatever a column is.
+#pragma once
+#include <parts/shared_tile.cuh>
+#include <parts/softmax.cuh>
+#include <parts/store.cuh>
+
+using RowsTile = SharedTile<ROWS, 2 * SIZE>;
+using RowValuesTile = SharedTile<ROWS, 2 * VALUE_SIZE>;
+using KeysTile = SharedTile<KEYS, 2 * SIZE>;
+using ValuesTile = SharedTile<KEYS, 2 * VALUE_SIZE>;
+using StatisticsTile = SharedTile<8, KEYS>;
+
+// What is streamed for one tile of columns.
+struct Stage {
+  static constexpr u32 BYTES = KeysTile::BYTES + ValuesTile::BYTES + (TRANSPOSED ? StatisticsTile::BYTES : 0);
+  u32 start;
+
+  INLINE KeysTile keys() const { return {start}; }
+  INLINE ValuesTile values() const { return {start + KeysTile::BYTES}; }
+  INLINE StatisticsTile statistics() const { return {start + KeysTile::BYTES + ValuesTile::BYTES}; }
+};
+constexpr u32 STAGES_AT = RowsTile::BYTES + RowValuesTile::BYTES, BOOKS_AT = STAGES_AT + STAGES * Stage::BYTES;
+
+// The work as one query head of its group has it.
+INLINE Work of_member(Work work, int member) {
+  if constexpr (TRANSPOSED) work.head_tile = work.first_head += member;
+  return work;
+}
+INLINE int row_head(const Work& work) { return TRANSPOSED ? work.key_head : work.first_head; }
+INLINE int column_head(const Work& work, int member) { return TRANSPOSED ? work.first_head + member : work.key_head; }
+
+// A walk for each query head that shares the rows.
+struct GroupWalk {
+  Walk walk;
+  int member = 0;
+
+  INLINE GroupWalk(const Forward& p, u32 work_address) : walk(p, ptx::load_shared<Work>(work_address)) {
+    settle(p, work_address);
+  }
+  INLINE void advance(const Forward& p, u32 work_address) {
+    walk.advance();
+    settle(p, work_address);
+  }
+  INLINE void settle(const Forward& p, u32 work_address) {
+    while (TRANSPOSED && walk.done() && member + 1 < p.problem.group)
+      walk = Walk(p, of_member(ptx::load_shared<Work>(work_address), ++member));
+  }
+};
+
+// A thread's two rows of the gradients.
+struct Gradient {
+  enum Statistic { LSE, DELTA };
+  float sums[SIZE / 2], value_sums[VALUE_SIZE / 2];
+  float own[2][2];  // the statistics, where they belong to rows
+
+  INLINE void begin(const Backward& p, const Work& work, int first_row) {
+    UNROLL for (int i = 0; i < SIZE / 2; ++i) sums[i] = 0.f;
+    UNROLL for (int i = 0; i < VALUE_SIZE / 2; ++i) value_sums[i] = 0.f;
+    if constexpr (TRANSPOSED) return;
+    const Sequence& sequence = work.sequence;
+    const int tile = p.statistics_tile;
+    const int first = first_tile(p.forward.problem, sequence.number, sequence.first_query, tile);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int query = work.row(p.forward.tiling, first_row + 8 * r).query;
+      const float* from = at<float>(p.statistics, sequence.batch, work.first_head, first + query / tile) + query % tile;
+      own[LSE][r] = ptx::load(from), own[DELTA][r] = ptx::load(from + tile);
+    }
+  }
+
+  // For element i of an accumulator.
+  INLINE float statistic(Stage stage, Statistic which, int i) const {
+    if constexpr (!TRANSPOSED) return own[which][i / 2 % 2];
+    const int byte = 4 * (which * KEYS + i / 4 * 8);
+    const u32 place = StatisticsTile::place(byte / KEYS, 4 * first_column());
+    return ptx::load_shared<Vector<float, 2>>(stage.statistics().address(place, 0, byte % KEYS)).at[i % 2];
+  }
+
+  // Turns products into weights. Only with a cap does it touch `changes`, which are dP.
+  INLINE void weigh(const Forward& p, u32 work_address, int first_row, KeyTile tile, int member, Stage stage,
+                    Scores& scores, Scores& changes) const {
+    float scale = p.scale;
+    if (!Softmax::is_plain(tile)) {
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
+        scores[i] = ptx::multiply(scores[i], p.scale);
+        if constexpr (HAS_SOFTCAP) {
+          scores[i] = soft_cap(scores[i], p.softcap);
+          const float tanh = scores[i] * ptx::reciprocal(p.softcap);
+          changes[i] = (changes[i] - statistic(stage, DELTA, i)) * ptx::fma(-tanh, tanh, 1.f);
+        }
+      }
+      apply_hooks<false>(p, of_member(ptx::load_shared<Work>(work_address), member), first_row, tile, scores);
+      scale = 1.f;
+    }
+    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
+      scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -statistic(stage, LSE, i)));
+  }
+
+  // Turns dP into dS.
+  INLINE void differentiate(KeyTile tile, Stage stage, const Scores& weights, Scores& changes) const {
+    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
+      changes[i] = weights[i] * (HAS_SOFTCAP ? changes[i] : changes[i] - statistic(stage, DELTA, i));
+    if (!tile.flags) return;
+    // What is hidden may have overflowed, or be padding.
+    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) changes[i] = weights[i] == 0.f ? 0.f : changes[i];
+  }
+
+  INLINE void store(const Backward& p, const Work& work, int first_row) const {
+    const Forward& f = p.forward;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const Row row = work.row(f.tiling, first_row + 8 * r);
+      const float share = work.sequence.bad ? not_a_number() : first_row + 8 * r < work.shown ? 1.f : 0.f;
+      const auto store_in = [&](const Array& to, int channels, const auto& from, float factor) {
+        store_row(at(to, work.sequence.batch, row_head(work), work.sequence.first_query + row.query), to.channel,
+                  row.exists ? channels : 0, from, r, share * factor);
+      };
+      store_in(f.out, f.problem.size, sums, f.scale * LN_2);
+      if constexpr (TRANSPOSED) store_in(p.value_out, f.problem.value_size, value_sums, 1.f);
+    }
+  }
+};

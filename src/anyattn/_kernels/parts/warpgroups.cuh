@@ -1,0 +1,67 @@
+// The roles, copies and products of the `wgmma` family.
+#pragma once
+#include <parts/ring.cuh>
+#include <parts/shared_tile.cuh>
+#include <parts/walk.cuh>
+
+constexpr int GROUPS = ROWS / 64, CONSUMER_WARPS = 4 * GROUPS;
+static_assert(TEAMS == 1 || GROUPS == 1, "a team has one consumer");
+
+// What a producer tells its consumers to do with a piece of work.
+enum Order { STOP, STORE_ONLY, ATTEND };
+
+// Calls produce(team) in one thread of each team, and consume(team, group) in its warpgroups.
+template <class Produce, class Consume> INLINE void take_roles(Produce produce, Consume consume) {
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+
+  // Alone, a consumer has registers enough, and the producer is one warp.
+  constexpr int CONSUMERS = TEAMS * GROUPS;
+  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0), group = ptx::shuffle(ptx::thread_index() / 128, 0);
+  if (group == CONSUMERS) {
+    if constexpr (CONSUMERS > 1) ptx::shrink_registers<CONSUMERS == 3 ? 32 : 40>();
+    if (warp % 4 < TEAMS && lane_index() == 0) produce(TEAMS > 1 ? warp % 4 : 0);
+  } else {
+    if constexpr (CONSUMERS > 1) ptx::grow_registers<CONSUMERS == 3 ? 160 : 232>();
+    consume(TEAMS > 1 ? group : 0, TEAMS > 1 ? 0 : group);
+  }
+}
+
+template <class Send> INLINE void for_each_work(const Forward& p, int team, Send send) {
+  for (u32 turn = 0;; turn += p.paired ? 1 : 2) {
+    const u32 unit = (ptx::block_index() + turn / 2 * ptx::block_count()) * TEAMS + team;
+    if (unit >= p.units) return;
+    const Work work = find_work(p, unit, turn % 2);
+    if (work.queries > 0) send(work);
+  }
+}
+
+// Each copy is one of the barrier's arrivals.
+template <class Tile, int ROWS_COPIED, class Element>
+INLINE void copy_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
+  ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
+  UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
+    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)),
+                  c1, c2, c3, c4, barrier);
+}
+
+template <class T, int N> INLINE void pin(T (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) == 4) ptx::pin(registers[i]);
+    else pin(registers[i]);
+  }
+}
+
+// Starts the products of the warpgroup's rows with all those of `keys`.
+template <class Raw, class Rows, class Keys>
+INLINE void start_products(Raw (&raw)[KEYS / 2], Rows rows, int group, Keys keys) {
+  constexpr int PART_BYTES = Keys::ROW_BYTES / PARTS, STEPS = PART_BYTES / 32;
+  const int row = GROUPS > 1 ? 64 * ptx::opaque(group) : 0;
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; i < TERMS * STEPS; ++i) {
+    const int step = i % STEPS, left = left_part(i / STEPS), right = right_part(i / STEPS);
+    ptx::wgmma<Key, KEYS, false>(raw, rows.descriptor(row, left * PART_BYTES + 32 * step),
+                                 keys.descriptor(0, right * PART_BYTES + 32 * step), i > 0);
+  }
+  ptx::wgmma_commit();
+}

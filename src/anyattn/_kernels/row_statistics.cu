@@ -1,0 +1,34 @@
+// What the backward passes need of each query: its LSE to base 2, and the product of its output with that output's
+// gradient, less the LSE's gradient. A tile of KEYS queries has all of the first and then all of the second.
+#include <parts/token.cuh>
+#include <config.cuh>
+
+static_assert(THREADS == 4 * KEYS, "four lanes take a token");
+
+extern "C" KERNEL(row_statistics, THREADS, 1, RowStatistics) {
+  int index = ptx::block_index();
+  const int slot = take(index, p.query_tiles), head = take(index, p.problem.key_heads * p.problem.group);
+  int tile = slot;
+  const Sequence sequence = sequence_of_tile(p.problem, index, tile, KEYS, false);
+  const int row = ptx::thread_index() / 4, position = sequence.first_query + tile * KEYS + row;
+  const bool exists = tile * KEYS + row < sequence.queries;
+  const auto read = [&](const Array& array) {
+    Token<VALUE_SIZE> token;
+    token.load<Input>(at(array, sequence.batch, head, position), array.channel, exists ? p.problem.value_size : 0,
+                      p.aligned);
+    return token;
+  };
+  const Token<VALUE_SIZE> out = read(p.out), gradient = read(p.grad_out);
+  float delta = 0.f;
+  UNROLL for (int i = 0; i < out.COUNT; ++i) delta = ptx::fma(out.x[i], gradient.x[i], delta);
+  delta = sum_across_lanes<1, 2>(delta);
+  if (lane_index() % 4) return;
+
+  const float lse = exists ? ptx::load(at<float>(p.lse, sequence.batch, head, position)) : -infinity();
+  if (exists && p.grad_lse.data) delta -= ptx::load(at<float>(p.grad_lse, sequence.batch, head, position));
+  // A row with no keys then has weights of 0.
+  const bool empty = lse == -infinity();
+  float* to = at<float>(p.statistics, sequence.batch, head, slot) + row;
+  ptx::store(to, empty ? infinity() : lse * LOG2_E);
+  ptx::store(to + KEYS, empty ? 0.f : delta);
+}

@@ -1,0 +1,109 @@
+"""The launches that take a call's output and its gradient to the gradients of its inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn._jit.launch import Address, Launch
+from anyattn._routes.kernel_route import variant as programs
+from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
+from anyattn._routes.kernel_route.formats import ceil_div, round_up
+from anyattn._routes.kernel_route.geometry import Extent, Slice
+from anyattn._routes.kernel_route.maps import Operand, map_of_columns, map_of_rows, map_of_tiles
+from anyattn._routes.kernel_route.passes import Pass, index_sequences, nested
+from anyattn._routes.kernel_route.variant import Variant
+from anyattn._spec.call import Call, Layout, strides_in_order_of
+from anyattn._spec.cards import Card
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """In the input's order, but with dense rows."""
+    order = (*(stride and stride + 1 for stride in layout.strides[:3]), 1)
+    return layout._replace(strides=strides_in_order_of(order, layout.shape), aligned=True)
+
+
+def backward_launches(call: Call, card: Card, by_query: Variant, by_key: Variant) -> tuple[list[Launch], int]:
+    """With the bytes of scratch memory that they need."""
+    scratch, launches, spans = Scratch(), [], None
+    if call.sequences is not None:
+        launch, spans = index_sequences(call, call.sequences, scratch)
+        launches.append(launch)
+    whole = Slice(0, 0, Extent.of(call))
+    first = _BackwardPass(call, card, by_query, whole, spans, scratch)
+    second = _BackwardPass(call, card, by_key, whole, spans, scratch, transposed=True)
+    operands, pairs = first.prepare(by_key.tiles.keys)
+    for each in (first, second):
+        each.run(operands, pairs, by_key.tiles.keys)
+    return launches + first.launches + second.launches, scratch.used
+
+
+class _BackwardPass(Pass):
+    def prepare(self, statistics_tile: int) -> tuple[dict[str, Array], Array | None]:
+        """What both passes read, and room for the pairs of blocks that the first finds listed."""
+        call, problem, formats = self._call, self._problem, self._variant.formats
+        tiles = problem.tile_slots(call.queries, statistics_tile)
+        statistics = self._scratch.array(call.batch, call.heads, tiles, 8 * statistics_tile)
+        lse, grad_lse = (
+            Array.dense(Address(SLOTS[name]), *call.output.shape[:3], 4, 0) for name in ("lse", "grad_lse")
+        )
+        self._add(
+            programs.row_statistics(formats.input, formats.value_size, statistics_tile),
+            call.batch * call.heads * tiles,
+            "RowStatistics",
+            problem=problem,
+            out=self._given("output"),
+            grad_out=self._given("grad_output"),
+            lse=lse,
+            grad_lse=grad_lse,
+            statistics=statistics,
+            query_tiles=tiles,
+            aligned=moves_in_packets(call.output) and call.value_size % 8 == 0,
+        )
+        operands = {name: self._in_packets(name) for name in ("query", "key", "value", "grad_output")}
+        pairs = None
+        if call.blocks is not None:
+            batch = call.batch if call.has_key_lengths else call.blocks.batch
+            rows, columns = (ceil_div(tokens, call.blocks.size) for tokens in (call.queries, call.keys))
+            pairs = self._scratch.array(batch, call.blocks.heads, rows, round_up(columns, 4))
+            self._clear(pairs.data, batch * call.blocks.heads * rows * round_up(columns, 4))
+        return operands | {"statistics": statistics}, pairs
+
+    def run(self, operands: dict[str, Array], pairs: Array | None, statistics_tile: int) -> None:
+        problem, variant, transposed = self._problem, self._variant, self._problem.transposed
+        self._pairs = pairs
+        walk, _ = self._survey()
+        sides = [("query", "grad_output"), ("key", "value")]
+        rows, columns = reversed(sides) if transposed else sides
+        # A tile of keys meets all the query heads of its group in turn.
+        tiling = self._tiling._replace(group_tiles=1) if transposed else self._tiling
+        blocks, fields = self._grid(tiling)
+        fields |= walk | {"query": operands[rows[0]], "key": operands[columns[0]], "value": operands[columns[1]]}
+        backward = {
+            "forward": nested(fields | {"out": self._gradient(rows[0])}),
+            "row_values": operands[rows[1]],
+            "value_out": self._gradient("value"),
+            "statistics": operands["statistics"],
+            "statistics_tile": statistics_tile,
+        }
+        program = programs.backward(variant, transposed)
+        if variant.route == "mma":
+            self._add(program, blocks, "Backward", **backward)
+            return
+
+        def operand(name: str) -> Operand:
+            size = self._layout(name).shape[3]
+            heads = problem.key_heads * (1 if name in ("key", "value") else problem.group)
+            return Operand(operands[name], heads, 2, size, 2 * round_up(size, 32))
+
+        tiles, heads = variant.tiles, self._call.heads
+        maps: dict[str, Any] = {
+            "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.rows),
+            "row_values": map_of_rows(operand(rows[1]), problem, tiling, tiles.rows),
+            "key": map_of_columns(operand(columns[0]), problem, tiles.keys),
+            "value": map_of_columns(operand(columns[1]), problem, tiles.keys),
+            "statistics": map_of_tiles(operands["statistics"], heads, problem, 8, tiles.keys) if transposed else None,
+        }
+        self._add(program, blocks, "MappedBackward", **maps, backward=nested(backward))
+
+    def _gradient(self, name: str) -> Array:
+        return Array.of(f"grad_{name}", gradient_layout(self._layout(name)))

@@ -1,0 +1,126 @@
+"""The launches that take one slice of heads from its inputs to its output."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from anyattn._jit.launch import Address, TensorMap
+from anyattn._routes.kernel_route import variant as programs
+from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
+from anyattn._routes.kernel_route.formats import TYPE_BYTES
+from anyattn._routes.kernel_route.geometry import Slice
+from anyattn._routes.kernel_route.maps import Operand, map_of_columns, map_of_rows, map_of_tiles
+from anyattn._routes.kernel_route.passes import LOG2_E, Pass, nested
+from anyattn._routes.kernel_route.variant import Variant
+from anyattn._spec.call import Call, Layout
+from anyattn._spec.cards import Card
+
+_TILE_SCALES_BYTES = 32
+
+
+class ForwardPass(Pass):
+    def __init__(
+        self, call: Call, card: Card, variant: Variant, part: Slice, spans: Address | None, scratch: Scratch
+    ) -> None:
+        super().__init__(call, card, variant, part, spans, scratch)
+        masking, seen = self._survey()
+        operands = self._quantize(seen) if variant.formats.prepares_keys else {}
+        operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
+        results = self._results()
+        if variant.decoding:
+            self._attend_in_splits(operands | masking, results)
+        else:
+            self._attend(operands | masking | results)
+
+    def _results(self) -> dict[str, Any]:
+        call, part = self._call, self._part
+        lse = Array(Address(SLOTS["lse"]), 4 * call.heads * call.queries, 4 * call.queries, 4)
+        return {
+            "out": self._given("output"),
+            "lse": lse.starting_at(part.first_batch, part.first_head) if call.return_lse else None,
+            "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
+        }
+
+    def _quantize(self, seen: Array | None) -> dict[str, Array]:
+        call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
+        batch, key_heads, heads = problem.batch, problem.key_heads, problem.key_heads * problem.group
+        array, sequences = self._scratch.array, problem.span_count or batch
+        prepared = {
+            "query": array(batch, heads, call.queries, formats.key_row_bytes),
+            "key": array(batch, key_heads, call.keys, formats.key_row_bytes),
+        }
+        if formats.values_by_channel:
+            prepared["value"] = array(batch, key_heads, self._key_tiles, math.prod(formats.value_tile(keys)))
+        elif formats.prepares_values:
+            prepared["value"] = array(batch, key_heads, call.keys, formats.value_tile(keys)[1])
+        scales = {
+            "row_scales": array(batch, heads, call.queries, 8),
+            "tile_scales": array(batch, key_heads, self._key_tiles, _TILE_SCALES_BYTES),
+        }
+        layouts: list[Layout] = [getattr(call, name) for name in prepared]
+        query_tiles = problem.tile_slots(call.queries, keys)
+        fields = {
+            "problem": problem,
+            **{name: self._given(name) for name in prepared},
+            **{f"{name}_out": place for name, place in prepared.items()},
+            **scales,
+            "centres": array(sequences, key_heads, 1, 4 * formats.size),
+            "seen": seen,
+            "sources": self._sources,
+            "scale": call.scale * LOG2_E,
+            "query_tiles": query_tiles,
+            "key_tiles": self._key_tiles,
+            "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
+        }
+        self._add(programs.centre_keys(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
+        blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
+        self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
+        return prepared | scales
+
+    def _attend(self, arrays: dict[str, Any]) -> None:
+        variant = self._variant
+        blocks, fields = self._grid(self._tiling)
+        fields |= arrays
+        if variant.route == "mma":
+            self._add(programs.forward(variant), blocks, "Forward", **fields)
+        else:
+            maps = self._maps(arrays["query"], arrays["key"], arrays["value"])
+            self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=nested(fields))
+
+    def _maps(self, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
+        problem, formats, tiles = self._problem, self._variant.formats, self._variant.tiles
+        heads, item = problem.key_heads, TYPE_BYTES[formats.key]
+        row = (item, formats.key_row_bytes // item if formats.prepares_keys else problem.size, formats.key_row_bytes)
+        value_rows, row_bytes = formats.value_tile(tiles.keys)
+        if formats.values_by_channel:
+            values = map_of_tiles(value, heads, problem, value_rows, tiles.keys)
+        else:
+            channels = row_bytes // 2 if formats.prepares_values else problem.value_size
+            values = map_of_columns(Operand(value, heads, 2, channels, row_bytes // formats.parts), problem, tiles.keys)
+        return {
+            "query": map_of_rows(Operand(query, heads * problem.group, *row), problem, self._tiling, tiles.rows),
+            "key": map_of_columns(Operand(key, heads, *row), problem, tiles.keys),
+            "value": values,
+        }
+
+    def _attend_in_splits(self, arrays: dict[str, Array], results: dict[str, Any]) -> None:
+        call, extent, splits = self._call, self._part.extent, self._tiling.splits
+        rows, split_bytes = (extent.batch, extent.heads, call.queries), 4 * call.value_size
+        parts = self._scratch.array(*rows, splits * split_bytes, 4)
+        part_lse = self._scratch.array(*rows, splits * 4, 4)
+        self._attend(arrays | {"out": parts, "lse": part_lse, "split_bytes": split_bytes})
+        self._add(
+            programs.merge_splits(self._variant.formats.input),
+            math.prod(rows),
+            "Merge",
+            **results,
+            parts=parts,
+            part_lse=part_lse,
+            split_bytes=split_bytes,
+            batch=extent.batch,
+            heads=extent.heads,
+            queries=call.queries,
+            value_size=call.value_size,
+            splits=splits,
+        )

@@ -1,0 +1,118 @@
+"""A call that needs gradients: its forward plan, its backward launches, and their place in autograd."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anyattn._jit.launch import Device, Launch
+from anyattn._jit.program import Program
+from anyattn._routes.kernel_route.backward import backward_launches, gradient_layout
+from anyattn._routes.kernel_route.plans import Plan, plan
+from anyattn._routes.kernel_route.variant import Variant, backward_variant
+from anyattn._spec.call import Call, Layout, Result, Runner, Tensors
+from anyattn._spec.cards import Card
+
+Backward = Callable[[Tensors, torch.Tensor, torch.Tensor, torch.Tensor, "torch.Tensor | None"], list[torch.Tensor]]
+"""From the inputs, the output, the LSE and the gradients of those two, to those of the query, key and value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingPlan(Plan):
+    """Its own launches are the forward pass's, and always give the LSE."""
+
+    backward_launches: tuple[Launch, ...]
+    backward_scratch_bytes: int
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return tuple(dict.fromkeys(launch.program for launch in self.launches + self.backward_launches))
+
+    def runner(self, device: Device) -> Runner:
+        forward = Plan(_with_lse(self.call), self.variant, self.launches, self.scratch_bytes).runner(device)
+        backward, return_lse = self._backward(device), self.call.return_lse
+
+        def run(tensors: Tensors) -> Result:
+            output, lse = _Attention.apply(forward, backward, *tensors)
+            return output, lse if return_lse else None
+
+        return run
+
+    def _backward(self, device: Device) -> Backward:
+        launch, call, scratch_bytes = device.prepare(self.backward_launches), self.call, self.backward_scratch_bytes
+        layouts = [gradient_layout(layout) for layout in (call.query, call.key, call.value)]
+        # No block takes the keys past a sequence's length.
+        has_gaps = call.has_key_lengths or call.sequences is not None
+
+        def run(
+            tensors: Tensors,
+            output: torch.Tensor,
+            lse: torch.Tensor,
+            grad_output: torch.Tensor,
+            grad_lse: torch.Tensor | None,
+        ) -> list[torch.Tensor]:
+            # Checkpointing and hooks may hand back what was saved in another layout.
+            operands = map(_laid_out, tensors[:3], (call.query, call.key, call.value))
+            mask = None if tensors.mask is None or call.mask is None else _laid_out(tensors.mask, call.mask)
+            gradients = [_allocated(layout, call.device) for layout in layouts]
+            for gradient in gradients[1:] if has_gaps else ():
+                gradient.zero_()
+            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=call.device)
+            results = (_laid_out(output, call.output), lse.contiguous())
+            upstream = (_laid_out(grad_output, call.output), None if grad_lse is None else grad_lse.contiguous())
+            launch((*operands, mask, *tensors[4:], *results, scratch, *upstream, *gradients))
+            return gradients
+
+        return run
+
+
+def training_plan(call: Call, card: Card, variant: Variant) -> TrainingPlan:
+    forward = plan(_with_lse(call), card, variant)
+    variants = (backward_variant(call, card, variant.route, transposed) for transposed in (False, True))
+    launches, scratch_bytes = backward_launches(call, card, *variants)
+    return TrainingPlan(call, variant, forward.launches, forward.scratch_bytes, tuple(launches), scratch_bytes)
+
+
+def _with_lse(call: Call) -> Call:
+    return dataclasses.replace(call, return_lse=True)
+
+
+def _allocated(layout: Layout, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+
+
+def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if tensor.stride() == layout.strides and (tensor.data_ptr() % 16 == 0 or not layout.aligned):
+        return tensor
+    copy = _allocated(layout, tensor.device)
+    # Of a broadcast dimension there is one entry to write.
+    own = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
+    copy[own] = tensor[own]
+    return copy
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Runner, backward: Backward, *tensors: Any) -> Any:
+        results = forward(Tensors(*tensors))
+        ctx.run_backward = backward
+        ctx.save_for_backward(*results, *tensors)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor | None, grad_lse: torch.Tensor | None) -> Any:
+        output, lse, *saved = ctx.saved_tensors
+        tensors, wanted = Tensors(*saved), Tensors(*ctx.needs_input_grad[2:])
+        grad_output = torch.zeros_like(output) if grad_output is None else grad_output
+        gradients = Tensors(*ctx.run_backward(tensors, output, lse, grad_output, grad_lse))
+        if tensors.sinks is not None and wanted.sinks:
+            # The gradient of a padding row may hold anything.
+            delta = (grad_output.float() * output).where(output != 0, 0).sum(-1)
+            shares = (tensors.sinks[:, None] - lse).exp().where(lse != -torch.inf, 0)
+            gradients = gradients._replace(sinks=(shares * ((0 if grad_lse is None else grad_lse) - delta)).sum((0, 2)))
+        return None, None, *gradients
