@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import torch
@@ -11,7 +12,7 @@ from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError, Program
 from anyattn._routes import kernel_route, torch_route
 from anyattn._routes.kernel_route.arrays import moves_in_packets
-from anyattn._spec.call import BlockShape, Call, Layout, Tensors
+from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import ERROR_LIMITS
 
@@ -20,6 +21,8 @@ _EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
 # The limits are for larger samples, and a fault is seldom subtle.
 _MARGIN = 1.5
 _BATCH, _HEADS, _KEY_HEADS = 2, 4, 2
+
+_RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
 
 _verdicts: dict[tuple[tuple[Program, ...], Card], str] = {}
 
@@ -58,20 +61,34 @@ def _cache_key(plan: kernel_route.Plan, device: Device) -> str:
 
 def _examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
     call, tensors = _specimen(plan)
-    output, lse = kernel_route.plan(call, device.card, plan.variant).runner(device)(tensors)
     wide = Tensors(*(_widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
-    true_output, true_lse = torch_route.plan(_described(call, wide))(wide)
+    found = _results(kernel_route.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
+    truths = _results(torch_route.plan(_described(call, wide)), wide, call.needs_grad)
 
     limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
-    for name, got, true in (("output", output, true_output), ("log-sum-exp", lse, true_lse)):
-        assert got is not None
-        assert true is not None
+    for name, got, true in zip(_RESULTS, found, truths, strict=False):
         error = float((got.cpu().double() - true).norm() / true.norm())
         if not error <= limit:
             return (
                 f"the {name} of {plan.variant.route} in {precision} is off by {error:.1e}, where {limit:.1e} is allowed"
             )
     return _PASSED
+
+
+def _results(runner: Runner, tensors: Tensors, with_gradients: bool) -> list[torch.Tensor]:
+    leaves = [operand.detach().requires_grad_(with_gradients) for operand in tensors[:3]]
+    # The check may run inside a custom op, where autograd is off, or under checkpointing, which counts what is saved.
+    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+    with autograd, torch.enable_grad(), _own_saving() if with_gradients else contextlib.nullcontext():
+        output, lse = runner(tensors._replace(query=leaves[0], key=leaves[1], value=leaves[2]))
+        assert lse is not None
+        upstream = torch.arange(output.numel(), device=output.device).remainder(7).sub(3).view(output.shape)
+        gradients = torch.autograd.grad(output, leaves, upstream.to(output.dtype)) if with_gradients else ()
+    return [output.detach(), lse.detach(), *gradients]
+
+
+def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def _widened(tensor: torch.Tensor | None) -> torch.Tensor | None:

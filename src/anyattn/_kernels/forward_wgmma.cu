@@ -149,7 +149,7 @@ struct Consumer {
       pin(softmax.out);
     }
     if constexpr (!LAST) {
-      if (VALUE_SIZE > 128 && never(p, FIRST + 1)) return;
+      if (FENCED && never(p, FIRST + 1)) return;
       start_values<FIRST + N>(turn);
       finish_values<FIRST + N>(turn);
     }

@@ -36,7 +36,7 @@ class TrainingPlan(Plan):
         backward, return_lse = self._backward(device), self.call.return_lse
 
         def run(tensors: Tensors) -> Result:
-            output, lse = _Attention.apply(forward, backward, *tensors)
+            output, lse = _Attention.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
             return output, lse if return_lse else None
 
         return run
