@@ -8,25 +8,39 @@ constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
 constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;
 static_assert(SUMS_AT + 4 * WARPS * SPAN <= SHARED_BYTES, "the launch gives too little shared memory");
 
+// How many are seen of the 16 keys from `first`, which is a multiple of 16.
+INLINE int seen_of_16(const SeenKeys& seen, int first) {
+  int count = 0;
+  if (first >= seen.begin && first + 16 <= seen.end) {
+    const auto flags = ptx::load(reinterpret_cast<const Vector<u32, 4>*>(seen.by_mask + first));
+    count = (flags.at[0] + flags.at[1] + flags.at[2] + flags.at[3]) * 0x01010101 >> 24;
+  } else {
+    NO_UNROLL for (int key = first; key < lesser(first + 16, seen.end); ++key) count += seen.has(key);
+  }
+  return count;
+}
+
 // Thread i writes the position of sample i to shared memory. Returns how many there are.
 INLINE int choose_samples(const SeenKeys& seen, u32 shared) {
-  const int thread = ptx::thread_index(), stretch = ceil_div(seen.end - seen.begin, THREADS);
+  const int thread = ptx::thread_index(), start = seen.begin / 16 * 16;
+  const int stretch = ceil_div(seen.end - start, 16 * THREADS) * 16;
+  const auto seen_in_stretch = [&](int i) { return ptx::load_shared<int>(shared + 4 * i); };
   int count = seen.end - seen.begin;
   if (seen.by_mask) {
     int own = 0;
-    for (int i = 0; i < stretch; ++i) own += seen.has(seen.begin + thread * stretch + i);
+    for (int i = 0; i < stretch; i += 16) own += seen_of_16(seen, start + thread * stretch + i);
     ptx::store_shared(shared + 4 * thread, own);
     ptx::sync_block();
     count = 0;
-    for (int i = 0; i < THREADS; ++i) count += ptx::load_shared<int>(shared + 4 * i);
+    for (int i = 0; i < THREADS; ++i) count += seen_in_stretch(i);
   }
   const int samples = lesser(count, SAMPLES);
   if (thread < samples) {
     int rank = int(i64(2 * thread + 1) * count / (2 * samples)), key = seen.begin + rank;
     if (seen.by_mask) {
-      key = seen.begin;
-      for (u32 own = shared; rank >= ptx::load_shared<int>(own); own += 4, key += stretch)
-        rank -= ptx::load_shared<int>(own);
+      int i = 0;
+      for (; rank >= seen_in_stretch(i); ++i) rank -= seen_in_stretch(i);
+      for (key = start + i * stretch; rank >= seen_of_16(seen, key); key += 16) rank -= seen_of_16(seen, key);
       while (!seen.has(key) || rank-- > 0) ++key;
     }
     ptx::store_shared(shared + SAMPLE_AT + 4 * thread, key);

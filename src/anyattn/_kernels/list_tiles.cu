@@ -13,17 +13,17 @@ INLINE int size_of(const ListTiles& p, const int* sizes, int block) {
   return size <= p.block_size ? greater(size, -1) : -1;
 }
 
-// Other warps may mark the same keys, and none marks those past `end` in a tile that this one sees from start to end.
+// Other warps may mark the same keys, all with the same value.
 INLINE void mark_seen(u8* seen, int start, int end, int band_begin, int band_end) {
   if (band_begin > start || band_end < end) {
     for (int key = greater(start, band_begin); key < lesser(end, band_end); ++key) ptx::store<u8>(seen + key, 1);
     return;
   }
-  for (int key = start; key < end; key += 16) {
-    Vector<u32, 4> ones;
-    UNROLL for (int i = 0; i < 4; ++i) ones.at[i] = u64(0x01010101) >> 8 * clamp(key + 4 * i + 4 - end, 0, 4);
-    ptx::store(reinterpret_cast<Vector<u32, 4>*>(seen + key), ones);
-  }
+  constexpr u32 ONES = 0x01010101;
+  int key = start;
+  for (; key + 16 <= end; key += 16)
+    ptx::store(reinterpret_cast<Vector<u32, 4>*>(seen + key), {ONES, ONES, ONES, ONES});
+  for (; key < end; ++key) ptx::store<u8>(seen + key, 1);
 }
 
 INLINE int sum_of_lanes_up_to_own(int x) {
@@ -34,7 +34,7 @@ INLINE int sum_of_lanes_up_to_own(int x) {
   return x;
 }
 
-extern "C" KERNEL(list_tiles, THREADS, 1, ListTiles) {
+extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
   const int lane = lane_index(), warp = ptx::thread_index() / 32;
   int index = ptx::block_index() * (THREADS / 32) + warp;
   if (index >= p.lists) return;
