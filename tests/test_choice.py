@@ -36,7 +36,7 @@ BEYOND_TORCH = {
     "packed": {"batch": 1, "sequences": 2},
 }
 BEYOND_KERNELS = {
-    "gradients": call(needs_grad=True),
+    "gradients": call(needs_grad=True, dtype=F32),
     "dropout": call(dropout_p=0.1),
     "float64": call(dtype=torch.float64),
     "512": call(size=512),
@@ -128,6 +128,33 @@ def test_what_the_kernels_lack_goes_to_torch_and_a_forced_route_raises(capabilit
     assert chosen(BEYOND_KERNELS[why], capability, "fp8") == TORCH
     with pytest.raises(ValueError, match=f'route is "{family(capability)}".*{why}.*route="auto"'):
         chosen(BEYOND_KERNELS[why], capability, "fp8", family(capability))
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_gradients_get_exact_kernels_where_torch_has_no_fused_one(capability):
+    for fields, precision, dtype in itertools.product(BEYOND_TORCH.values(), ("exact", "fp8"), (BF16, F16)):
+        described = call(needs_grad=True, dtype=dtype, **fields)
+        assert chosen(described, capability, precision) == (family(capability), "exact"), fields
+    assert chosen(call(needs_grad=True), capability, "fp8") == TORCH
+    assert chosen(call(needs_grad=True), capability, "exact", "mma") == ("mma", "exact")
+    with pytest.raises(ValueError, match=r"gradients.*in exact precision"):
+        chosen(call(needs_grad=True), capability, "fp8", "mma")
+
+
+@pytest.mark.parametrize(
+    ("why", "described"),
+    [
+        ("float16 and bfloat16", call(dtype=F32)),
+        ("up to 128, not 160", call(size=160)),
+        ("for a mask", call(needs_torchs_grad=True)),
+        ("alike in heads", call_on(*(hollow(1, heads, 99, 64) for heads in (4, 2, 1)))),
+    ],
+)
+def test_gradients_that_the_kernels_lack_go_to_torch_and_a_forced_route_raises(why, described):
+    described = dataclasses.replace(described, needs_grad=True, has_sinks=True)
+    assert chosen(described, "9.0", "exact") == TORCH
+    with pytest.raises(ValueError, match=why):
+        chosen(described, "9.0", "exact", "wgmma")
 
 
 @pytest.mark.parametrize("capability", SUPPORTED)

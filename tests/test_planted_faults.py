@@ -12,9 +12,9 @@ from targets import EMULATED_86, EMULATED_90
 BARRIERS = {
     "mma: the block does not meet after its copies": (
         EMULATED_86,
-        Fault("forward_mma.cu", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
+        Fault("parts/warps.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
     ),
-    "mma: copies are not awaited": (EMULATED_86, Fault("forward_mma.cu", "ptx::wait_copies<0>();", "")),
+    "mma: copies are not awaited": (EMULATED_86, Fault("parts/warps.cuh", "ptx::wait_copies<0>();", "")),
     "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(tiles);", "")),
     "wgmma: products are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<BEHIND>();", "")),
     "wgmma: a buffer is refilled while it is read": (
@@ -23,7 +23,7 @@ BARRIERS = {
     ),
 }
 FRAGMENTS = {
-    "mma: the keys' registers": (EMULATED_86, Fault("forward_mma.cu", "a[s], b[2], b[3]", "a[s], b[3], b[2]")),
+    "mma: the keys' registers": (EMULATED_86, Fault("parts/warps.cuh", "a[s], b[2], b[3]", "a[s], b[3], b[2]")),
     "wgmma: the weights' step": (
         EMULATED_90,
         Fault("forward_wgmma.cu", "weights.words[left][step]", "weights.words[left][step ^ 1]"),

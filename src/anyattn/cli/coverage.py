@@ -17,6 +17,7 @@ from anyattn.cli.machine import why_no_kernels
 from anyattn.cli.shapes import Shape
 
 TYPICAL = Shape.of(2, 24, 4096, 128)
+_INFERENCE = "for inference, run under torch.no_grad()"
 _A_FIFTH = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
 """Of 32,768 keys: blocks are for long sequences."""
 _KERNEL_ROUTES = tuple(route for route in ROUTES if route != "torch")
@@ -113,7 +114,8 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "head size 256": _Feature(shaped(size=256)),
         "head size 512": _Feature(shaped(size=512)),
         "dropout": _Feature(replace(plain, dropout_p=0.1), "for inference, pass dropout_p=0 or call model.eval()"),
-        "gradients": _Feature(replace(plain, needs_grad=True), "for inference, run under torch.no_grad()"),
+        "gradients": _Feature(replace(plain, needs_grad=True), _INFERENCE),
+        "gradients, window": _Feature(replace(plain, needs_grad=True, left=512, right=512), _INFERENCE),
     }
 
 
