@@ -84,12 +84,14 @@ def test_few_key_heads_leave_no_rank_idle(ranks, key_heads):
 def tables(problem):
     heads, tokens = problem.heads, problem.queries
     tiles = -(-tokens // 64)
+    # Equally long lists: on a CPU the torch route pads each to the longest of any head, which changes its rounding.
+    lists = problem.random(9, heads, tiles, tiles).argsort()
     return {
         "mask by head": {"attn_mask": problem.random(9, heads, tokens, tokens) > 0},
         "mask for all": {"attn_mask": problem.random(9, problem.batch, 1, 1, tokens)},
         "slopes": {"alibi_slopes": problem.random(9, problem.batch, heads).abs(), "window": (20, 3)},
         "sinks": {"sinks": problem.random(9, heads), "softcap": 2.0, "key_lengths": torch.tensor([tokens, 30])},
-        "blocks": {"blocks": anyattn.Blocks.from_mask(problem.random(9, heads, tiles, tiles) > -0.3)},
+        "blocks": {"blocks": anyattn.Blocks(lists, torch.full((heads, tiles), 2))},
     }
 
 
@@ -197,13 +199,13 @@ def test_heads_that_are_folded_into_the_batch_count_for_the_route():
 def emulated(route, precision):
     problem = Problem(heads=4, key_heads=2, batch=1, queries=200, size=64, dtype=torch.bfloat16)
     with emulate("9.0"), anyattn.settings(route=route):
-        keywords = GROUPED | {"precision": precision}
-        check_ulysses(problem, keywords, trains=False)
-        check_ring(problem, keywords | {"is_causal": True}, trains=False)
+        keywords, trains = GROUPED | {"precision": precision}, precision == "exact"
+        check_ulysses(problem, keywords, trains, same_bits=1)
+        check_ring(problem, keywords | {"is_causal": True}, trains)
 
 
-@pytest.mark.parametrize(("route", "precision"), [("wgmma", "fp8"), ("mma", "int8")])
-def test_lossy_kernels(ranks, route, precision):
+@pytest.mark.parametrize(("route", "precision"), [("wgmma", "fp8"), ("mma", "int8"), ("wgmma", "exact")])
+def test_the_kernels_lossy_and_with_gradients(ranks, route, precision):
     ranks.run(emulated, route, precision)
 
 
