@@ -2,22 +2,38 @@
 #include <parts/gradient.cuh>
 #include <parts/warps.cuh>
 
-static_assert(STAGES == 2 && BOOKS_AT + sizeof(Work) + 4 <= SHARED_BYTES, "the launch gives too little shared memory");
+// The columns of a piece of work, for its group's first head. It is read back from shared memory for each tile, so that
+// the loop keeps no registers for it or for the addresses that follow from it.
+struct alignas(16) Source {
+  const u8 *keys, *values, *statistics;
+  int count;
+  u32 shared;
 
-INLINE void copy_columns(const Backward& p, u32 work_address, const GroupWalk& walks, Stage to) {
-  const Forward& f = p.forward;
-  const Work work = ptx::load_shared<Work>(work_address);
-  const Sequence& sequence = work.sequence;
-  const KeyTile tile = walks.walk.current();
-  const int head = column_head(work, walks.member), first = sequence.first_key + tile.index * KEYS;
-  const int count = tile.keys(sequence.keys);
-  copy_tile(to.keys(), at(f.key, sequence.batch, head, first), f.key.token, count, 2 * f.problem.size);
-  copy_tile(to.values(), at(f.value, sequence.batch, head, first), f.value.token, count, 2 * f.problem.value_size);
-  if constexpr (TRANSPOSED) {
-    const int slot = first_key_tile(f.problem, sequence) + tile.index;
-    copy_tile(to.statistics(), at(p.statistics, sequence.batch, head, slot), KEYS, 8, KEYS);
+  static INLINE Source of(const Backward& p, const Work& work) {
+    const Sequence& sequence = work.sequence;
+    const int batch = sequence.batch, head = column_head(work, 0);
+    return {at(p.forward.key, batch, head, sequence.first_key), at(p.forward.value, batch, head, sequence.first_key),
+            at(p.statistics, batch, head, first_key_tile(p.forward.problem, sequence)), sequence.keys,
+            ptx::shared_start()};
   }
-}
+
+  INLINE Stage stage(int turn) const { return {shared + STAGES_AT + turn * Stage::BYTES}; }
+
+  INLINE void copy(const Backward& p, const GroupWalk& walks, int turn) const {
+    const Forward& f = p.forward;
+    const KeyTile tile = walks.walk.current();
+    const int member = TRANSPOSED ? walks.member : 0, first = tile.index * KEYS, rows = tile.keys(count);
+    const Stage to = stage(turn);
+    copy_tile(to.keys(), keys + member * f.key.head + first * f.key.token, f.key.token, rows, 2 * f.problem.size);
+    copy_tile(to.values(), values + member * f.value.head + first * f.value.token, f.value.token, rows,
+              2 * f.problem.value_size);
+    if constexpr (TRANSPOSED)
+      copy_tile(to.statistics(), statistics + member * p.statistics.head + 8 * i64(first), KEYS, 8, KEYS);
+  }
+};
+
+constexpr u32 SOURCE_AT = BOOKS_AT + sizeof(Work);
+static_assert(STAGES == 2 && SOURCE_AT + sizeof(Source) <= SHARED_BYTES, "the launch gives too little shared memory");
 
 INLINE void copy_own_rows(const Backward& p, Work work, u32 shared) {
   work.first_head = row_head(work);
@@ -30,45 +46,49 @@ extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
   const Work work = find_work(f, ptx::block_index(), 0);
   if (work.queries <= 0) return;
   const u32 work_address = ptx::shared_start() + BOOKS_AT;
+  const Source first_source = Source::of(p, work);
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
-    ptx::store_shared(work_address + sizeof(Work), ptx::shared_start());
+    ptx::store_shared(ptx::shared_start() + SOURCE_AT, first_source);
   }
   ptx::sync_block();
 
   GroupWalk walks(f, work_address);
   if (!walks.walk.done()) {
     copy_own_rows(p, work, ptx::shared_start());
-    copy_columns(p, work_address, walks, {ptx::shared_start() + STAGES_AT});
+    first_source.copy(p, walks, 0);
   }
   Gradient gradients[STRIPS];
   UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].begin(p, work, first_row<STRIPS>(s));
 
   for (int turn = 0; !walks.walk.done(); turn ^= 1) {
-    // Read back each time, so that the loop keeps no registers for the addresses that follow from it.
-    const u32 shared = ptx::load_shared<u32>(work_address + sizeof(Work));
-    const Stage stage = {shared + STAGES_AT + turn * Stage::BYTES};
+    const Source source = ptx::load_shared<Source>(ptx::shared_start() + SOURCE_AT);
+    const Stage stage = source.stage(turn);
     const KeyTile tile = walks.walk.current();
     const int member = walks.member;
     walks.advance(f, work_address);
     await_copies();
-    if (!walks.walk.done()) copy_columns(p, work_address, walks, {shared + STAGES_AT + (turn ^ 1) * Stage::BYTES});
+    if (!walks.walk.done()) source.copy(p, walks, turn ^ 1);
 
+    // In this order the arithmetic on each product can be scheduled among the next one's instructions.
     RawScores scores, changes;
-    multiply_keys(f, RowsTile{shared}, stage.keys(), scores);
-    multiply_keys(f, RowValuesTile{shared + RowsTile::BYTES}, stage.values(), changes, 32);
-    Weights weights[STRIPS], score_changes[STRIPS];
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
+    const RowValuesTile row_values = {source.shared + RowsTile::BYTES};
+    multiply_keys(f, RowsTile{source.shared}, stage.keys(), scores);
+    if constexpr (HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
+    UNROLL for (int s = 0; s < STRIPS; ++s)
       gradients[s].weigh(f, work_address, first_row<STRIPS>(s), tile, member, stage, scores[s], changes[s]);
-      gradients[s].differentiate(tile, stage, scores[s], changes[s]);
-      weights[s].pack(scores[s]);
-      score_changes[s].pack(changes[s]);
-    }
-    accumulate<SIZE>(score_changes, stage.keys(), [&](int s) { return gradients[s].sums; });
+    Weights left[STRIPS];
     if constexpr (TRANSPOSED) {
+      UNROLL for (int s = 0; s < STRIPS; ++s) left[s].pack(scores[s]);
+      accumulate<VALUE_SIZE>(left, stage.values(), [&](int s) { return gradients[s].value_sums; });
       if (never(f, 64)) break;
-      accumulate<VALUE_SIZE>(weights, stage.values(), [&](int s) { return gradients[s].value_sums; });
     }
+    if constexpr (!HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
+    UNROLL for (int s = 0; s < STRIPS; ++s) {
+      gradients[s].differentiate(tile, stage, scores[s], changes[s]);
+      left[s].pack(changes[s]);
+    }
+    accumulate<SIZE>(left, stage.keys(), [&](int s) { return gradients[s].sums; });
   }
 
   UNROLL for (int s = 0; s < STRIPS; ++s)

@@ -38,7 +38,7 @@ class Tiles:
     sum_by_product: bool = False
     """Whether rows of ones among the values sum the weights."""
     fenced: bool = True
-    """Whether branches keep the assembler from loading keys so early that it spills."""
+    """Whether branches keep the assembler from starting loads and products so early that it spills."""
 
     @classmethod
     def of_warpgroups(cls, groups: int, keys: int, stages: int, teams: int = 1, **options: Any) -> Tiles:
@@ -141,15 +141,18 @@ def backward_tiles(
     route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
 ) -> Tiles:
     if route == "wgmma":
+        # Without the values' gradient there are registers for a third warpgroup.
+        table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
         shapes = ((2, 1), (1, 2))
-        table = [
+        table += [
             Tiles.of_warpgroups(groups, keys, stages, teams)
             for groups, teams in shapes
             for keys in (128, 64, 32)
             for stages in (4, 2)
         ]
     else:
-        table = [Tiles.of_warps(warps, strips, keys, 2, blocks) for warps, strips, keys, blocks in _MMA_SHAPES[:-1]]
+        fenced = not card.measured or any(hooks)
+        table = [Tiles.of_warps(*shape[:3], 2, shape[3], fenced) for shape in _MMA_SHAPES[:-1]]
 
     def fits(tiles: Tiles) -> bool:
         strips = 1 if route == "wgmma" else 2 * tiles.rows // tiles.threads
