@@ -39,7 +39,7 @@ struct GroupWalk {
   Walk walk;
   int member = 0;
 
-  INLINE GroupWalk(const Forward& p, u32 work_address) : walk(p, ptx::load_shared<Work>(work_address)) {
+  INLINE GroupWalk(const Forward& p, u32 work_address) : walk(p, of_member(ptx::load_shared<Work>(work_address), 0)) {
     settle(p, work_address);
   }
   INLINE void advance(const Forward& p, u32 work_address) {
