@@ -244,14 +244,15 @@ def test_opcheck(device, beyond_torch):
     arguments = [
         item.detach().requires_grad_(item.requires_grad) if torch.is_tensor(item) else item for item in arguments
     ]
-    torch.library.opcheck(torch.ops.anyattn.attention_v1.default, (*arguments, False))
+    torch.library.opcheck(torch.ops.anyattn.attention_v1.default, (*arguments, False, False))
 
     arguments = op_arguments(device, beyond_torch)
     wanted = [torch.is_tensor(item) and item.is_floating_point() for item in arguments[:13]]
     upstream = torch.randn_like(arguments[0]), torch.randn(2, 4, 9, device=device) if beyond_torch else None
+    results = torch.ops.anyattn.attention_v1(*arguments, True, beyond_torch)
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(
-        torch.ops.anyattn.attention_backward_v1.default, (*upstream, wanted, *arguments), test_utils=checks
+        torch.ops.anyattn.attention_backward_v1.default, (*upstream, *results, wanted, *arguments), test_utils=checks
     )
 
 
@@ -265,8 +266,11 @@ def test_the_schemas_that_exported_programs_store():
         "SymInt? max_seqlen_k, str precision, bool return_lse, int? block_size"
     )
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
-        f"anyattn::attention_v1({shared}, bool needs_grad) -> (Tensor, Tensor)",
-        f"anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, bool[] wanted, {shared}) -> Tensor[]",
+        f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad) -> (Tensor, Tensor)",
+        (
+            "anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, "
+            f"bool[] wanted, {shared}) -> Tensor[]"
+        ),
         "anyattn::tile_v1(Tensor x, Tensor sources, SymInt size) -> Tensor",
         "anyattn::untile_v1(Tensor x, Tensor slots) -> Tensor",
         (

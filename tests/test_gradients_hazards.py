@@ -194,8 +194,8 @@ def test_offsets_of_the_output_and_of_the_gradients(target, much_memory):
 @on(FAMILIES)
 @pytest.mark.parametrize("walk", ["window", "blocks"])
 def test_memory_is_linear_in_the_length(target, walk):
-    for tokens in (16384, 65536) if target.place.on_gpu else (2048,):
-        *inputs, upstream = (target.randn(1, 1, tokens, 64) for _ in range(4))
+    for tokens in (8192, 32768) if target.place.on_gpu else (2048,):
+        *inputs, upstream = (target.randn(1, 8 if target.place.on_gpu else 1, tokens, 64) for _ in range(4))
         own_tiles = target.positions(tokens // 64).int()[:, None]
         blocks = anyattn.Blocks(own_tiles, torch.ones_like(own_tiles[:, 0]))
         keywords = {"window": (32, 32)} if walk == "window" else {"blocks": blocks}

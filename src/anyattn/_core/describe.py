@@ -48,13 +48,13 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
 
 
 def choice_for(call: Call, precision: str) -> Choice:
-    if _is_empty(call):
+    if is_empty(call):
         return Choice("torch", "exact", "the call is empty")
     return dispatch.choice_for(call, precision, settings.current)
 
 
 def runner_for(call: Call, precision: str) -> Runner:
-    if _is_empty(call):
+    if is_empty(call):
         return watched(torch_route.plan(call), call, choice_for(call, precision))
     return dispatch.runner_for(call, precision, settings.current)
 
@@ -63,7 +63,7 @@ def _learns(*tensors: torch.Tensor | None) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def _is_empty(call: Call) -> bool:
+def is_empty(call: Call) -> bool:
     return call.empty or call.sequences == 0
 
 

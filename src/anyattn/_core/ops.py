@@ -5,13 +5,14 @@ Exported programs store these schemas. A change that is not a new last argument 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from anyattn._core import describe, normalize, plans
+from anyattn._core import describe, normalize, op_gradients, plans
 from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
@@ -35,9 +36,11 @@ _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout")
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
 _library = torch.library.Library("anyattn", "DEF")
-_library.define(f"attention_v1({_ARGUMENTS}, bool needs_grad) -> (Tensor, Tensor)", tags=_TAGS)
+_library.define(f"attention_v1({_ARGUMENTS}, bool needs_grad, bool needs_torchs_grad) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(
-    f"attention_backward_v1(Tensor grad_output, Tensor? grad_lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS
+    "attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted, "
+    f"{_ARGUMENTS}) -> Tensor[]",
+    tags=_TAGS,
 )
 _attention = torch.ops.anyattn.attention_v1.default
 _attention_backward = torch.ops.anyattn.attention_backward_v1.default
@@ -51,7 +54,7 @@ def attend(tensors: Tensors, options: Options) -> Result:
     # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
     seed = torch_route.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
     # torch 2.7 cannot trace a slice of a named tuple.
-    output, lse = _attention(*list(tensors)[:_SEED], seed, *options, False)
+    output, lse = _attention(*list(tensors)[:_SEED], seed, *options, False, False)
     return output, lse if options.return_lse else None
 
 
@@ -74,33 +77,42 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         with torch.autocast(query.device.type, enabled=False):
             return _forward(*arguments)
     tensors, seed, options = _parse(arguments)
+    needs_grad, needs_torchs_grad = arguments[_END_OF_OPTIONS:]
     key = plans.key_of(tensors, ("op", *arguments[_SEED + 1 :]))
     runner = plans.find(key)
     if runner is None:
-        runner = describe.runner_for(describe.describe(tensors, options, arguments[-1]), options.precision)
+        call = dataclasses.replace(describe.describe(tensors, options, needs_grad), needs_torchs_grad=needs_torchs_grad)
+        if needs_grad and seed is None and not needs_torchs_grad:
+            runner = op_gradients.forward_runner(call, tensors, options)
+        else:
+            runner = describe.runner_for(call, options.precision)
         plans.keep(key, runner, query.device)
     if seed is None:
         output, lse = runner(tensors)
     else:
         call = describe.describe(tensors, options, False)
         output, lse = watched(partial(torch_route.attend_seeded, call, seed=seed), call, _DROPOUT_CHOICE)(tensors)
-    return output, query.new_empty(0, dtype=torch.float32) if lse is None else lse
+    return output, _blank_lse(query, options, needs_grad) if lse is None else lse
+
+
+def _blank_lse(query: torch.Tensor, options: Options, needs_grad: bool) -> torch.Tensor:
+    """The backward kernels need the LSE, and a graph's shapes cannot depend on whether they will run."""
+    return query.new_zeros(query.shape[:3] if options.return_lse or needs_grad else (0,), dtype=torch.float32)
 
 
 def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     tensors, _, options = _parse(arguments)
     query = tensors.query
     output = normalize.empty_in_order_of(query, (*query.shape[:3], tensors.value.shape[3]), query.dtype)
-    return output, query.new_empty(query.shape[:3] if options.return_lse else (0,), dtype=torch.float32)
+    return output, _blank_lse(query, options, arguments[_END_OF_OPTIONS])
 
 
-def _backward(
-    grad_output: torch.Tensor, grad_lse: torch.Tensor | None, wanted: list[bool], *arguments: Any
-) -> list[torch.Tensor]:
+def _backward(*given: Any) -> list[torch.Tensor]:
+    grad_output, grad_lse, output, lse, wanted, *arguments = given
     tensors, seed, options = _parse(arguments)
-    call = describe.describe(tensors, options, needs_grad=True)
-    with torch.autocast(call.device.type, enabled=False):
-        gradients = torch_route.gradients(call, tensors, seed, [*wanted, False], grad_output, grad_lse)
+    upstream = (grad_output, grad_lse)
+    with torch.autocast(output.device.type, enabled=False):
+        gradients = op_gradients.gradients(tensors, seed, options, [*wanted, False], (output, lse), upstream)
     return [_like(tensors[slot], gradient) for slot, gradient in enumerate(gradients) if gradient is not None]
 
 
@@ -111,9 +123,8 @@ def _like(tensor: Any, gradient: torch.Tensor) -> torch.Tensor:
     return gradient if fits else promised.copy_(gradient)
 
 
-def _backward_fake(
-    grad_output: torch.Tensor, grad_lse: torch.Tensor | None, wanted: list[bool], *arguments: Any
-) -> list[torch.Tensor]:
+def _backward_fake(*given: Any) -> list[torch.Tensor]:
+    wanted, *arguments = given[4:]
     return [torch.empty_like(arguments[slot]) for slot in range(_SEED) if wanted[slot]]
 
 
@@ -121,9 +132,9 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         _, _, ctx.options = _parse(arguments)
-        ctx.save_for_backward(*arguments[: _SEED + 1])
         with torch._C._AutoDispatchBelowAutograd():
-            output, lse = _attention(*arguments, True)
+            output, lse = _attention(*arguments, True, op_gradients.needs_torch(ctx.needs_input_grad))
+        ctx.save_for_backward(output, lse, *arguments[: _SEED + 1])
         if not ctx.options.return_lse:
             ctx.mark_non_differentiable(lse)
         return output, lse
@@ -133,7 +144,8 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
         wanted = list(ctx.needs_input_grad[:_SEED])
         upstream = (grad_output, grad_lse if ctx.options.return_lse else None)
-        gradients = iter(_attention_backward(*upstream, wanted, *ctx.saved_tensors, *ctx.options))
+        output, lse, *inputs = ctx.saved_tensors
+        gradients = iter(_attention_backward(*upstream, output, lse, wanted, *inputs, *ctx.options))
         return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
 
 

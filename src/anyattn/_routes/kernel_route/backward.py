@@ -43,8 +43,8 @@ class _BackwardPass(Pass):
         call, problem, formats = self._call, self._problem, self._variant.formats
         tiles = problem.tile_slots(call.queries, statistics_tile)
         statistics = self._scratch.array(call.batch, call.heads, tiles, 8 * statistics_tile)
-        rows = (call.batch, call.heads, call.queries)
-        lse, grad_lse = (Array.dense(Address(SLOTS[name]), *rows, 4, 0) for name in ("lse", "grad_lse"))
+        shape = (call.batch, call.heads, call.queries)
+        lse, grad_lse = (Array.dense(Address(SLOTS[name]), *shape, 4, 0) for name in ("lse", "grad_lse"))
         self._add(
             programs.row_statistics(formats.input, formats.value_size, statistics_tile),
             call.batch * call.heads * tiles,

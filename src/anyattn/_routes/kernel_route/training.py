@@ -33,7 +33,7 @@ class TrainingPlan(Plan):
 
     def runner(self, device: Device) -> Runner:
         forward = Plan(_with_lse(self.call), self.variant, self.launches, self.scratch_bytes).runner(device)
-        backward, return_lse = self._backward(device), self.call.return_lse
+        backward, return_lse = self.backward(device), self.call.return_lse
 
         def run(tensors: Tensors) -> Result:
             output, lse = _Attention.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
@@ -41,7 +41,7 @@ class TrainingPlan(Plan):
 
         return run
 
-    def _backward(self, device: Device) -> Backward:
+    def backward(self, device: Device) -> Backward:
         launch, call, scratch_bytes = device.prepare(self.backward_launches), self.call, self.backward_scratch_bytes
         layouts = [gradient_layout(layout) for layout in (call.query, call.key, call.value)]
         # No block takes the keys past a sequence's length.
@@ -74,6 +74,24 @@ def training_plan(call: Call, card: Card, variant: Variant) -> TrainingPlan:
     variants = (backward_variant(call, card, variant.route, transposed) for transposed in (False, True))
     launches, scratch_bytes = backward_launches(call, card, *variants)
     return TrainingPlan(call, variant, forward.launches, forward.scratch_bytes, tuple(launches), scratch_bytes)
+
+
+def gradients(
+    backward: Backward,
+    tensors: Tensors,
+    output: torch.Tensor,
+    lse: torch.Tensor,
+    grad_output: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+    with_sinks: bool,
+) -> Tensors:
+    found = Tensors(*backward(tensors, output, lse, grad_output, grad_lse))
+    if tensors.sinks is None or not with_sinks:
+        return found
+    # The gradient of a padding row may hold anything.
+    delta = (grad_output.float() * output).where(output != 0, 0).sum(-1)
+    shares = (tensors.sinks[:, None] - lse).exp().where(lse != -torch.inf, 0)
+    return found._replace(sinks=(shares * ((0 if grad_lse is None else grad_lse) - delta)).sum((0, 2)))
 
 
 def _with_lse(call: Call) -> Call:
@@ -109,10 +127,4 @@ class _Attention(torch.autograd.Function):
         output, lse, *saved = ctx.saved_tensors
         tensors, wanted = Tensors(*saved), Tensors(*ctx.needs_input_grad[2:])
         grad_output = torch.zeros_like(output) if grad_output is None else grad_output
-        gradients = Tensors(*ctx.run_backward(tensors, output, lse, grad_output, grad_lse))
-        if tensors.sinks is not None and wanted.sinks:
-            # The gradient of a padding row may hold anything.
-            delta = (grad_output.float() * output).where(output != 0, 0).sum(-1)
-            shares = (tensors.sinks[:, None] - lse).exp().where(lse != -torch.inf, 0)
-            gradients = gradients._replace(sinks=(shares * ((0 if grad_lse is None else grad_lse) - delta)).sum((0, 2)))
-        return None, None, *gradients
+        return None, None, *gradients(ctx.run_backward, tensors, output, lse, grad_output, grad_lse, bool(wanted.sinks))
