@@ -297,5 +297,3 @@ def test_a_forced_route_refuses_what_the_kernels_cannot_take():
         grid.tile(x)
     with emulate("9.0"), pytest.raises(ValueError, match="float64"):
         grid.tile(x.double())
-    with emulate("9.0"), pytest.raises(ValueError, match="gradients"):
-        grid.tile(x.requires_grad_())

@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyattn._core import plans
 from anyattn._routes.tile_route import TILE, UNTILE
-from anyattn.sparse import _steps
+from anyattn.sparse import _steps, _tiling
 from anyattn.sparse._operands import as_integer, is_integer
+from anyattn.sparse._tiling import Tables
 
 _MOST_SLOTS = 2**29
-
-
-class Tables(NamedTuple):
-    """Contiguous int32, on one device."""
-
-    slots: Tensor
-    """Each token's slot."""
-    sources: Tensor
-    """Each slot's token, or -1."""
-    sizes: Tensor
 
 
 class TileGrid:
@@ -72,12 +63,17 @@ class TileGrid:
     def tile(self, x: Tensor) -> Tensor:
         """From (..., tokens, size) with any strides to a contiguous (..., slots, size), with zeros as padding."""
         operand = _with_four_dimensions(x, self._tokens, "tokens")
+        if _tiling.has_own_backward(x):
+            return _like(x, _tiling.tile(self._tables(x.device), [operand], self._size, copied=1, pooled=0)[0])
         tile = _tile_op if _steps.needs_op(x) else _tile
         return _like(x, tile(operand, self._tables(x.device).sources, self._size))
 
     def untile(self, x: Tensor) -> Tensor:
         """From (..., slots, size) to (..., tokens, size), in the same memory order. Padding may hold anything."""
         operand = _with_four_dimensions(x, self._tiles * self._size, "slots")
+        if _tiling.has_own_backward(x):
+            order = _steps.order_of(operand)
+            return _like(x, _tiling.untile(self._tables(x.device), operand, None, None, self._size, order))
         untile = _untile_op if _steps.needs_op(x) else _untile
         return _like(x, untile(operand, self._tables(x.device).slots))
 

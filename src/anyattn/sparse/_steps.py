@@ -23,9 +23,8 @@ from anyattn.sparse import _self_check
 
 
 def run(step: Step, *tensors: Tensor | None, **options: Any) -> list[Tensor]:
-    if needs_grad(*tensors):
-        _refuse_if_forced("the kernels compute no gradients")
-    elif not is_traced(*tensors):
+    """With gradients it is the torch form on every route. `_tiling` has backward passes that use the kernels."""
+    if not needs_grad(*tensors) and not is_traced(*tensors):
         key = plans.key_of(tensors, (step, *options.items()))
         runner = plans.find(key) or _new_runner(step, tensors, options, key)
         if runner is not None:

@@ -12,10 +12,10 @@ from anyattn._core.api import attention
 from anyattn._core.checks import cast_dtype
 from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import run
-from anyattn._routes.tile_route import SELECT_TOP, TILE, UNTILE
+from anyattn._routes.tile_route import SELECT_TOP
 from anyattn._spec.blocks import TILE_SIZES, Blocks
 from anyattn._spec.call import Tensors
-from anyattn.sparse import _operands, _steps
+from anyattn.sparse import _operands, _steps, _tiling
 from anyattn.sparse._grid import TileGrid
 
 
@@ -101,8 +101,9 @@ def _attend(
     # Where the kernels convert their operands anyway, they can gather them on the way.
     converts = precision not in ("exact", "fp16") or query.dtype == torch.float32
     copied = 0 if converts and not _steps.needs_grad(query, key, value) else 3
+    tables = _tiling.Tables(slots, sources, sizes)
     with _operands.without_autocast(query):
-        tiled = _steps.run(TILE, sources, query, key, value, size=size, copied=copied, pooled=2 if gate is None else 3)
+        tiled = _tiling.tile(tables, (query, key, value), size, copied, pooled=2 if gate is None else 3)
         means = tiled[copied:]
         filled = None if filled_tiles == sizes.shape[0] else (sizes > 0)[None]
         # FastVideo's own expression: a sparsity of 0.7 keeps 145 of 480 tiles.
@@ -120,7 +121,7 @@ def _attend(
             coarse = attention(means[0], means[1], means[2], filled, scale=scale, enable_gqa=True, precision="exact")
         # The copies are as large as the inputs, and the output can have their memory.
         del tiled
-        return _steps.run(UNTILE, fine, slots, gate, coarse, size=size, order=_steps.order_of(query))[0]
+        return _tiling.untile(tables, fine, gate, coarse, size, _steps.order_of(query))
 
 
 def _select(
