@@ -33,6 +33,7 @@ class Features(NamedTuple):
     odd_size: bool = False
     """A size that leaves rows out of line, for loads and for stores."""
     block: int | None = None
+    gradients: bool = False
 
 
 class Case(NamedTuple):
@@ -71,6 +72,7 @@ class Case(NamedTuple):
             blocks=features.block and BlockShape(features.block, 2, 4, 2, True, True),
             softcap=30.0 if features.softcap else None,
             alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
+            needs_grad=features.gradients,
         )
 
     def variant(self, version=(13, 0)):
@@ -109,12 +111,15 @@ def every_case(cards):
         FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags, (None, 64, 128))
     ):
         if not cards or family[0] in cards:
-            yield Case(*family, *arithmetic, *sizes, Features(*features))
+            case = Case(*family, *arithmetic, *sizes, Features(*features))
+            yield case
+            if case.precision == "exact" and case.dtype != F32 and max(sizes) <= 128:
+                yield case._replace(features=case.features._replace(gradients=True))
 
 
 def covering_cases():
     """Each row of each card's tile table, in each arithmetic, at the largest head size and with the heaviest features
-    that choose that row; size 128 with no feature; and each pair of features in each family."""
+    that choose that row; size 128 with no feature; each pair of features in each family; and backward passes."""
     light = Features(("keys", "input"))
     heavy = Features(("rows", "input"), softcap=True, slopes=True)
     usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
@@ -144,6 +149,29 @@ def covering_cases():
     for family in (("9.0", "wgmma"), ("8.9", "mma")):
         for features, arithmetic in zip(pairs, itertools.cycle(ARITHMETICS)):
             yield Case(*family, *arithmetic, 96, 128, features)
+    yield from backward_cases()
+
+
+def backward_cases():
+    """Each costs two kernels more, so these are only the usual sizes and the features that need most registers."""
+    plain, heavy = Features(), Features(("rows", "input"), softcap=True, slopes=True)
+    usual = [(BF16, 128, 128, plain), (BF16, 128, 128, heavy), (BF16, 128, 128, Features(block=64))]
+    others = [
+        (F16, 64, 64, plain),
+        (BF16, 128, 128, Features(block=128)),
+        (BF16, 64, 64, heavy._replace(mask=("rows", "float"))),
+        (F16, 96, 128, Features(("keys", "bool"), odd_size=True)),
+    ]
+    for family, kinds in {
+        ("9.0", "wgmma"): usual + others,
+        ("8.9", "mma"): usual + others,
+        ("8.0", "mma"): usual,
+        ("12.0", "mma"): usual + others[:1],
+        ("9.0", "mma"): usual[:1],
+        ("8.6", "mma"): usual[:1],
+        ("10.0", "mma"): usual[:1],
+    }.items():
+        yield from (Case(*family, "exact", *kind[:3], kind[3]._replace(gradients=True)) for kind in kinds)
 
 
 def compile_all(cases):
