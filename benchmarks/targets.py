@@ -141,6 +141,40 @@ def speedup(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None
     return Case([ours], measure)
 
 
+def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash: bool = False) -> Case:
+    """As `speedup`, for a forward and a backward pass together."""
+    leaves = tuple(tensor.detach().requires_grad_() for tensor in stage.tensors(shape))
+    upstream, blocks = stage.tensors(shape)[2].flip(2), stage.blocks(shape)
+    attn_mask = mask and mask(stage.fit(shape), stage.device)
+    ours = partial(anyattn.attention, *leaves, attn_mask, is_causal=shape.causal, precision="exact", blocks=blocks)
+    if blocks is not None and stage.real:
+        name, rival = "Flex", flex.rival(leaves, blocks)
+    elif flash:
+        name, rival = "FA2", partial(rivals.torch_flash_attention, leaves, shape.causal)
+    else:
+        if blocks is not None:  # FlexAttention has no backward pass on the CPU.
+            kept = inputs.tile_mask(blocks, leaves[1].shape[2] // blocks.size)
+            attn_mask = kept.repeat_interleave(blocks.size, 2).repeat_interleave(blocks.size, 3)
+        name, rival = "torch", partial(scaled_dot_product_attention, *leaves, attn_mask, is_causal=shape.causal)
+
+    def step(forward: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(forward(), leaves, upstream)
+
+    def measure() -> tuple[float, str]:
+        our_ms, rival_ms = stage.times(partial(step, ours), partial(step, rival))
+        # By convention a backward pass counts as five products, and a forward pass as two.
+        tflops = 3.5 * stage.fit(shape).operations / our_ms / 1e9
+        pairs = zip(step(ours), step(rival), strict=True)
+        errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in pairs]
+        detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
+        detail += f", gradients {display.percent(max(errors))} apart"
+        if not all(error <= torch.finfo(upstream.dtype).eps for error in errors):
+            raise RuntimeError(f"wrong result: {detail}")
+        return rival_ms / our_ms, detail
+
+    return Case([ours, partial(step, ours)], measure)
+
+
 def share_of_dense_time(stage: Stage, shape: Shape, **keywords: object) -> Case:
     ours, dense = stage.ours(shape, **keywords), stage.ours(shape)
 
@@ -313,6 +347,14 @@ TARGETS = [
     at_least(1.3, "sparse/128-exact", "wgmma", speedup, SPARSE_128, "exact"),
     at_least(1.7, "sparse/64-fp8", "wgmma", speedup, SPARSE_64, "fp8"),
     at_least(0.85, "sparse/128-mma-rate", "mma", sparse_rate, SPARSE_128),
+    at_least(0.9, "training/4096", "wgmma", training_speedup, MEDIUM),
+    at_least(0.9, "training/4096-mma", "mma", training_speedup, MEDIUM, flash=True),
+    at_least(1.3, "training/sparse-128", "wgmma", training_speedup, SPARSE_128),
+    # At most 5% slower than torch.
+    at_least(0.953, "training/auto", None, training_speedup, MEDIUM),
+    at_least(0.953, "training/auto-causal", None, training_speedup, MEDIUM_CAUSAL),
+    at_least(0.953, "training/auto-padding", None, training_speedup, MEDIUM, key_padding),
+    at_least(0.953, "training/auto-sdxl", None, training_speedup, PRESETS["sdxl"]),
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),
     at_most(512, "memory/wan-14b-fp8", "wgmma", scratch_mib, PRESETS["wan-14b"], "fp8"),

@@ -18,7 +18,10 @@ _BEST_ON_HOPPER = _SMALL_TILES | {"num_warps": 4, "num_stages": 3}
 
 
 def rival(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
-    """For full lists and whole tiles. It compiles at its first call, so that a failure shows there."""
+    """For full lists and whole tiles. It compiles at its first call, so that a failure shows there.
+
+    If the inputs need gradients, its backward pass has torch's own tiles.
+    """
     prepare = cache(partial(_fastest, inputs, blocks))
 
     def attend() -> torch.Tensor:
@@ -34,10 +37,10 @@ def _fastest(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
     query, key, _ = inputs
     attend: Any = torch.compile(flex_attention, dynamic=False) if query.is_cuda else flex_attention
     keywords = {"block_mask": _block_mask(inputs, blocks), "enable_gqa": query.shape[1] != key.shape[1]}
-    calls = {
-        str(options): partial(attend, *inputs, kernel_options=options, **keywords)
-        for options in _options(query.device, blocks.size)
-    }
+    choices = _options(query.device, blocks.size)
+    if query.requires_grad:
+        choices = [options and {f"fwd_{name}": value for name, value in options.items()} for options in choices]
+    calls = {str(options): partial(attend, *inputs, kernel_options=options, **keywords) for options in choices}
     with warnings.catch_warnings():
         # A CPU's figures only show that the command works, and compiling there takes long.
         warnings.filterwarnings("ignore", "flex_attention called without")
