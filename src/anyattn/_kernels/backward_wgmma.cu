@@ -16,8 +16,8 @@ struct Shared {
 
   int team;
   u32 start = ptx::shared_start() + team * PITCH;
-  Ring<1> row_ring{start + RINGS_AT};
-  Ring<STAGES> column_ring{start + RINGS_AT + 16};
+  Ring<1, true> row_ring{start + RINGS_AT};
+  Ring<STAGES, true> column_ring{start + RINGS_AT + 16};
 
   INLINE RowsTile rows() const { return {start}; }
   INLINE RowValuesTile row_values() const { return {start + RowsTile::BYTES}; }

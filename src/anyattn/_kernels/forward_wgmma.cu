@@ -32,8 +32,9 @@ struct Shared {
 
   int team;
   u32 start = ptx::shared_start() + team * PITCH;
-  Ring<1> query_ring{start + RINGS_AT};
-  Ring<STAGES> key_ring{start + RINGS_AT + 16}, value_ring{start + RINGS_AT + 16 + 16 * STAGES};
+  Ring<1, true> query_ring{start + RINGS_AT};
+  Ring<STAGES, !TAKE_TURNS> key_ring{start + RINGS_AT + 16};
+  Ring<STAGES, false> value_ring{start + RINGS_AT + 16 + 16 * STAGES};
 
   INLINE QueryTile query() const { return {start}; }
   INLINE KeysTile keys(u32 turn) const { return {start + KEYS_AT + turn % STAGES * KeysTile::BYTES}; }

@@ -2,7 +2,9 @@
 #pragma once
 #include <parts/elements.cuh>
 
-template <int SLOTS> struct Ring {
+// Where lanes read a buffer themselves, EACH_LANE reports. One lane after a warp barrier would do, but the assembler
+// drops that barrier in converged code, and compute-sanitizer then sees a race.
+template <int SLOTS, bool EACH_LANE> struct Ring {
   u32 start;  // of 16 bytes for each slot
 
   INLINE u32 full(u32 turn) const { return start + turn % SLOTS * 16; }
@@ -11,7 +13,7 @@ template <int SLOTS> struct Ring {
   INLINE void init(int reading_warps, int copies = 1) const {
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
       ptx::barrier_init(full(slot), copies);
-      ptx::barrier_init(free(slot), reading_warps);
+      ptx::barrier_init(free(slot), EACH_LANE ? 32 * reading_warps : reading_warps);
     }
   }
 
@@ -24,6 +26,6 @@ template <int SLOTS> struct Ring {
   INLINE void await(u32 turn) const { ptx::barrier_wait(full(turn), turn / SLOTS & 1); }
   INLINE void release(u32 turn) const {
     ptx::sync_warp();
-    if (lane_index() == 0) ptx::barrier_arrive(free(turn));
+    if (EACH_LANE || lane_index() == 0) ptx::barrier_arrive(free(turn));
   }
 };
