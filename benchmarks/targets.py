@@ -354,6 +354,7 @@ TARGETS = [
     at_least(0.953, "training/auto", None, training_speedup, MEDIUM),
     at_least(0.953, "training/auto-causal", None, training_speedup, MEDIUM_CAUSAL),
     at_least(0.953, "training/auto-padding", None, training_speedup, MEDIUM, key_padding),
+    at_least(0.953, "training/auto-bool", None, training_speedup, MEDIUM, random_bool),
     at_least(0.953, "training/auto-sdxl", None, training_speedup, PRESETS["sdxl"]),
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),

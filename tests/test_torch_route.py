@@ -331,11 +331,13 @@ def test_the_faults_of_gpu_kernels_are_mended(monkeypatch, small_chunks, place, 
             assert limits.relative_error(leaf.grad, wide_leaves[name].grad) < 2e-2, name
 
 
-def test_an_upstream_gradient_of_a_wide_span_reaches_the_kernel_compact(monkeypatch):
-    monkeypatch.setattr(fused, "_LARGEST_GRADIENT_BYTES", 2**15)
+def test_an_upstream_gradient_of_a_wide_span_reaches_the_kernel_compact():
     arguments, _ = learning(operands())
     output, arrived = run_as_on_a_gpu(**arguments), []
-    output.grad_fn.register_prehook(lambda gradients: arrived.append(gradients[0].is_contiguous()))
+    kernel = output.grad_fn
+    while "ScaledDotProduct" not in kernel.name():
+        kernel = kernel.next_functions[0][0]
+    kernel.register_prehook(lambda gradients: arrived.append(gradients[0].is_contiguous()))
     output.backward(torch.randn(2, 4, 37, 64)[..., :16])
     assert arrived == [True]
 

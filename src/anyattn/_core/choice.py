@@ -60,7 +60,7 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
     fused = torch_route.is_fused(call)
     if fused and card.capability[0] == 10:
         return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
-    if fused and call.needs_grad:
+    if fused and call.needs_grad and call.mask is None:
         return Choice("torch", "exact", "torch's backward kernel is as fast")
     if precision in _LEAST_REUSE and _quantizing_pays(call, card, precision):
         return Choice(route, precision, "it is the fastest within the precision")

@@ -131,9 +131,7 @@ class _Form:
         output = _attention(
             query, key, value, mask, self.call.dropout_p, self.causal, scale=self.scale, enable_gqa=self.share_heads
         )
-        if output.requires_grad and self.call.device.type != "cpu":
-            output.register_hook(_compact_if_wide)
-        return output
+        return _with_compact_gradient(output) if output.requires_grad and self.call.device.type != "cpu" else output
 
     def _lay_out(self, output: torch.Tensor) -> torch.Tensor:
         shape, strides, dtype, _ = self.output
@@ -207,8 +205,13 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _compact_if_wide(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """torch's backward is reported to be wrong for an upstream gradient that spans more than 4 GiB."""
-    if gradient is None or _span(gradient.shape, gradient.stride()) * gradient.itemsize <= _LARGEST_GRADIENT_BYTES:
-        return None
-    return _compact(gradient)
+def _with_compact_gradient(output: torch.Tensor) -> torch.Tensor:
+    """torch's backward is reported to be wrong for an upstream gradient that spans more than 4 GiB.
+
+    On its way back through one dimension, a gradient with gaps between its rows is copied. A hook could test for that,
+    but would cost a small call a tenth of its time.
+    """
+    if output.is_contiguous():
+        return output.view(-1).view(output.shape)
+    tokens_first = output.transpose(1, 2)
+    return tokens_first.reshape(-1).view(tokens_first.shape).transpose(1, 2)
