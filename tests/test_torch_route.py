@@ -337,9 +337,9 @@ def test_an_upstream_gradient_of_a_wide_span_reaches_the_kernel_compact():
     kernel = output.grad_fn
     while "ScaledDotProduct" not in kernel.name():
         kernel = kernel.next_functions[0][0]
-    kernel.register_prehook(lambda gradients: arrived.append(gradients[0].is_contiguous()))
+    kernel.register_prehook(lambda gradients: arrived.append(gradients[0].untyped_storage().nbytes()))
     output.backward(torch.randn(2, 4, 37, 64)[..., :16])
-    assert arrived == [True]
+    assert arrived == [output.nbytes]
 
 
 @pytest.mark.parametrize(
