@@ -60,8 +60,7 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
     fused = torch_route.is_fused(call)
     if fused and card.capability[0] == 10:
         return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
-    # The pass over keys reads a mask across its rows, which is slow unless there is only one.
-    if fused and call.needs_grad and (call.mask is None or call.mask.shape[2] > 1):
+    if fused and call.needs_grad and call.mask is None:
         return Choice("torch", "exact", "torch's backward kernel is as fast")
     if precision in _LEAST_REUSE and _quantizing_pays(call, card, precision):
         return Choice(route, precision, "it is the fastest within the precision")

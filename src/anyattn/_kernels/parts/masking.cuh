@@ -61,10 +61,17 @@ INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys
       return;
     }
   }
-  UNROLL for (int r = 0; r < 2; ++r) {
-    const u8* element = rows[r] + first_column() * p.mask.channel;
-    UNROLL for (int i = 0; i < ROW_SCORES; ++i, element += (i % 2 ? 1 : 7) * p.mask.channel)
-      if (column(i) < keys - first_column()) apply_element<Mask>(Packet<Mask, 1>::load(element)[0], scores[slot(r, i)]);
+  // Sixteen loads are in flight at a time. Past the last key, that key's element is read again.
+  constexpr int BATCH = lesser(ROW_SCORES, 8);
+  UNROLL for (int first = 0; first < ROW_SCORES; first += BATCH) {
+    if (first > 0 && never(p, 128 + first)) break;
+    Packet<Mask, 1> elements[2][BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const i64 offset = lesser(first_column() + column(first + i), keys - 1) * p.mask.channel;
+      UNROLL for (int r = 0; r < 2; ++r) elements[r][i] = Packet<Mask, 1>::load(rows[r] + offset);
+    }
+    UNROLL for (int i = 0; i < 2 * BATCH; ++i)
+      apply_element<Mask>(elements[i % 2][i / 2][0], scores[slot(i % 2, first + i / 2)]);
   }
 }
 

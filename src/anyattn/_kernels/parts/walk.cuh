@@ -32,14 +32,14 @@ class Walk {
   int first_plain, end_plain;  // the tiles that every row sees whole, but for the mask and padding
   const u8* kinds;
   const int* ends;
-  int kind = UNTOUCHED, keys_end;
+  int kind_stride = 1, kind = UNTOUCHED, keys_end;
 
   INLINE int tile() const { return HAS_LISTS ? u32(keys_end - 1) / KEYS : place; }
 
   INLINE void settle() {
     for (; (HAS_LISTS || HAS_MASK) && place < end; ++place) {
       if constexpr (HAS_LISTS) keys_end = ptx::load(ends + place);
-      if constexpr (HAS_MASK) kind = ptx::load(kinds + tile());
+      if constexpr (HAS_MASK) kind = ptx::load(kinds + i64(tile()) * kind_stride);
       if (kind != HIDDEN) return;
     }
   }
@@ -62,6 +62,7 @@ class Walk {
     // Plain tiles find their largest score before scaling, which takes a positive scale.
     end_plain = p.scale > 0 ? sequence.end(p.problem, first) / KEYS : 0;
     if constexpr (HAS_MASK) kinds = at(p.tile_kinds, sequence.batch, work.head_tile, work.query_tile);
+    if constexpr (HAS_MASK && TRANSPOSED) kind_stride = int(p.tile_kinds.channel);
     settle();
   }
 

@@ -66,7 +66,7 @@ class Problem(NamedTuple):
 
     def turned(self) -> Problem:
         swapped = self._replace(queries=self.keys, keys=self.queries, left=self.right, right=self.left)
-        return swapped._replace(transposed=True)
+        return swapped._replace(transposed=not self.transposed)
 
     def tile_slots(self, tokens: int, tile_tokens: int) -> int:
         """The tiles of one head, with room for each packed sequence to start a new one."""

@@ -169,19 +169,28 @@ class Pass:
         lists, seen = self._list_tiles()
         if layout is None or self._variant.mask is None:
             return {"tile_lists": lists}, seen
-        mask = self._oriented(self._given("mask"))
+        mask = self._given("mask")
         problem, tiling = self._narrowed(mask, lists or mask)
+        keys, key_tiles = self._variant.tiles.keys, self._key_tiles
+        # A mask is best read along its rows, and a tile is of one kind whichever way it is turned.
+        turned_back = problem.transposed and lists is None
+        if turned_back:
+            problem, rows = problem.turned(), keys
+            keys, key_tiles = tiling.tile_queries, tiling.query_tiles
+            tiling = tiling._replace(query_tiles=self._key_tiles, tile_queries=rows)
+        elif problem.transposed:
+            mask, layout = self._oriented(mask), layout.turned()
         if not mask.token and lists is None:
             problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
             tiling = tiling._replace(query_tiles=1)
         head_tiles = problem.key_heads * tiling.group_tiles
-        kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, self._key_tiles)
+        kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, key_tiles)
         seen = self._none_seen(problem)
-        aligned = mask.channel != 0 and moves_in_packets(layout.turned() if problem.transposed else layout)
-        program = programs.survey_mask(self._variant.mask, self._variant.tiles.keys)
+        aligned = mask.channel != 0 and moves_in_packets(layout)
+        program = programs.survey_mask(self._variant.mask, keys)
         self._add(
             program,
-            problem.batch * head_tiles * tiling.query_tiles * ceil_div(self._key_tiles, program.threads // 32),
+            problem.batch * head_tiles * tiling.query_tiles * ceil_div(key_tiles, program.threads // 32),
             "SurveyMask",
             problem=problem,
             tiling=tiling,
@@ -189,9 +198,11 @@ class Pass:
             tile_kinds=kinds,
             tile_lists=lists,
             seen=seen,
-            key_tiles=self._key_tiles,
+            key_tiles=key_tiles,
             aligned=aligned,
         )
+        if turned_back:
+            mask, kinds, aligned = self._oriented(mask), self._oriented(kinds), False
         return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds, "tile_lists": lists}, seen
 
     def _in_packets(self, name: str) -> Array:

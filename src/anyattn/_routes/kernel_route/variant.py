@@ -110,7 +110,7 @@ def forward(variant: Variant) -> Program:
 @functools.cache
 def backward(variant: Variant, transposed: bool) -> Program:
     shared_bytes = tile_tables.backward_shared_bytes(variant.route, variant.formats, variant.tiles, transposed)
-    return _main_loop("backward", variant, shared_bytes, TRANSPOSED=transposed)
+    return _main_loop("backward", variant, shared_bytes, transposed)
 
 
 @functools.cache
@@ -118,13 +118,13 @@ def row_statistics(given: str, value_size: int, tile: int) -> Program:
     return _program("row_statistics", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
 
 
-def _main_loop(direction: str, variant: Variant, shared_bytes: int, **constants: int) -> Program:
+def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: bool = False) -> Program:
     formats, tiles = variant.formats, variant.tiles
     return _program(
         f"{direction}_{variant.route}",
         tiles.threads,
         shared_bytes,
-        **constants,
+        TRANSPOSED=transposed,
         **_format_constants(formats, tiles.keys),
         CHANNELS=tiles.channels,
         OVERLAP=tiles.overlap,
