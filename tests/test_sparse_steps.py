@@ -10,11 +10,11 @@ import torch
 import anyattn
 import limits
 import sparse_formulas
-from anyattn._core import dispatch, plans
+from anyattn._core import dispatch, plans, self_check
 from anyattn._jit import compiler, devices, nvrtc
 from anyattn._jit.program import KernelError
 from anyattn._routes.tile_route import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE, programs
-from anyattn.sparse import TileGrid, _self_check, _steps
+from anyattn.sparse import TileGrid, _steps
 from caller import poisoned_allocations
 from emulator import CARDS, emulate
 from layouts import LAYOUTS, laid_out
@@ -196,7 +196,7 @@ def test_the_kernels_compile_with_no_spill(architecture, found):
 
 def forget():
     plans.clear()
-    _self_check._verdicts.clear()
+    self_check._verdicts.clear()
     dispatch._warned.clear()
 
 
@@ -245,7 +245,7 @@ def test_the_kernels_pass_their_self_check_on_a_real_card(new_machine, monkeypat
     monkeypatch.setattr(devices, "device_for", lambda device: posed)
     with anyattn.settings(strict=True):
         use_each_step(dtype, size, "cuda")
-    assert list(_self_check._verdicts.values()) == ["passed"] * 5
+    assert list(self_check._verdicts.values()) == ["passed"] * 5
 
 
 @needs_nvrtc

@@ -28,15 +28,15 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
     choice = choose(share.whole(call), device.card if device else None, precision, settings.route)
     if call.needs_grad and is_lossy(call, precision) and settings.route is None:
-        _warn(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
+        warn_once(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
     if device is None or choice.route == "torch":
         if device and device.card.supported and choice.reason == missing(device.card):
-            _warn(f"{choice.reason}. Calls run through torch", settings)
+            warn_once(f"{choice.reason}. Calls run through torch", settings)
         return watched(torch_route.plan(call), call, choice)
 
     variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
     plan = kernel_route.plan(call, device.card, variant)
-    if device.is_capturing() and self_check.is_due(plan, device):
+    if device.is_capturing() and self_check.is_due(plan.programs, device):
         return _unchecked(plan, choice, device, settings)
     return _checked(plan, choice, device, settings)
 
@@ -44,11 +44,11 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
 def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     try:
         runner = plan.runner(device)
-        self_check.require(plan, choice.precision, device)
+        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
     except KernelError as error:
         if settings.route is not None:
             raise
-        _warn(f"{error}. Calls that need it run through torch", settings)
+        warn_once(f"{error}. Calls that need it run through torch", settings)
         return _fall_back(plan.call, str(error))
     return watched(runner, plan.call, choice)
 
@@ -58,12 +58,12 @@ def _unchecked(plan: kernel_route.Plan, choice: Choice, device: Device, settings
     reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
     if settings.route is not None:
         raise KernelError(reason)
-    _warn(f"{reason}. This graph runs through torch", settings)
+    warn_once(f"{reason}. This graph runs through torch", settings)
     meanwhile = _fall_back(plan.call, reason)
     checked = functools.cache(lambda: _checked(plan, choice, device, settings))
 
     def run(tensors: Tensors) -> Result:
-        waits = device.is_capturing() and self_check.is_due(plan, device)
+        waits = device.is_capturing() and self_check.is_due(plan.programs, device)
         return meanwhile(tensors) if waits else checked()(tensors)
 
     return run
@@ -73,7 +73,7 @@ def _fall_back(call: Call, reason: str) -> Runner:
     return watched(torch_route.plan(call), call, Choice("torch", "exact", reason))
 
 
-def _warn(reason: str, settings: Settings) -> None:
+def warn_once(reason: str, settings: Settings) -> None:
     if settings.strict:
         raise RuntimeError(f"anyattn would warn, and strict is set: {reason}")
     if reason not in _warned:

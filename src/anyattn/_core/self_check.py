@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +17,7 @@ from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import ERROR_LIMITS
 
-_PASSED = "passed"
+PASSED = "passed"
 _EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
 # The limits are for larger samples, and a fault is seldom subtle.
 _MARGIN = 1.5
@@ -24,42 +25,44 @@ _BATCH, _HEADS, _KEY_HEADS = 2, 4, 2
 
 _RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
 
-_verdicts: dict[tuple[tuple[Program, ...], Card], str] = {}
+Programs = tuple[Program, ...]
+
+_verdicts: dict[tuple[Programs, Card], str] = {}
 
 
 def needed(card: Card) -> bool:
     return not card.measured
 
 
-def is_due(plan: kernel_route.Plan, device: Device) -> bool:
-    return needed(device.card) and _verdict(plan, device) is None
+def is_due(programs: Programs, device: Device) -> bool:
+    return needed(device.card) and _verdict(programs, device) is None
 
 
-def require(plan: kernel_route.Plan, precision: str, device: Device) -> None:
-    """Raises `KernelError` unless the plan's kernels are right on this card."""
+def require(programs: Programs, device: Device, examine: Callable[[], str]) -> None:
+    """Raises `KernelError` unless these kernels are right on this card. `examine` gives `PASSED`, or the fault."""
     if not needed(device.card):
         return
-    verdict = _verdict(plan, device)
+    verdict = _verdict(programs, device)
     if verdict is None:
-        verdict = _verdicts[plan.programs, device.card] = _examine(plan, precision, device)
-        cache.write(_cache_key(plan, device), verdict.encode())
-    if verdict != _PASSED:
+        verdict = _verdicts[programs, device.card] = examine()
+        cache.write(_cache_key(programs, device), verdict.encode())
+    if verdict != PASSED:
         raise KernelError(f"a kernel failed its self-check on {device.card.name}: {verdict}")
 
 
-def _verdict(plan: kernel_route.Plan, device: Device) -> str | None:
-    key = (plan.programs, device.card)
-    if key not in _verdicts and (stored := cache.read(_cache_key(plan, device))) is not None:
+def _verdict(programs: Programs, device: Device) -> str | None:
+    key = (programs, device.card)
+    if key not in _verdicts and (stored := cache.read(_cache_key(programs, device))) is not None:
         _verdicts[key] = stored.decode()
     return _verdicts.get(key)
 
 
-def _cache_key(plan: kernel_route.Plan, device: Device) -> str:
-    kernels = [compiler.fingerprint(program, str(device.card.target)) for program in plan.programs]
+def _cache_key(programs: Programs, device: Device) -> str:
+    kernels = [compiler.fingerprint(program, str(device.card.target)) for program in programs]
     return f"verdict {kernels} {device.card.name} {device.card.capability} {device.driver_version}"
 
 
-def _examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
+def examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
     call, tensors = _specimen(plan)
     wide = Tensors(*(_widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
     found = _results(kernel_route.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
@@ -72,7 +75,7 @@ def _examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
             return (
                 f"the {name} of {plan.variant.route} in {precision} is off by {error:.1e}, where {limit:.1e} is allowed"
             )
-    return _PASSED
+    return PASSED
 
 
 def _results(runner: Runner, tensors: Tensors, with_gradients: bool) -> list[torch.Tensor]:

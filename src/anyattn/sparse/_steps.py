@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from anyattn._core import plans
 from anyattn._core.choice import missing
-from anyattn._core.dispatch import _warn
+from anyattn._core.dispatch import warn_once
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError
 from anyattn._routes import tile_route
@@ -66,7 +66,7 @@ def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str,
     if why := missing(device.card if device else None) or tile_route.refusal(leading):
         _refuse_if_forced(why)
         if device and device.card.supported and why == missing(device.card):
-            _warn(f"{why}. Calls run through torch", settings.current)
+            warn_once(f"{why}. Calls run through torch", settings.current)
         return None
 
     assert device is not None
@@ -76,7 +76,7 @@ def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str,
         reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
         if settings.current.route is not None:
             raise KernelError(reason)
-        _warn(f"{reason}. This graph runs through torch", settings.current)
+        warn_once(f"{reason}. This graph runs through torch", settings.current)
         return None
     runner: Runner
     try:
@@ -85,7 +85,7 @@ def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str,
     except KernelError as error:
         if settings.current.route is not None:
             raise
-        _warn(f"{error}. Calls that need it run through torch", settings.current)
+        warn_once(f"{error}. Calls that need it run through torch", settings.current)
         runner = lambda tensors: step.by_torch(*tensors, **options)  # noqa: E731
     plans.keep(key, runner, where)
     return runner
