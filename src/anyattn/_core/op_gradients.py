@@ -89,11 +89,11 @@ def _kernels(tensors: Tensors, options: Options, route: str | None, key: Hashabl
         return None
     variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
     plan = training.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
-    if device.is_capturing() and self_check.is_due(plan, device):
+    if device.is_capturing() and self_check.is_due(plan.programs, device):
         return None
     try:
         forward, backward = plan.runner(device), plan.backward(device)
-        self_check.require(plan, choice.precision, device)
+        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
     except KernelError:
         if route is not None:
             raise
