@@ -122,9 +122,9 @@ def test_an_exact_16_bit_call_needs_no_scratch_memory():
 def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
     real_tiles_for = tiles.tiles_for
 
-    def tiles_for(*given):
+    def tiles_for(*given, **named):
         shape = tiles.Tiles.of_warpgroups(groups, keys, stages=2)
-        usual = real_tiles_for(*given)
+        usual = real_tiles_for(*given, **named)
         overlap = usual.overlap and groups < 3
         return dataclasses.replace(usual, rows=shape.rows, keys=keys, threads=shape.threads, stages=2, overlap=overlap)
 

@@ -16,6 +16,8 @@ from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import Settings
 
+_UNCHECKED = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
+
 _warned: set[str] = set()
 
 
@@ -46,20 +48,15 @@ def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: 
         runner = plan.runner(device)
         self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
     except KernelError as error:
-        if settings.route is not None:
-            raise
-        warn_once(f"{error}. Calls that need it run through torch", settings)
+        report_failure(error, settings)
         return _fall_back(plan.call, str(error))
     return watched(runner, plan.call, choice)
 
 
 def _unchecked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     """The check synchronizes, which a capture forbids. So torch serves until this plan runs outside one."""
-    reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
-    if settings.route is not None:
-        raise KernelError(reason)
-    warn_once(f"{reason}. This graph runs through torch", settings)
-    meanwhile = _fall_back(plan.call, reason)
+    report_unchecked(settings)
+    meanwhile = _fall_back(plan.call, _UNCHECKED)
     checked = functools.cache(lambda: _checked(plan, choice, device, settings))
 
     def run(tensors: Tensors) -> Result:
@@ -71,6 +68,19 @@ def _unchecked(plan: kernel_route.Plan, choice: Choice, device: Device, settings
 
 def _fall_back(call: Call, reason: str) -> Runner:
     return watched(torch_route.plan(call), call, Choice("torch", "exact", reason))
+
+
+def report_failure(error: KernelError, settings: Settings) -> None:
+    """Raises if a route is forced, and otherwise says that torch takes over. So does `report_unchecked`."""
+    if settings.route is not None:
+        raise error
+    warn_once(f"{error}. Calls that need it run through torch", settings)
+
+
+def report_unchecked(settings: Settings) -> None:
+    if settings.route is not None:
+        raise KernelError(_UNCHECKED)
+    warn_once(f"{_UNCHECKED}. This graph runs through torch", settings)
 
 
 def warn_once(reason: str, settings: Settings) -> None:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from anyattn._core import plans
 from anyattn._core.choice import missing
-from anyattn._core.dispatch import warn_once
+from anyattn._core.dispatch import report_failure, report_unchecked, warn_once
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError
 from anyattn._routes import tile_route
@@ -73,19 +73,14 @@ def _new_runner(step: Step, tensors: Sequence[Tensor | None], options: dict[str,
     plan = _self_check.plan_for(step, tensors, options)
     # The check synchronizes, which a capture forbids. Nothing is kept, so the next call outside one runs it.
     if _self_check.is_due(plan, device) and device.is_capturing():
-        reason = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
-        if settings.current.route is not None:
-            raise KernelError(reason)
-        warn_once(f"{reason}. This graph runs through torch", settings.current)
+        report_unchecked(settings.current)
         return None
     runner: Runner
     try:
         runner = plan.runner(device, where)
         _self_check.require(step, plan, device, where)
     except KernelError as error:
-        if settings.current.route is not None:
-            raise
-        warn_once(f"{error}. Calls that need it run through torch", settings.current)
+        report_failure(error, settings.current)
         runner = lambda tensors: step.by_torch(*tensors, **options)  # noqa: E731
     plans.keep(key, runner, where)
     return runner

@@ -67,7 +67,11 @@ def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
     value_rows, value_row_bytes = formats.value_tile(tiles.keys)
     value_rows += 8 * tiles.sum_by_product
     stage = round_up(tiles.keys * formats.key_row_bytes, 1024) + round_up(value_rows * value_row_bytes, 1024)
-    team = round_up(tiles.rows * formats.key_row_bytes, 1024) + tiles.stages * stage + _BOOKKEEPING[route]
+    return _block_bytes(route, tiles, round_up(tiles.rows * formats.key_row_bytes, 1024), stage)
+
+
+def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
+    team = own_rows + tiles.stages * stage + _BOOKKEEPING[route]
     return (tiles.teams - 1) * round_up(team, 1024) + team
 
 
@@ -132,8 +136,7 @@ def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
 
 def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
     token = 2 * (formats.size + formats.value_size)
-    team = tiles.rows * token + tiles.stages * (tiles.keys * token + 1024 * transposed) + _BOOKKEEPING[route]
-    return (tiles.teams - 1) * round_up(team, 1024) + team
+    return _block_bytes(route, tiles, tiles.rows * token, tiles.keys * token + 1024 * transposed)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from anyattn._routes.kernel_route import tiles as tile_tables
 from anyattn._routes.kernel_route.arrays import Array
 from anyattn._routes.kernel_route.formats import TYPE_NAMES, Formats, formats_for
 from anyattn._routes.kernel_route.tiles import Tiles
-from anyattn._spec.call import Call
+from anyattn._spec.call import Call, Layout
 from anyattn._spec.cards import Card
 
 SOURCES = Path(__file__).parents[2] / "_kernels"
@@ -39,41 +40,47 @@ class Variant:
 
 
 def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
-    formats, decoding = formats_for(call, card, route, precision), is_decoding(call)
-    mask, softcap, slopes = call.mask, call.softcap is not None, call.alibi_slopes is not None
+    decoding = is_decoding(call)
+    wide_stores = call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1)
+    choose_tiles = functools.partial(tile_tables.tiles_for, decoding=decoding)
+    return _variant(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+
+
+def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
+    mask = call.mask.turned() if call.mask and transposed else call.mask
+    wide_stores = call.size % 4 == call.value_size % 4 == 0
+    choose_tiles = functools.partial(tile_tables.backward_tiles, transposed=transposed)
+    return _variant(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)
+
+
+def _variant(
+    call: Call,
+    card: Card,
+    route: str,
+    precision: str,
+    mask: Layout | None,
+    choose_tiles: Callable[..., Tiles],
+    *,
+    decoding: bool,
+    wide_stores: bool,
+) -> Variant:
+    """`mask` is turned so that its rows are the kernel's."""
+    formats = formats_for(call, card, route, precision)
+    softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
     places = None if mask is None else Array.of("mask", mask)
     mask_has_rows = places is not None and bool(places.token or (decoding and places.head))
     hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
     return Variant(
         route,
         formats,
-        tile_tables.tiles_for(route, formats, hooks, card, decoding, call.blocks.size if call.blocks else None),
+        choose_tiles(route, formats, hooks, card, block=call.blocks.size if call.blocks else None),
         decoding,
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
         lists=call.blocks is not None,
         softcap=softcap,
         slopes=slopes,
-        wide_stores=call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1),
-    )
-
-
-def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
-    formats, mask = formats_for(call, card, route, "exact"), call.mask
-    mask_has_rows = mask is not None and bool(Array.of("mask", mask.turned() if transposed else mask).token)
-    softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
-    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
-    return Variant(
-        route,
-        formats,
-        tile_tables.backward_tiles(route, formats, hooks, card, transposed, call.blocks.size if call.blocks else None),
-        decoding=False,
-        mask=None if mask is None else TYPE_NAMES[mask.dtype],
-        mask_has_rows=mask_has_rows,
-        lists=call.blocks is not None,
-        softcap=softcap,
-        slopes=slopes,
-        wide_stores=call.size % 4 == call.value_size % 4 == 0,
+        wide_stores=wide_stores,
     )
 
 
