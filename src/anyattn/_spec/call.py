@@ -103,6 +103,8 @@ class Call:
     blocks: BlockShape | None = None
     gathered: bool = False
     """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""
+    recipe: str | None = None
+    """For `qat_attention`: how it rounds. Such a call has no feature but causality, a scale, blocks and grouped heads."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -175,3 +177,17 @@ Result = tuple[torch.Tensor, "torch.Tensor | None"]
 
 Runner = Callable[[Tensors], Result]
 """A route's plan for one description, good for any tensors that fit it."""
+
+
+class QatPasses(NamedTuple):
+    """A route's plan for a call with a recipe. Neither pass is differentiable, and the two may be of different routes."""
+
+    forward: Callable[[Tensors], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+    """Gives the output, laid out as `Call.output`, and two contiguous tensors for the backward pass.
+
+    `smooth` is the output that unrounded weights give, in bf16. `lse` is fp32, (2, batch, heads, queries): the natural
+    logarithm of the sum of the unrounded weights, and of the sum that the output was divided by. Both are of the
+    recipe's scores, which lack what centring the keys took, and -inf for an empty row.
+    """
+    backward: Callable[[Tensors, torch.Tensor, torch.Tensor, torch.Tensor], list[torch.Tensor]]
+    """From the inputs, `smooth`, `lse` and the output's gradient, to the gradients of the query, key and value."""

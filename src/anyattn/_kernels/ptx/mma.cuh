@@ -29,14 +29,6 @@ template <class T> INLINE void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
   else MMA_16("m16n8k32.row.col.f16.e4m3.e4m3.f16");
 }
 
-// Four fp32 sums of e4m3 products with every block scale 1, which GeForce 12.x runs at twice the plain form's rate.
-INLINE void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %10, {0, 0};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(0x7F7F7F7Fu));
-}
-
 #undef MMA_32
 #undef MMA_16
 

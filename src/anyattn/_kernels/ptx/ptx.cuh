@@ -12,3 +12,4 @@
 #include <ptx/tma.cuh>
 #include <ptx/mma.cuh>
 #include <ptx/wgmma.cuh>
+#include <ptx/blackwell.cuh>

@@ -73,7 +73,7 @@ class ForwardPass(Pass):
             "key_tiles": self._key_tiles,
             "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
         }
-        self._add(programs.centre_keys(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
+        self._add(programs.find_centres(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
         self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
         return prepared | scales

@@ -162,8 +162,8 @@ def quantize(formats: Formats, keys: int) -> Program:
 
 
 @functools.cache
-def centre_keys(given: str) -> Program:
-    return _program("centre_keys", 256, 12 * 256, Input=given)
+def find_centres(given: str) -> Program:
+    return _program("find_centres", 256, 12 * 256, Input=given)
 
 
 @functools.cache

@@ -49,7 +49,7 @@ INLINE int choose_samples(const SeenKeys& seen, u32 shared) {
   return samples;
 }
 
-extern "C" KERNEL(centre_keys, THREADS, 1, Prepare) {
+extern "C" KERNEL(find_centres, THREADS, 1, Prepare) {
   const int thread = ptx::thread_index();
   const u32 shared = ptx::shared_start();
   int index = ptx::block_index();
