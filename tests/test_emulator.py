@@ -247,6 +247,8 @@ CARDS_WITH = {
     "mma_e4m3": FROM_89,
     "mma_e4m3_f16": FROM_89,
     "mma_unit_scaled": {"12.0", "12.1"},
+    "mma_fp4": {"12.0", "12.1"},
+    "pack_e2m1": {"12.0", "12.1"},
     "barrier_expect": FROM_90,
     "barrier_wait": FROM_90,
     "fence_async_proxy": FROM_90,

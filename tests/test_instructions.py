@@ -23,6 +23,7 @@ THREADS = SmallKernel("threads", 384, 2048)
 MOVES = SmallKernel("moves", 64, 64 * 48)
 BOXES = SmallKernel("boxes", 128, BOX_ROOM + 8, f"constexpr int WORDS = {BOX_ROOM // 4};")
 WARP_PRODUCT = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = false;")
+BLACKWELL = SmallKernel("blackwell", 32)
 GROUP_PRODUCTS = {
     name: SmallKernel(
         "group_product",
@@ -332,6 +333,79 @@ def test_mma_rounding(judge, operation):
 def test_mma_rounding_of_other_cards(card, operation, adder):
     kernel = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = true;")
     check_mma(Judge(emulated=card), operation, "real", adder.product, kernel)
+
+
+# Blackwell
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+@pytest.fixture
+def blackwell():
+    return Judge(emulated="12.0")
+
+
+def nibbles_packed(codes):
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8).contiguous()
+
+
+def test_pack_e2m1(blackwell):
+    ties = (E2M1[1:] + E2M1[:-1]) / 2
+    near = torch.cat([E2M1, ties, ties.nextafter(2 * ties), ties.nextafter(ties / 2)])
+    floats = torch.cat([torch.cat([near, -near])[torch.randint(58, (4096,))], hard_floats().flatten()]).view(-1, 8)
+    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # of equal distances, argmin takes the first
+    distances = (floats.nan_to_num(6).abs().clamp(max=6).double()[..., None] - E2M1[even_first]).abs()
+    codes = even_first[distances.argmin(-1)] + 8 * (floats.signbit() & ~floats.isnan())
+    formula = nibbles_packed(codes).view(torch.int32)
+    fields = {"a": floats, "out": torch.zeros_like(formula), "operation": "pack_e2m1", "blocks": len(floats) // 32}
+    blackwell.check(lambda device: BLACKWELL.run(device, **fields), formula, inputs=floats)
+
+
+def fp4_operand(lines, scale_codes):
+    """The packed codes, the words of scales, and the values of 32 matrices."""
+    codes = torch.randint(16, (32, lines, 64))
+    scales = scale_codes[torch.randint(len(scale_codes), (32, lines, 4))].to(torch.uint8)
+    values = torch.cat([E2M1, -E2M1])[codes] * scales.view(E4M3).float().repeat_interleave(16, -1)
+    return nibbles_packed(codes), scales.view(torch.int32)[..., 0], values
+
+
+def check_blackwell_product(judge, operation, a, b, sums, is_exact, registers):
+    formula = formulas.plain_product(a, b, sums)
+    bound = SAME_VALUE if is_exact else Bound(distance=formulas.largest_term(a, b, sums) * 2.0**-19)
+    fields = registers | {"out": formulas.sum_registers(sums), "operation": operation, "blocks": 32}
+    judge.check(
+        lambda device: formulas.sum_matrix(BLACKWELL.run(device, **fields)), formula, bound=bound, card_bound=bound
+    )
+
+
+SCALE_CODES = {"near_one": torch.arange(0x30, 0x40), "subnormal": torch.arange(16), "any": torch.arange(128)}
+
+
+@pytest.mark.parametrize("scales", SCALE_CODES)
+@pytest.mark.parametrize("b_lane", range(4))
+def test_mma_fp4(blackwell, b_lane, scales):
+    (a_codes, a_scales, a), (b_codes, b_scales, b) = (fp4_operand(lines, SCALE_CODES[scales]) for lines in (16, 8))
+    # As (block, g, t). The lanes that supply nothing hold noise.
+    a_words, b_words = random_bits(torch.int32, 2, 32, 8, 4)
+    a_words[..., 0], a_words[..., 1], b_words[..., b_lane] = a_scales[:, :8], a_scales[:, 8:], b_scales
+    registers = {"a": formulas.left_registers(a_codes), "b": formulas.right_registers(b_codes)}
+    registers |= {"a_scales": a_words, "b_scales": b_words}
+    sums = operand(torch.float32, "whole", 32, 16, 8)
+    check_blackwell_product(blackwell, f"fp4_lane_{b_lane}", a, b, sums, scales != "any", registers)
+
+
+@pytest.mark.parametrize("values", ["whole", "special", "real"])
+def test_mma_unit_scaled(blackwell, values):
+    a, b, sums = (
+        operand(E4M3, values, 32, 16, 32),
+        operand(E4M3, values, 32, 8, 32),
+        operand(torch.float32, values, 32, 16, 8),
+    )
+    registers = {"a": formulas.left_registers(a), "b": formulas.right_registers(b)}
+    check_blackwell_product(blackwell, "unit_scaled", a, b, sums, values != "real", registers)
+
+
+# Warpgroups' products
 
 
 def lay_out(matrix, width, start, transposed):

@@ -35,6 +35,12 @@ struct WarpProduct {
   int operation;
 };
 
+struct Blackwell {
+  const u32 *a, *b, *a_scales, *b_scales;  // a conversion takes eight floats a thread from a
+  u32* out;                                // the sums, before and after
+  int operation;
+};
+
 struct GroupProduct {
   const u32 *image, *a;    // all of shared memory, and the left operand's registers
   const u64* descriptors;  // of a and b for each step, as if shared memory began at 0

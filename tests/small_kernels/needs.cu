@@ -3,8 +3,8 @@
 #include <config.cuh>
 
 enum Operation {
-  PACK_E4M3, MMA_E4M3, MMA_E4M3_F16, MMA_UNIT_SCALED, BARRIER_EXPECT, BARRIER_WAIT, FENCE_ASYNC_PROXY, COPY_BOX,
-  SHRINK_REGISTERS, WGMMA_FENCE
+  PACK_E4M3, MMA_E4M3, MMA_E4M3_F16, MMA_UNIT_SCALED, MMA_FP4, PACK_E2M1, BARRIER_EXPECT, BARRIER_WAIT,
+  FENCE_ASYNC_PROXY, COPY_BOX, SHRINK_REGISTERS, WGMMA_FENCE
 };
 
 template <int OPERATION> INLINE void perform(const Needs& p) {
@@ -16,6 +16,8 @@ template <int OPERATION> INLINE void perform(const Needs& p) {
   if constexpr (OPERATION == MMA_E4M3) ptx::mma<e4m3>(sums, a, word, word);
   if constexpr (OPERATION == MMA_E4M3_F16) ptx::mma<e4m3>(words, a, word, word);
   if constexpr (OPERATION == MMA_UNIT_SCALED) ptx::mma_unit_scaled(sums, a, word, word);
+  if constexpr (OPERATION == MMA_FP4) ptx::mma_fp4(sums, a, word, word, word, word, 3);
+  if constexpr (OPERATION == PACK_E2M1) words[0] = ptx::pack_e2m1({ptx::as_float(word)});
   if constexpr (OPERATION == FENCE_ASYNC_PROXY) ptx::fence_async_proxy();
   if constexpr (OPERATION == SHRINK_REGISTERS) ptx::shrink_registers<40>();
   if constexpr (OPERATION == WGMMA_FENCE) ptx::wgmma_fence();

@@ -25,8 +25,4 @@ template <class T> WRAPPER void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
   emulator::mma(d, a, b0, b1, emulator::FORMAT_OF<T>, emulator::F16_SUMS);
 }
 
-WRAPPER void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  emulator::mma(d, a, b0, b1, emulator::E4M3, emulator::SCALED_SUMS);
-}
-
 }  // namespace ptx

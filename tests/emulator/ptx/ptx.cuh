@@ -19,5 +19,6 @@
 #include <ptx/tma.cuh>
 #include <ptx/mma.cuh>
 #include <ptx/wgmma.cuh>
+#include <ptx/blackwell.cuh>
 
 #undef WRAPPER

@@ -82,6 +82,7 @@ inline Thread* current;
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string site_of(const Thread& thread);
 void fail_if_overdue();
+inline bool has_block_scaling() { return launch.architecture / 10 == 12 && launch.has_own_instructions; }
 inline void require_target(bool has_it, const char* instruction) {
   if (!has_it) fail("%s has no %s", launch.target, instruction);
 }

@@ -47,6 +47,7 @@ u32 permute_bytes(u32 low, u32 high, u32 selector);
 u32 pack_f16(float first, float second);
 u32 pack_bf16(float first, float second);
 u32 pack_e4m3(float a, float b, float c, float d);
+u32 pack_e2m1(const float* eight);
 float unpack_f16(u32 pair, int half);
 
 // Each checks one access, and returns where its bytes are.
@@ -67,6 +68,7 @@ void fence_async_proxy();
 void copy_box(u32 to, const void* map, const int* corner, u32 barrier);
 
 void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, Sums sums);
+void mma_fp4(float* d, const u32* a, u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane);
 
 // What all threads of a warpgroup must agree on.
 struct WgmmaForm {

@@ -67,8 +67,7 @@ constexpr Collective MMA{"mma", true, perform_mma};
 
 void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, Sums sums) {
   NOTE_SITE();
-  if (sums == SCALED_SUMS)
-    require_target(launch.architecture / 10 == 12 && launch.has_own_instructions, "block-scaled mma");
+  if (sums == SCALED_SUMS) require_target(has_block_scaling(), "block-scaled mma");
   if (format == E4M3) require_target(launch.architecture >= 89, "e4m3 mma");
   Fragments fragments{static_cast<u32*>(d), a, {b0, b1}, format, sums};
   if (sums != F16_SUMS) return meet(MMA, &fragments);
