@@ -264,3 +264,21 @@ def test_recorded_activations_are_held_to_their_models_limits(monkeypatch, tmp_p
     monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: 1.01 * attention(*given, **keywords).float())
     assert activations.main(line) == 1
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[-2:]] == ["MISSED", "ok"]
+
+
+def test_the_sweep_writes_every_time_and_counts_a_call_that_raises(monkeypatch, tmp_path, capsys):
+    sweep = load_script("sweep", monkeypatch)
+    line = ["--cpu", "--rounds", "1", "--forced", str(tmp_path / "times.json"), "x128x64 bf16"]
+    assert sweep.main(line) == 0
+    (row,) = json.loads((tmp_path / "times.json").read_text())["rows"]
+    assert len(row["milliseconds"]) == 7
+    monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: 1 / 0)
+    assert sweep.main(line) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("ours", "theirs", "slow"), [(1.06, 1, True), (1.04, 1, False), (0.019, 0.01, False)])
+def test_the_sweep_allows_five_percent_or_ten_microseconds(monkeypatch, ours, theirs, slow):
+    row = load_script("sweep", monkeypatch).Row(Shape.of(1, 1, 8, 8), ["auto"], CPU)
+    row._device, row.times = torch.device("cuda", 0), {"torch": theirs, "auto exact": ours}
+    assert row.is_slow(row.contenders[0]) == slow

@@ -38,9 +38,11 @@ def compile_in_parallel(first_calls: Iterable[Work]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def interleaved_ms(calls: Mapping[str, Work], device: torch.device, rounds: int) -> dict[str, float]:
+def interleaved_ms(
+    calls: Mapping[str, Work], device: torch.device, rounds: int, turn_ms: float | None = None
+) -> dict[str, float]:
     """The median time of each whole call, which must have run before. Cards throttle, so the calls take turns."""
-    repeats = {name: _repeats_in_a_turn(call, device) for name, call in calls.items()}
+    repeats = {name: _repeats_in_a_turn(call, device, turn_ms or _TURN_MS) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -71,9 +73,9 @@ def peak_bytes(call: Work, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _repeats_in_a_turn(call: Work, device: torch.device) -> int:
+def _repeats_in_a_turn(call: Work, device: torch.device, turn_ms: float) -> int:
     once = _elapsed_ms(call, 1, device)
-    return max(1, round(_TURN_MS / max(once, _TURN_MS / _MOST_REPEATS)))
+    return max(1, round(turn_ms / max(once, turn_ms / _MOST_REPEATS)))
 
 
 def _elapsed_ms(call: Work, repeats: int, device: torch.device) -> float:
