@@ -13,6 +13,7 @@ import torch
 
 import anyattn
 from caller import Caller
+from software_blackwell import SoftwareDevice
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 HOPPER = (9, 0)
@@ -81,7 +82,7 @@ class PosedDevice:
     """A real card that claims a capability, and so gets that card's tiles and arithmetic, compiled for itself."""
 
     def __init__(self, real, capability):
-        self.real = real
+        self.real = SoftwareDevice(real) if capability[0] == 12 != real.card.capability[0] else real
         self.card = dataclasses.replace(real.card, capability=capability)
         self.prepared = []
 
@@ -154,7 +155,7 @@ GPU_MMA = Place("cuda-mma", "mma", on_gpu=True)
 POSED_80 = Place("posed8.0-mma", "mma", on_gpu=True, card="8.0")
 POSED_86 = Place("posed8.6-mma", "mma", on_gpu=True, card="8.6")
 POSED_89 = Place("posed8.9-mma", "mma", on_gpu=True, card="8.9")
-POSED_120 = Place("posed12.0-mma", "mma", on_gpu=True, card="12.0")  # never fp8: Hopper lacks its instruction
+POSED_120 = Place("posed12.0-mma", "mma", on_gpu=True, card="12.0")
 
 _MAIN = ("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16")
 _OTHER = ("exact-f16", "fp16-f32", "int8-bf16", "int8-f32", "fp8-f16", "fp8-f32")
@@ -183,6 +184,7 @@ MAIN = [
     *POSED_80.targets("fp8-bf16"),
     *POSED_86.targets("exact-bf16", "exact-f32"),
     *POSED_89.targets("fp8-bf16"),
+    *POSED_120.targets("fp8-bf16"),
 ]
 """Each card's main arithmetics. For tests that differ only in run-time values."""
 

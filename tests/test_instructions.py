@@ -2,12 +2,15 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
 
+import software_blackwell
 from anyattn._jit import compiler, devices, nvrtc
 from anyattn._jit.launch import Address, TensorMap
+from emulator import CARDS, EmulatedDevice
 from small_kernels import SmallKernel, formulas
 from small_kernels.comparison import Bound
 from small_kernels.formulas import E4M3, Adder
@@ -340,9 +343,23 @@ def test_mma_rounding_of_other_cards(card, operation, adder):
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-@pytest.fixture
-def blackwell():
-    return Judge(emulated="12.0")
+@pytest.fixture(params=["formula", "software", pytest.param("card", marks=pytest.mark.gpu)])
+def blackwell(request):
+    """The software for these instructions is held to the emulator's own: in the emulator, and on a Hopper card."""
+    if request.param == "formula":
+        return Judge(emulated="12.0")
+    if request.param == "software":
+        return Judge(EmulatedDevice(CARDS["9.0"], edit=software_blackwell.edit), emulated="12.0")
+    device = devices.device_for(torch.device("cuda"))
+    if device.card.target not in ("sm_90a", "sm_120a", "sm_121a"):
+        pytest.skip("needs a Hopper card, or one that has these instructions")
+    return Judge(software_blackwell.SoftwareDevice(device) if device.card.target == "sm_90a" else device, "12.0")
+
+
+@pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC")
+def test_the_software_compiles_for_hopper():
+    compiled = compiler.compile_program(software_blackwell.in_software(BLACKWELL.program), "sm_90a")
+    assert re.search(r"Function properties for \w*mma_fp4", compiled.log), f"it was inlined: {compiled.log}"
 
 
 def nibbles_packed(codes):
