@@ -103,6 +103,17 @@ def test_sparse_lists_and_padding_in_tiles(target, size):
 
 
 @on(FAMILIES)
+def test_sparse_lists_that_all_name_one_tile_twice(target):
+    """Its keys are seen by more blocks of queries than a warp has lanes, and a mask of one row hides some."""
+    blocks = 67
+    others = 1 + target.positions(blocks).int() % 3
+    indices = torch.stack([0 * others, others, 0 * others], 1)
+    mask = target.positions(256)[None] < 150
+    inputs = target.inputs(64 * blocks - 5, 256, batch=1, heads=1)
+    check(target, *inputs, mask, blocks=anyattn.Blocks(indices, torch.full_like(others, 3)))
+
+
+@on(FAMILIES)
 def test_a_nan_reaches_the_gradients_of_its_own_head(target):
     inputs = target.inputs(70, 70, batch=1)
     upstream = upstream_for(target, inputs)

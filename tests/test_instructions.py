@@ -24,6 +24,7 @@ BOX_ROOM, IMAGE_BYTES = 4096, 36 * 1024
 SCALARS = SmallKernel("scalars", 256)
 THREADS = SmallKernel("threads", 384, 2048)
 MOVES = SmallKernel("moves", 64, 64 * 48)
+ATOMICS = SmallKernel("atomics", 64)
 BOXES = SmallKernel("boxes", 128, BOX_ROOM + 8, f"constexpr int WORDS = {BOX_ROOM // 4};")
 WARP_PRODUCT = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = false;")
 BLACKWELL = SmallKernel("blackwell", 32)
@@ -192,6 +193,12 @@ def check_move(judge, operation, pieces, choices, formula):
 def test_loads_and_stores(judge, size):
     pieces, choices = random_bits(torch.uint8, 64, size), torch.randperm(64)
     check_move(judge, f"bytes_{size}", pieces, choices, pieces[choices])
+
+
+@pytest.mark.parametrize(("operation", "step"), [("exchange", 3), ("add", 2**31 + 1)])
+def test_atomics_lose_and_repeat_nothing(judge, operation, step):
+    fields = {"out": torch.zeros(257, dtype=torch.int64), "step": step, "operation": operation}
+    judge.check(lambda device: ATOMICS.run(device, blocks=4, **fields).sort().values, step * torch.arange(257))
 
 
 def test_copy_async_fills_the_rest_with_zeros(judge):

@@ -11,6 +11,7 @@ from anyattn._core import plans
 from anyattn._routes import kernel_route
 from anyattn._routes.kernel_route import geometry, tiles
 from anyattn._routes.kernel_route.geometry import Extent
+from anyattn._spec.call import BlockShape
 from targets import EMULATED_86, EMULATED_90, GPU_MMA, GPU_WGMMA, POSED_86, on
 
 MIB = 2**20
@@ -110,6 +111,19 @@ def test_a_head_that_passes_the_limit_runs_alone():
     tokens = 2**21
     one, three = (planned(descriptions.call(tokens, batch=1, heads=heads), "9.0", "fp8") for heads in (1, 3))
     assert 512 * MIB < one.scratch_bytes == three.scratch_bytes < 1.1 * 3 * tokens * 128
+
+
+@pytest.mark.parametrize("capability", ["8.9", "9.0"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("size", [None, 64, 128, 256])
+def test_scratch_memory_of_training_is_linear_in_the_length(capability, padded, size):
+    def scratch(tokens):
+        mask = descriptions.hollow(2, 1, 1, tokens, dtype=torch.bool) if padded else None
+        blocks = size and BlockShape(size, 2, 16, 8, has_key_sizes=True, has_query_sizes=True)
+        plan = planned(descriptions.call(tokens, mask=mask, blocks=blocks, needs_grad=True), capability, "exact")
+        return plan.scratch_bytes + plan.backward_scratch_bytes
+
+    assert 1.99 * scratch(2**20) < scratch(2**21) <= 2 * scratch(2**20)
 
 
 def test_an_exact_16_bit_call_needs_no_scratch_memory():

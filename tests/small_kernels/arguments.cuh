@@ -21,6 +21,12 @@ struct Moves {
   int operation;
 };
 
+struct Atomics {
+  u64* out;  // the word, and then one for each thread
+  i64 step;
+  int operation;
+};
+
 struct Boxes {
   TensorMap map;
   const u8* in;        // what the map describes

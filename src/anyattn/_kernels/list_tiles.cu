@@ -1,5 +1,9 @@
 // Turns the caller's lists of blocks into lists of key tiles that are safe to follow: in order, each tile once, and
 // only those with a key that a query sees. It marks those keys too. A warp takes a tile of queries.
+//
+// A transposed pass needs the blocks of queries that list each block of keys, in memory no larger than the lists. So
+// the pass before it threads the lists' entries on 32 chains for each block of keys, and a lane follows each. Timing
+// decides the order of a chain and the place of a transposed list, but not what the list holds.
 #include <parts/work.cuh>
 #include <config.cuh>
 
@@ -34,10 +38,35 @@ INLINE int sum_of_lanes_up_to_own(int x) {
   return x;
 }
 
+// Block n of queries goes on chain n % 32. A link counts the entries that may be on its chain from 1, and 0 ends it.
+INLINE void add_to_chain(const ListTiles& p, const Work& work, int query_block, int place, int key_block) {
+  u32* chain = at<u32>(p.chains, work.sequence.batch, work.first_head, key_block) + query_block % 32;
+  const u32 next = ptx::atomic_exchange(chain, u32(query_block / 32) * p.width + place + 1);
+  ptx::store(at<u32>(p.links, work.sequence.batch, work.first_head, query_block) + place, next);
+}
+
+template <class Visit> INLINE void follow_chain(const ListTiles& p, const Work& work, int key_block, Visit visit) {
+  for (u32 link = ptx::load(at<u32>(p.chains, work.sequence.batch, work.first_head, key_block) + lane_index()); link;) {
+    const int query_block = (link - 1) / p.width * 32 + lane_index(), place = (link - 1) % p.width;
+    visit(query_block);
+    link = ptx::load(at<u32>(p.links, work.sequence.batch, work.first_head, query_block) + place);
+  }
+}
+
+// Where a transposed list's entries start. It takes room for every tile of the blocks on its chains.
+INLINE i64 take_room(const ListTiles& p, const Work& work, int key_block) {
+  int room = 0;
+  follow_chain(p, work, key_block, [&](int) { room = lesser(room + p.block_size / KEYS, p.room); });
+  room = across_lanes<1, 16>(room, [&](int a, int b) { return lesser(a + b, p.room); });
+  const u64 start = lane_index() == 0 ? ptx::atomic_add(p.taken, room) : 0;
+  return i64(ptx::shuffle(u32(start >> 32), 0)) << 32 | ptx::shuffle(u32(start), 0);
+}
+
 extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
   const int lane = lane_index(), warp = ptx::thread_index() / 32;
   int index = ptx::block_index() * (THREADS / 32) + warp;
   if (index >= p.lists) return;
+  const i64 number = index;
   const int query_tile = take(index, p.tiling.query_tiles);
   const Work work = work_at(p.problem, p.tiling, query_tile, index);
   const Sequence& sequence = work.sequence;
@@ -52,32 +81,34 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
     bad = block < 0 || block >= key_blocks || size_of(p, p.key_sizes, block) < 0;
   }
   bad = ptx::any(bad);
+  if (p.chains.data && !bad && work.first_query % p.block_size == 0)
+    for (int i = lane; i < count; i += 32) add_to_chain(p, work, query_block, i, ptx::load(indices + i));
 
   const int shown = clamp(query_size - work.first_query % p.block_size, 0, work.queries);
   const int band_begin = sequence.begin(p.problem, work.first_query);
   const int band_end = bad || !shown ? 0 : sequence.end(p.problem, work.first_query + shown - 1);
-  TileList* list = list_of(p.tile_lists, work);
+  int* ends = p.entries + (p.problem.transposed ? take_room(p, work, query_block) : number * p.room);
   const u32 marks = ptx::shared_start() + warp * STRETCH;
   int listed = 0;
   for (int first = band_begin / p.block_size; first * p.block_size < band_end; first += STRETCH) {
     UNROLL for (int i = 0; i < STRETCH; i += 512) ptx::store_shared(marks + i + 16 * lane, Vector<u32, 4>{});
     ptx::sync_warp();
-    for (int i = lane; i < count; i += 32)
-      if (const u32 place = ptx::load(indices + i) - first; place < STRETCH) ptx::store_shared<u8>(marks + place, 1);
+    const auto mark = [&](int block) {
+      if (const u32 place = block - first; place < STRETCH) ptx::store_shared<u8>(marks + place, 1);
+    };
+    if (p.problem.transposed) follow_chain(p, work, query_block, mark);
+    for (int i = lane; i < count; i += 32) mark(ptx::load(indices + i));
     ptx::sync_warp();
 
     for (int place = 0; place < STRETCH && (first + place) * p.block_size < band_end; place += 32) {
       const int block = first + place + lane, start = block * p.block_size;
-      u8* pair = at(p.pairs, sequence.batch, work.first_head, query_block, block);
-      const bool marked = p.problem.transposed ? block < key_blocks && ptx::load(pair)
-                                               : ptx::load_shared<u8>(marks + place + lane);
-      if (p.pairs.data && marked && !p.problem.transposed) ptx::store<u8>(pair, 1);
+      const bool marked = ptx::load_shared<u8>(marks + place + lane);
       const int end = lesser(start + (marked ? size_of(p, p.key_sizes, block) : 0), sequence.keys);
       const int low = greater(start, band_begin), high = lesser(end, band_end);
       const int tiles = low < high ? ceil_div(high, KEYS) - low / KEYS : 0, own_end = sum_of_lanes_up_to_own(tiles);
       for (int i = 0; i < tiles; ++i) {
         const int tile_start = (low / KEYS + i) * KEYS, tile_end = lesser(tile_start + KEYS, end);
-        ptx::store(list->ends() + listed + own_end - tiles + i, tile_end);
+        ptx::store(ends + listed + own_end - tiles + i, tile_end);
         if (p.seen.data)
           mark_seen(at(p.seen, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
       }
@@ -85,5 +116,6 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
     }
     ptx::sync_warp();
   }
-  if (lane == 0) ptx::store(list, {bad ? -1 : listed, shown});
+  TileList* list = list_of(p.tile_lists, work);
+  if (lane == 0) ptx::store(list, {bad ? -1 : listed, shown, reinterpret_cast<u8*>(ends) - reinterpret_cast<u8*>(list)});
 }

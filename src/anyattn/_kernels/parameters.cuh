@@ -111,7 +111,11 @@ struct ListTiles {
   const int* key_sizes;
   const int* query_sizes;
   Array tile_lists, seen;
-  Array pairs;  // by batch, head, block of queries and block of keys: marked if listed, and read if transposed
+  int* entries;    // of all the lists
+  int room;        // the most entries that a list can need
+  Array chains;    // by batch, head and block of keys. Cleared, then written, and read if transposed
+  Array links;     // one for each of `indices`, likewise
+  u64* taken;      // cleared: how many of `entries` the transposed lists have taken
   int block_size, width;
   int lists;
 };

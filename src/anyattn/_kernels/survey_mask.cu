@@ -28,8 +28,9 @@ struct Findings {
 
 // The end of the tile's valid keys, or 0 if it is not listed.
 INLINE int end_in_list(TileList* list, int tile) {
+  const int* ends = list->ends();
   for (int low = 0, high = ptx::load(&list->count); low < high;) {
-    const int middle = (low + high) / 2, end = ptx::load(list->ends() + middle);
+    const int middle = (low + high) / 2, end = ptx::load(ends + middle);
     if ((end - 1) / KEYS == tile) return end;
     if ((end - 1) / KEYS < tile) low = middle + 1;
     else high = middle;

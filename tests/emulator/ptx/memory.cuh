@@ -11,6 +11,17 @@ template <class T> WRAPPER T load(const T* from) {
 template <class T> WRAPPER void store(T* to, T value) {
   __builtin_memcpy(emulator::global_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
+// Threads take turns only where they meet or wait.
+WRAPPER u32 atomic_exchange(u32* at, u32 value) {
+  const u32 before = load(at);
+  store(at, value);
+  return before;
+}
+WRAPPER u64 atomic_add(u64* at, u64 value) {
+  const u64 before = load(at);
+  store(at, before + value);
+  return before;
+}
 
 WRAPPER u32 shared_start() { return emulator::SHARED_START; }
 template <class T> WRAPPER T load_shared(u32 from) {

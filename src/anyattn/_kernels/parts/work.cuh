@@ -50,12 +50,13 @@ INLINE Work work_of_unit(const Forward& p, int unit, int half) {
 // It moves neither across a branch. Each of these needs its own `number`, or the last would give its answer away.
 INLINE bool never(const Forward& p, int number) { return p.units == -number; }
 
-// The key tiles that a tile of queries visits, in ascending order. For each follows the end of its valid keys.
-struct alignas(8) TileList {
+// The key tiles that a tile of queries visits, in ascending order. An entry is the end of a tile's valid keys.
+struct alignas(16) TileList {
   int count;  // negative if the caller's list is out of range
   int shown;
+  i64 offset;  // of the entries from here, in bytes
 
-  INLINE int* ends() { return reinterpret_cast<int*>(this + 1); }
+  INLINE int* ends() { return reinterpret_cast<int*>(reinterpret_cast<u8*>(this) + ptx::load(&offset)); }
 };
 
 INLINE TileList* list_of(const Array& lists, const Work& work) {

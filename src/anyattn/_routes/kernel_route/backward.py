@@ -15,6 +15,8 @@ from anyattn._routes.kernel_route.variant import Variant
 from anyattn._spec.call import Call, Layout, strides_in_order_of
 from anyattn._spec.cards import Card
 
+_CHAINS_BYTES = 4 * 32
+
 
 def gradient_layout(layout: Layout) -> Layout:
     """In the input's order, but with dense rows."""
@@ -31,15 +33,15 @@ def backward_launches(call: Call, card: Card, by_query: Variant, by_key: Variant
     whole = Slice(0, 0, Extent.of(call))
     first = _BackwardPass(call, card, by_query, whole, spans, scratch)
     second = _BackwardPass(call, card, by_key, whole, spans, scratch, transposed=True)
-    operands, pairs = first.prepare(by_key.tiles.keys)
+    operands, chains = first.prepare(by_key.tiles.keys)
     for each in (first, second):
-        each.run(operands, pairs, by_key.tiles.keys)
+        each.run(operands, chains, by_key.tiles.keys)
     return launches + first.launches + second.launches, scratch.used
 
 
 class _BackwardPass(Pass):
-    def prepare(self, statistics_tile: int) -> tuple[dict[str, Array], Array | None]:
-        """What both passes read, and room for the pairs of blocks that the first finds listed."""
+    def prepare(self, statistics_tile: int) -> tuple[dict[str, Array], dict[str, Any]]:
+        """What both passes read, and room for what the first finds listed."""
         call, problem, formats = self._call, self._problem, self._variant.formats
         tiles = problem.tile_slots(call.queries, statistics_tile)
         statistics = self._scratch.array(call.batch, call.heads, tiles, 8 * statistics_tile)
@@ -59,17 +61,24 @@ class _BackwardPass(Pass):
             aligned=moves_in_packets(call.output) and call.value_size % 8 == 0,
         )
         operands = {name: self._in_packets(name) for name in ("query", "key", "value", "grad_output")}
-        pairs = None
-        if call.blocks is not None:
-            batch = call.batch if call.has_key_lengths else call.blocks.batch
-            rows, columns = (ceil_div(tokens, call.blocks.size) for tokens in (call.queries, call.keys))
-            pairs = self._scratch.array(batch, call.blocks.heads, rows, round_up(columns, 4))
-            self._clear(pairs.data, batch * call.blocks.heads * rows * round_up(columns, 4))
-        return operands | {"statistics": statistics}, pairs
+        return operands | {"statistics": statistics}, self._empty_chains()
 
-    def run(self, operands: dict[str, Array], pairs: Array | None, statistics_tile: int) -> None:
+    def _empty_chains(self) -> dict[str, Any]:
+        call, blocks = self._call, self._call.blocks
+        if blocks is None:
+            return {}
+        batch = call.batch if call.has_key_lengths else blocks.batch
+        rows, columns = (ceil_div(tokens, blocks.size) for tokens in (call.queries, call.keys))
+        links = self._scratch.array(batch, blocks.heads, rows, 4 * blocks.width)
+        size = batch * blocks.heads * columns * _CHAINS_BYTES
+        cleared = self._scratch.take(size + 8)
+        self._clear(cleared, size + 8)
+        chains = Array.dense(cleared, batch, blocks.heads, columns, _CHAINS_BYTES, 4)
+        return {"chains": chains, "links": links, "taken": cleared.plus(size)}
+
+    def run(self, operands: dict[str, Array], chains: dict[str, Any], statistics_tile: int) -> None:
         problem, variant, transposed = self._problem, self._variant, self._problem.transposed
-        self._pairs = pairs
+        self._chains = chains
         walk, _ = self._survey()
         sides = [("query", "grad_output"), ("key", "value")]
         rows, columns = reversed(sides) if transposed else sides

@@ -17,7 +17,7 @@ from anyattn._spec.call import Call, Layout
 from anyattn._spec.cards import Card
 
 LOG2_E = math.log2(math.e)
-_SPAN_BYTES = 16
+_SPAN_BYTES = _TILE_LIST_BYTES = 16
 
 
 def _launch(program: Program, blocks: int, structure: str, /, **fields: object) -> Launch:
@@ -83,8 +83,8 @@ class Pass:
             self._problem = self._problem.turned()
         self._tiling = tiling_for(self._problem, variant.tiles.rows, variant.decoding)
         self._key_tiles = self._problem.tile_slots(self._problem.keys, variant.tiles.keys)
-        self._pairs: Array | None = None
-        """Which blocks of keys each block of queries lists, where a transposed pass needs to know."""
+        self._chains: dict[str, Any] = {}
+        """The fields of `ListTiles` through which one pass tells a transposed one of the lists."""
 
     def _add(self, program: Program, blocks: int, structure: str, /, **fields: object) -> None:
         self.launches.append(_launch(program, blocks, structure, **fields))
@@ -135,13 +135,17 @@ class Pass:
             for name, width in (("block_indices", blocks.width), ("block_counts", 1))
         )
         problem, tiling = self._narrowed(counts)
-        heads, longest = problem.key_heads * problem.group, min(blocks.width * blocks.size // keys, self._key_tiles)
+        heads, listed = problem.key_heads * problem.group, blocks.width * blocks.size // keys
+        room = min(listed, self._key_tiles)
+        entries = tiling.query_tiles * room
         sizes = [
             Address(SLOTS[name]) if getattr(blocks, f"has_{name}") else None for name in ("key_sizes", "query_sizes")
         ]
         if problem.transposed:
-            longest, sizes = self._key_tiles, sizes[::-1]
-        lists = self._scratch.array(problem.batch, heads, tiling.query_tiles, 8 + round_up(4 * longest, 8))
+            # One list may be as long as any, but all together have no more pairs of tiles than the caller's.
+            room, sizes = self._key_tiles, sizes[::-1]
+            entries = min(rows[2] * listed * blocks.size // tiling.tile_queries, tiling.query_tiles * room)
+        lists = self._scratch.array(problem.batch, heads, tiling.query_tiles, _TILE_LIST_BYTES)
         seen = self._none_seen(problem) if call.mask is None else None
         program, count = programs.list_tiles(keys), problem.batch * heads * tiling.query_tiles
         self._add(
@@ -154,8 +158,10 @@ class Pass:
             counts=counts,
             key_sizes=sizes[0],
             query_sizes=sizes[1],
-            pairs=self._pairs and self._oriented(self._pairs),
             tile_lists=lists,
+            entries=self._scratch.take(4 * problem.batch * heads * entries),
+            room=room,
+            **self._chains,
             seen=seen,
             block_size=blocks.size,
             width=blocks.width,
@@ -170,17 +176,19 @@ class Pass:
         if layout is None or self._variant.mask is None:
             return {"tile_lists": lists}, seen
         mask = self._given("mask")
-        problem, tiling = self._narrowed(mask, lists or mask)
+        # One row of kinds serves a mask of one row, whatever is listed. But which keys are seen depends on both.
+        followed = lists if mask.token or self._variant.formats.prepares_keys else None
+        problem, tiling = self._narrowed(mask, followed or mask)
         keys, key_tiles = self._variant.tiles.keys, self._key_tiles
         # A mask is best read along its rows, and a tile is of one kind whichever way it is turned.
-        turned_back = problem.transposed and lists is None
+        turned_back = problem.transposed and followed is None
         if turned_back:
             problem, rows = problem.turned(), keys
             keys, key_tiles = tiling.tile_queries, tiling.query_tiles
             tiling = tiling._replace(query_tiles=self._key_tiles, tile_queries=rows)
         elif problem.transposed:
             mask, layout = self._oriented(mask), layout.turned()
-        if not mask.token and lists is None:
+        if not mask.token and followed is None:
             problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
             tiling = tiling._replace(query_tiles=1)
         head_tiles = problem.key_heads * tiling.group_tiles
@@ -196,7 +204,7 @@ class Pass:
             tiling=tiling,
             mask=mask,
             tile_kinds=kinds,
-            tile_lists=lists,
+            tile_lists=followed,
             seen=seen,
             key_tiles=key_tiles,
             aligned=aligned,
