@@ -134,15 +134,17 @@ def test_an_exact_16_bit_call_needs_no_scratch_memory():
 @pytest.mark.parametrize("keys", [64, 128])
 @pytest.mark.parametrize("groups", [1, 2, 3])
 def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
-    real_tiles_for = tiles.tiles_for
+    real_tiles = tiles.forward_tiles
 
-    def tiles_for(*given, **named):
+    def forward_tiles(*given, **named):
         shape = tiles.Tiles.of_warpgroups(groups, keys, stages=2)
-        usual = real_tiles_for(*given, **named)
+        usual = real_tiles(*given, **named)[0]
         overlap = usual.overlap and groups < 3
-        return dataclasses.replace(usual, rows=shape.rows, keys=keys, threads=shape.threads, stages=2, overlap=overlap)
+        return [
+            dataclasses.replace(usual, rows=shape.rows, keys=keys, threads=shape.threads, stages=2, overlap=overlap)
+        ]
 
-    monkeypatch.setattr(tiles, "tiles_for", tiles_for)
+    monkeypatch.setattr(tiles, "forward_tiles", forward_tiles)
     inputs = target.inputs(401, 530, batch=1, heads=2)
     target.check(*inputs)
     target.check(*inputs, is_causal=True, align="bottom_right")

@@ -66,6 +66,8 @@ extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
     const Stage stage = source.stage(turn);
     const KeyTile tile = walks.walk.current();
     const int member = walks.member;
+    const KeyBias bias(f, work_address, tile);
+    UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].look_ahead(p, work_address, first_row<STRIPS>(s), tile);
     walks.advance(f, work_address);
     await_copies();
     if (!walks.walk.done()) source.copy(p, walks, turn ^ 1);
@@ -76,10 +78,10 @@ extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
     multiply_keys(f, RowsTile{source.shared}, stage.keys(), scores);
     if constexpr (HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
     UNROLL for (int s = 0; s < STRIPS; ++s)
-      gradients[s].weigh(f, work_address, first_row<STRIPS>(s), tile, member, stage, scores[s], changes[s]);
+      gradients[s].weigh(p, work_address, first_row<STRIPS>(s), tile, member, stage, bias, scores[s], changes[s]);
     Weights left[STRIPS];
     if constexpr (TRANSPOSED) {
-      UNROLL for (int s = 0; s < STRIPS; ++s) left[s].pack(scores[s]);
+      UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].pack(scores[s], left[s]);
       accumulate<VALUE_SIZE>(left, stage.values(), [&](int s) { return gradients[s].value_sums; });
       if (never(f, 64)) break;
     }

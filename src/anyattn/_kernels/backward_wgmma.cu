@@ -95,14 +95,16 @@ struct Consumer {
     Scores scores, changes;
     start_products(scores, shared.rows(), group, stage.keys());
     start_products(changes, shared.row_values(), group, stage.values());
+    const KeyBias bias(p.forward, shared.work(works), note.tile);
+    gradient.look_ahead(p, shared.work(works), first_row(), note.tile);
     ptx::wgmma_wait<HAS_SOFTCAP ? 0 : 1>();
     pin(scores);
     if constexpr (HAS_SOFTCAP) pin(changes);
-    gradient.weigh(p.forward, shared.work(works), first_row(), note.tile, note.member, stage, scores, changes);
+    gradient.weigh(p, shared.work(works), first_row(), note.tile, note.member, stage, bias, scores, changes);
 
     Weights weights, score_changes;
     if constexpr (TRANSPOSED) {
-      weights.pack(scores);
+      gradient.pack(scores, weights);
       start_sums(gradient.value_sums, weights, stage.values());
     } else {
       // The assembler would hoist the wait above the exponentials, but for this loop between them.

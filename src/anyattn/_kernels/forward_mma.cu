@@ -2,8 +2,8 @@
 #include <parts/epilogue.cuh>
 #include <parts/warps.cuh>
 
-using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
-using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
+using QueryTile = SharedTile<with_block_scales(ROWS), KEY_ROW_BYTES>;
+using KeysTile = SharedTile<with_block_scales(KEYS), KEY_ROW_BYTES>;
 using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
 
 constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
@@ -22,7 +22,7 @@ struct alignas(16) Source {
   static INLINE Source of(const Forward& p, const Work& work) {
     const Sequence& sequence = work.sequence;
     const int tile = first_key_tile(p.problem, sequence);
-    return {at(p.key, sequence.batch, work.key_head, sequence.first_key),
+    return {at(p.key, sequence.batch, work.key_head, FP4 ? tile : sequence.first_key),
             at(p.value, sequence.batch, work.key_head, VALUES_BY_CHANNEL ? tile : sequence.first_key),
             at<TileScales>(p.tile_scales, sequence.batch, work.key_head, tile), sequence.keys, ptx::shared_start()};
   }
@@ -33,7 +33,8 @@ struct alignas(16) Source {
 
   INLINE void copy_keys(const Forward& p, int stage, KeyTile tile) const {
     const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
-    copy_tile(keys_tile(stage), keys + tile.index * KEYS * stride, stride, tile.keys(count), key_bytes(p));
+    copy_tile(keys_tile(stage), keys + tile.index * (KeysTile::ROWS * stride), stride,
+              FP4 ? KeysTile::ROWS : tile.keys(count), key_bytes(p));
   }
   INLINE void copy_values(const Forward& p, int stage, KeyTile tile) const {
     const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
@@ -63,11 +64,30 @@ template <class T> struct TileSums {
   }
 };
 
+INLINE void copy_block_scales(const Forward& p, const Work& work, QueryTile queries) {
+  for (int i = ptx::thread_index(); i < KEY_STEPS * ROWS; i += THREADS) {
+    const float word = row_scale(p, work, work.row(p.tiling, i % ROWS), 2 + i / ROWS);
+    ptx::store_shared(queries.block_scales(i / ROWS, i % ROWS), word);
+  }
+}
+
+// In fp4 the sum is of the rounded weights, by a product with ones.
+INLINE void add_totals(const Weights& weights, const Step& step, Softmax& softmax) {
+  if constexpr (FP4) {
+    constexpr u32 ONES = 0x22222222, UNIT_SCALES = 0x38383838;
+    float totals[4] = {};
+    ptx::mma_fp4(totals, weights.words[0][0], ONES, ONES, weights.scales, UNIT_SCALES, 0);
+    softmax.add_totals({totals[0], totals[2]}, step.gain);
+  } else {
+    softmax.add_totals(step);
+  }
+}
+
 template <class T>
-INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const float (&worth)[STRIPS][2],
+INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPUTS], const float (&worth)[STRIPS][2],
                        ValuesTile values, Softmax (&softmax)[STRIPS]) {
   if constexpr (!PREPARED_VALUES && SAME<T, float>) {
-    accumulate<VALUE_SIZE>(weights, values, [&](int s) { return softmax[s].out; });
+    accumulate<VALUE_SIZE>(weights, values, [&](int i) { return softmax[i / OUTPUTS].out[i % OUTPUTS]; });
   } else {
     UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
       if (channel > 0 && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
@@ -82,7 +102,7 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS], const
           scales = ptx::load_shared<Vector<float, 2>>(values.address(place, 0, byte % KEYS));
         }
         UNROLL for (int s = 0; s < STRIPS; ++s) {
-          float* out = softmax[s].out + channel / 2 + 4 * half;
+          float* out = softmax[s].out[0] + channel / 2 + 4 * half;
           UNROLL for (int i = 0; i < 4; ++i)
             out[i] = ptx::fma(sums[s][half][i] * scales.at[i % 2], worth[s][i / 2], out[i]);
         }
@@ -105,6 +125,7 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
   Walk walk(p, work);
   if (!walk.done()) {
     copy_rows(p, work, p.query, key_bytes(p), source.query_tile());
+    if constexpr (FP4) copy_block_scales(p, work, source.query_tile());
     source.copy_keys(p, 0, walk.current());
     if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current());
   }
@@ -118,6 +139,7 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
     source = ptx::load_shared<Source>(source_address);
     const KeyTile tile = walk.current();
     const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
+    const KeyBias bias(p, work_address, tile);
     walk.advance();
     await_copies();
     if constexpr (STAGES == 1) {
@@ -134,21 +156,23 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
       if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(p, 0, walk.current());
     }
 
-    Weights weights[STRIPS];
+    if constexpr (HAS_KEY_BIAS)
+      bias.add<STRIPS>(raw, [&](int s, int r) { return softmax[s].product_scale(p, key_scale, r); });
+    Weights weights[STRIPS * OUTPUTS];
     float worth[STRIPS][2];
     UNROLL for (int s = 0; s < STRIPS; ++s) {
       Scores scores;
       Step step =
           softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), tile, key_scale, raw[s], scores);
       step.exponentiate(scores, scores);
-      weights[s].pack(scores);
+      step.pack(scores, weights + s * OUTPUTS);
       softmax[s].rescale(step);
-      softmax[s].add_totals(step.total, step.gain);
+      add_totals(weights[s * OUTPUTS], step, softmax[s]);
       UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = step.gain[r] * value_scale;
     }
     add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
   }
 
   UNROLL for (int s = 0; s < STRIPS; ++s)
-    store_rows<false>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
+    store_rows<FP4>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
 }

@@ -102,7 +102,7 @@ struct Consumer {
   const int group;
   u32 works = 0, tiles = 0;
   Softmax softmax;
-  Weights weights;
+  Weights weights[OUTPUTS];
   float gain[2], value_scale;  // of the tile that `weights` belongs to
   float tile_sums[ceil_div(VALUE_SIZE, CHUNK)][(CHUNK + ONES) / 2];
 
@@ -121,8 +121,9 @@ struct Consumer {
       const int step = i % VALUE_STEPS, left = left_part(i / VALUE_STEPS), right = right_part(i / VALUE_STEPS);
       const u64 b = VALUES_BY_CHANNEL ? values.descriptor(FIRST, 32 * step)
                                       : values.descriptor(16 * step, right * VALUE_PART_BYTES + 2 * FIRST);
-      ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sums[FIRST / CHUNK] : softmax.out + FIRST / 2,
-                                               weights.words[left][step], b, !PREPARED_VALUES || i > 0);
+      UNROLL for (int o = 0; o < OUTPUTS; ++o)
+        ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sums[FIRST / CHUNK] : softmax.out[o] + FIRST / 2,
+                                                 weights[o].words[left][step], b, !PREPARED_VALUES || i > 0);
     }
   }
 
@@ -143,8 +144,8 @@ struct Consumer {
       float* tile_sum = tile_sums[FIRST / CHUNK];
       UNROLL for (int i = 0; i < (N + (LAST ? ONES : 0)) / 2; ++i) ptx::pin(tile_sum[i]);
       const float worth[2] = {gain[0] * value_scale, gain[1] * value_scale};
-      UNROLL for (int i = 0; i < N / 2; ++i)
-        softmax.out[FIRST / 2 + i] = ptx::fma(tile_sum[i], worth[i / 2 % 2], softmax.out[FIRST / 2 + i]);
+      float* out = softmax.out[0] + FIRST / 2;
+      UNROLL for (int i = 0; i < N / 2; ++i) out[i] = ptx::fma(tile_sum[i], worth[i / 2 % 2], out[i]);
       if constexpr (LAST && SUM_BY_PRODUCT) softmax.add_totals({tile_sum[N / 2], tile_sum[N / 2 + 2]}, gain);
     } else {
       pin(softmax.out);
@@ -169,6 +170,7 @@ struct Consumer {
     shared.key_ring.await(tiles);
     const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
     const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
+    const KeyBias bias(p, shared.work(works), note.tile);
     await_turn();
     start_products(raw, shared.query(), group, shared.keys(tiles));
     if constexpr (BEHIND) {
@@ -180,6 +182,7 @@ struct Consumer {
     pass_turn();
     shared.key_ring.release(tiles);
     if (note.last) shared.query_ring.release(works);
+    if constexpr (HAS_KEY_BIAS) bias.add<1>(&raw, [&](int, int) { return p.scale; });
 
     // Conversions cost nothing if they fall among the exponentials, with no branch between.
     Step step;
@@ -191,7 +194,7 @@ struct Consumer {
     Scores scores;
     const auto weigh = [&](const auto& x) {
       step.exponentiate(x, scores);
-      if constexpr (!BEHIND) weights.pack(scores);
+      if constexpr (!BEHIND) step.pack(scores, weights);
     };
     if (direct) {
       weigh(raw);
@@ -204,11 +207,11 @@ struct Consumer {
       pin(scores);
       shared.value_ring.await(tiles - 1);
       finish_values(tiles - 1);
-      weights.pack(scores);
+      step.pack(scores, weights);
     }
-    pin(weights.words);
+    UNROLL for (Weights& each : weights) pin(each.words);
     softmax.rescale(step);
-    if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step.total, step.gain);
+    if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step);
     gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale;
     ++tiles;
     return note.last;

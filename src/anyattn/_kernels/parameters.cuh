@@ -35,8 +35,10 @@ struct Forward {
   Problem problem;
   Tiling tiling;
   Array query, key, value, out;
-  Array lse;          // its channel is the split
-  Array row_scales;   // for each query, the scale of its scores and what centring took from them
+  Array smooth;       // in training for fp4, the output that unrounded weights give
+  Array lse;          // its channel is the split; in training for fp4, channel 1 is that of the output's divisor
+  Array row_scales;   // for each query, the scale of its scores, what centring took from them, and its block scales
+  Array key_bias;     // by batch and query head, for the keys of whole tiles
   Array tile_scales;  // for each key tile, a TileScales
   Array mask;
   Array tile_kinds;   // by batch, head tile, query tile and key tile
@@ -61,6 +63,8 @@ struct Backward {
   Array row_values;   // beside `forward.query`: the output's gradient, or if transposed the values
   Array value_out;    // the values' gradient, if transposed
   Array statistics;   // by batch, head and tile of queries
+  Array grad_key_bias;
+  Array peaks;        // by batch, head, query and 32 keys: the largest weight up to those keys
   int statistics_tile;
 };
 
@@ -81,11 +85,23 @@ struct Prepare {
   Array query, key, value;
   Array query_out, key_out, value_out, row_scales, tile_scales;
   Array centres;  // by sequence and key head
+  Array query_centres, key_bias;  // only for fp4
   Array seen;     // for each key, whether the mask shows it to any query
   const int* sources;  // for each token, the token of the inputs that it stands for, or -1 for zeros
+  const int* query_sizes;  // the queries before the padding in each `block_size`
+  int block_size, centre_size;
   float scale;    // times log2(e)
   int query_tiles, key_tiles;
   int aligned;    // whether the three inputs can be read 16 bytes at a time
+};
+
+// A group of heads of `from` adds up to one of `to`.
+struct RestoreGradient {
+  Array from, to;
+  Array grad_key_bias, query_centres;
+  float scale;
+  int heads, group, tokens, size;
+  int rotated;
 };
 
 struct Realign {

@@ -1,108 +1,27 @@
-// Brings queries, keys and values into the formats that the tensor cores read, in one pass. A block takes KEYS tokens
-// of one head of one of the three.
-#include <parts/formats.cuh>
-#include <parts/token.cuh>
-
-constexpr int WARPS = THREADS / 32;
-static_assert(THREADS == 4 * KEYS, "four lanes take a token");
+// Brings queries, keys and values into the 8-bit and 16-bit formats that the tensor cores read, in one pass.
+#include <parts/preparation.cuh>
 
 // Each warp's largest magnitudes; then a tile of 8-bit values, whose rows are padded to lie in different banks.
 constexpr int PITCH = VALUE_SIZE + 16;
 constexpr u32 CODES_AT = 4 * (WARPS + 1) * VALUE_SIZE;
 static_assert(CODES_AT + KEYS * PITCH <= SHARED_BYTES, "the launch gives too little shared memory");
 
-// Integers cannot hold a NaN, so their scale does.
-template <class T> INLINE float larger(float a, float b) {
-  return SAME<T, i8> ? ptx::max_or_nan(a, b) : ptx::max(a, b);
-}
-
-// The largest magnitude in the lanes whose indices differ only in the bits up to HIGH.
-template <class T, int HIGH, int N> INLINE float largest_magnitude(const Token<N>& token) {
-  float best = 0.f;
-  UNROLL for (float x : token.x) best = larger<T>(best, ptx::abs(x));
-  return across_lanes<1, HIGH>(best, [](float a, float b) { return larger<T>(a, b); });
-}
-
-// The largest of the floats that the warps have left `stride` bytes apart.
-template <class T> INLINE float largest_of_warps(u32 first, int stride) {
-  float best = 0.f;
-  UNROLL for (int warp = 0; warp < WARPS; ++warp)
-    best = larger<T>(best, ptx::load_shared<float>(first + warp * stride));
-  return best;
-}
-
-// The same for the whole block, over the lanes that differ only in the bits up to HIGH.
-template <class T, int HIGH, int N> INLINE float largest_in_block(const Token<N>& token) {
-  const u32 first = ptx::shared_start() + lane_index() / (2 * HIGH) * 4;
-  const float best = largest_magnitude<T, HIGH>(token);
-  if (lane_index() % (2 * HIGH) == 0) ptx::store_shared(first + ptx::thread_index() / 32 * 16, best);
-  ptx::sync_block();
-  return largest_of_warps<T>(first, 16);
-}
-
 // What a code is worth when `top` stands for `largest`. It has a finite reciprocal.
 INLINE float scale_for(float largest, float top) { return ptx::max_or_nan(largest * (1.f / top), 0x1p-126f); }
 
-INLINE Token<SIZE> load_centre(const Prepare& p, const Sequence& sequence, int key_head) {
-  Token<SIZE> centre;
-  centre.load<float>(at(p.centres, sequence.number, key_head), 4, SIZE, true);
-  return centre;
-}
-
-INLINE void quantize_queries(const Prepare& p, int index) {
-  int tile = take(index, p.query_tiles);
-  const int head = take(index, p.problem.key_heads * p.problem.group);
-  const Sequence sequence = sequence_of_tile(p.problem, index, tile, KEYS, false);
-  const int query = tile * KEYS + ptx::thread_index() / 4, position = sequence.first_query + query;
-  const bool exists = query < sequence.queries;
-  Token<SIZE> token;
-  token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.size, exists);
-
-  float shift = 0.f;
-  const Token<SIZE> centre = load_centre(p, sequence, head / p.problem.group);
-  UNROLL for (int i = 0; i < token.COUNT; ++i) shift = ptx::fma(token.x[i], centre.x[i], shift);
-  shift = sum_across_lanes<1, 2>(shift) * p.scale;
-
+INLINE void quantize_queries(const Prepare& p, const QueryPlace& place) {
+  Token<SIZE> token = place.read(p);
+  const float shift = place.shift(p, token);
   if constexpr (SAME<Key, i8>) token.rotate();
-  const float scale = scale_for(largest_magnitude<Key, 2>(token), KEY_TOP);
-  if (!exists) return;
-  token.store<Key, PARTS>(at(p.query_out, sequence.batch, head, position), ptx::reciprocal(scale));
+  const float scale = scale_for(largest_magnitude<Key, 2>(token.x), KEY_TOP);
+  if (!place.exists) return;
+  token.store<Key, PARTS>(place.in(p.query_out), ptx::reciprocal(scale));
   if (lane_index() % 4 == 0)
-    ptx::store(at<Vector<float, 2>>(p.row_scales, sequence.batch, head, position),
-               {scale * p.scale / (SAME<Key, i8> ? token.BLOCK : 1), shift});
+    ptx::store(place.in<Vector<float, 2>>(p.row_scales), {scale * p.scale / (SAME<Key, i8> ? token.BLOCK : 1), shift});
 }
-
-// A thread's place in a tile of keys or values.
-struct Place {
-  Sequence sequence;
-  int head, tile;  // the tile's number among its head's
-  int key;
-  bool seen;
-
-  INLINE Place(const Prepare& p, int index) {
-    int own_tile = tile = take(index, p.key_tiles);
-    head = take(index, p.problem.key_heads);
-    sequence = sequence_of_tile(p.problem, index, own_tile, KEYS, true);
-    key = own_tile * KEYS + ptx::thread_index() / 4;
-    seen = SeenKeys(p, sequence, head).has(key);
-  }
-  INLINE bool exists() const { return key < sequence.keys; }
-  INLINE bool tile_exists() const { return key - ptx::thread_index() / 4 < sequence.keys; }
-  INLINE u8* in(const Array& array) const { return at(array, sequence.batch, head, sequence.first_key + key); }
-  template <int N> INLINE Token<N> read(const Prepare& p, const Array& input, int size) const {
-    Token<N> token;
-    token.template gather<Input>(p, input, sequence.batch, head, sequence.first_key + key, size, seen);
-    return token;
-  }
-  template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, sequence.batch, head, tile); }
-};
 
 INLINE void quantize_keys(const Prepare& p, const Place& place) {
-  Token<SIZE> token = place.read<SIZE>(p, p.key, p.problem.size);
-  if (place.seen) {
-    const Token<SIZE> centre = load_centre(p, place.sequence, place.head);
-    UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] -= centre.x[i];
-  }
+  Token<SIZE> token = place.centred_key(p);
   if constexpr (SAME<Key, i8>) token.rotate();
   const float scale = scale_for(largest_in_block<Key, 4>(token), KEY_TOP);
   if (place.exists()) token.store<Key, PARTS>(place.in(p.key_out), ptx::reciprocal(scale));
@@ -167,12 +86,7 @@ template <class T> INLINE void quantize_values(const Prepare& p, const Place& pl
 }
 
 extern "C" KERNEL(quantize, THREADS, BLOCKS, Prepare) {
-  const int heads = p.problem.batch * p.problem.key_heads;
-  const int query_blocks = heads * p.problem.group * p.query_tiles, key_blocks = heads * p.key_tiles;
-  const int block = ptx::block_index() - query_blocks;
-  if (block < 0) return quantize_queries(p, ptx::block_index());
-  const Place place(p, block < key_blocks ? block : block - key_blocks);
-  if (!place.tile_exists()) return;
-  if (block < key_blocks) quantize_keys(p, place);
-  else if constexpr (PREPARED_VALUES) quantize_values<Value>(p, place);
+  prepare(p, quantize_queries, quantize_keys, [](const Prepare& p, const Place& place) {
+    if constexpr (PREPARED_VALUES) quantize_values<Value>(p, place);
+  });
 }

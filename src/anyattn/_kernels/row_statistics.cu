@@ -18,10 +18,7 @@ extern "C" KERNEL(row_statistics, THREADS, 1, RowStatistics) {
                       p.aligned);
     return token;
   };
-  const Token<VALUE_SIZE> out = read(p.out), gradient = read(p.grad_out);
-  float delta = 0.f;
-  UNROLL for (int i = 0; i < out.COUNT; ++i) delta = ptx::fma(out.x[i], gradient.x[i], delta);
-  delta = sum_across_lanes<1, 2>(delta);
+  float delta = read(p.out).dot(read(p.grad_out));
   if (lane_index() % 4) return;
 
   const float lse = exists ? ptx::load(at<float>(p.lse, sequence.batch, head, position)) : -infinity();

@@ -15,6 +15,7 @@ using u64 = unsigned long long;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct e4m3 { u8 bits; };
+struct e2m1 { u8 pair; };
 
 // N values that move in one access.
 template <class T, int N> struct alignas(sizeof(T) * N) Vector {
@@ -26,6 +27,8 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
+
+template <class T> constexpr int BITS = SAME<T, e2m1> ? 4 : 8 * sizeof(T);
 
 template <bool FIRST, class A, class B> struct Selection { using Type = A; };
 template <class A, class B> struct Selection<false, A, B> { using Type = B; };

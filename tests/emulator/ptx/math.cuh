@@ -7,6 +7,7 @@ WRAPPER float as_float(u32 bits) { return emulator::bit_cast<float>(bits); }
 WRAPPER u32 as_bits(float x) { return emulator::bit_cast<u32>(x); }
 
 WRAPPER float abs(float x) { return __builtin_fabsf(x); }
+WRAPPER float ceil(float x) { return __builtin_ceilf(x); }
 WRAPPER float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WRAPPER float multiply(float a, float b) { return a * b; }  // the build fuses nothing
 WRAPPER float tanh(float x) { return __builtin_tanhf(x); }

@@ -22,7 +22,15 @@ INLINE void store_rows(const Forward& p, const Work& work, int first_row, const 
       if (p.lse.data && row.exists && first_column() == 0)
         ptx::store(at<float>(p.lse, sequence.batch, row.head, token, work.split), lse * LN_2);
     }
+    const int channels = row.exists ? p.problem.value_size : 0;
+    if constexpr (TRAINING) {
+      store_row(at(p.smooth, sequence.batch, row.head, token), p.smooth.channel, channels, softmax.out[1], r, factor);
+      const float rounded_sum = sum_across_lanes<1, 2>(softmax.rounded_sum[r]);
+      if (!FASTVIDEO && sum > 0.f) factor = ptx::reciprocal(sum = rounded_sum);
+      if (row.exists && first_column() == 0)
+        ptx::store(at<float>(p.lse, sequence.batch, row.head, token, 1), (softmax.top[r] + ptx::log2(sum)) * LN_2);
+    }
     u8* to = at(p.out, sequence.batch, row.head, token) + work.split * p.split_bytes;
-    store_row(to, p.out.channel, row.exists ? p.problem.value_size : 0, softmax.out, r, factor);
+    store_row(to, p.out.channel, channels, softmax.out[0], r, factor);
   }
 }

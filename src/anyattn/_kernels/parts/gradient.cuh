@@ -5,6 +5,7 @@
 // One pass has queries for rows and finds dQ. A TRANSPOSED one has keys for rows and finds dK and dV. Neither sums
 // across blocks, so gradients repeat bit for bit. Names are those of the first: a "key" is whatever a column is.
 #pragma once
+#include <parts/rounded_columns.cuh>
 #include <parts/shared_tile.cuh>
 #include <parts/softmax.cuh>
 #include <parts/store.cuh>
@@ -57,12 +58,25 @@ struct Gradient {
   enum Statistic { LSE, DELTA };
   float sums[SIZE / 2], value_sums[VALUE_SIZE / 2];
   float own[2][2];  // the statistics, where they belong to rows
+  // In TRAINING: for rows of keys their bias and its gradient, and for rows of queries their largest weight so far.
+  float bias[2], bias_sums[2], peak[2];
+  RoundedColumns rounded_columns;
 
   INLINE void begin(const Backward& p, const Work& work, int first_row) {
     UNROLL for (int i = 0; i < SIZE / 2; ++i) sums[i] = 0.f;
     UNROLL for (int i = 0; i < VALUE_SIZE / 2; ++i) value_sums[i] = 0.f;
-    if constexpr (TRANSPOSED) return;
     const Sequence& sequence = work.sequence;
+    if constexpr (TRAINING) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const int row = first_row + 8 * r;
+        bias_sums[r] = peak[r] = 0.f;
+        // Padding must stay out of its block's scale.
+        if constexpr (TRANSPOSED)
+          bias[r] = row < work.shown ? ptx::load(at<float>(p.forward.key_bias, sequence.batch, work.first_head) + work.first_query + row)
+                                     : -infinity();
+      }
+    }
+    if constexpr (TRANSPOSED) return;
     const int tile = p.statistics_tile;
     const int first = first_tile(p.forward.problem, sequence.number, sequence.first_query, tile);
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -80,13 +94,24 @@ struct Gradient {
     return ptx::load_shared<Vector<float, 2>>(stage.statistics().address(place, 0, byte % KEYS)).at[i % 2];
   }
 
+  // Starts the reads that a tile needs beside its stage.
+  INLINE void look_ahead(const Backward& p, u32 work_address, int first_row, KeyTile tile) {
+    if constexpr (TRAINING && TRANSPOSED) rounded_columns.load(p, work_address, first_row, tile);
+  }
+
   // Turns products into weights. Only with a cap does it touch `changes`, which are dP.
-  INLINE void weigh(const Forward& p, u32 work_address, int first_row, KeyTile tile, int member, Stage stage,
-                    Scores& scores, Scores& changes) const {
-    float scale = p.scale;
+  INLINE void weigh(const Backward& backward, u32 work_address, int first_row, KeyTile tile, int member, Stage stage,
+                    const KeyBias& key_bias, Scores& scores, Scores& changes) {
+    const Forward& p = backward.forward;
+    if constexpr (TRAINING && TRANSPOSED) {
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) scores[i] = ptx::fma(scores[i], p.scale, bias[i / 2 % 2]);
+    } else if constexpr (TRAINING) {
+      key_bias.add<1>(&scores, [&](int, int) { return p.scale; });
+    }
+    float scale = TRAINING ? 1.f : p.scale;
     if (!Softmax::is_plain(tile)) {
       UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
-        scores[i] = ptx::multiply(scores[i], p.scale);
+        scores[i] = ptx::multiply(scores[i], scale);
         if constexpr (HAS_SOFTCAP) {
           scores[i] = soft_cap(scores[i], p.softcap);
           const float tanh = scores[i] * ptx::reciprocal(p.softcap);
@@ -98,15 +123,27 @@ struct Gradient {
     }
     UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
       scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -statistic(stage, LSE, i)));
+    if constexpr (FASTVIDEO && !TRANSPOSED)
+      note_peaks(backward, ptx::load_shared<Work>(work_address), first_row, tile, scores, peak);
+  }
+
+  // The weights that the values' gradient takes.
+  INLINE void pack(const Scores& weights, Weights& packed) const {
+    if constexpr (TRAINING) rounded_columns.pack(weights, packed);
+    else packed.pack(weights);
   }
 
   // Turns dP into dS.
-  INLINE void differentiate(KeyTile tile, Stage stage, const Scores& weights, Scores& changes) const {
+  INLINE void differentiate(KeyTile tile, Stage stage, const Scores& weights, Scores& changes) {
     UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
       changes[i] = weights[i] * (HAS_SOFTCAP ? changes[i] : changes[i] - statistic(stage, DELTA, i));
-    if (!tile.flags) return;
     // What is hidden may have overflowed, or be padding.
-    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) changes[i] = weights[i] == 0.f ? 0.f : changes[i];
+    if (tile.flags) {
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) changes[i] = weights[i] == 0.f ? 0.f : changes[i];
+    }
+    if constexpr (TRAINING && TRANSPOSED) {
+      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) bias_sums[i / 2 % 2] += changes[i];
+    }
   }
 
   INLINE void store(const Backward& p, const Work& work, int first_row) const {
@@ -120,6 +157,11 @@ struct Gradient {
       };
       store_in(f.out, f.problem.size, sums, f.scale * LN_2);
       if constexpr (TRANSPOSED) store_in(p.value_out, f.problem.value_size, value_sums, 1.f);
+      if constexpr (TRAINING && TRANSPOSED) {
+        const float sum = sum_across_lanes<1, 2>(bias_sums[r]);
+        if (row.exists && first_column() == 0)
+          ptx::store(at<float>(p.grad_key_bias, work.sequence.batch, row.head, row.query), share == 0.f ? 0.f : sum);
+      }
     }
   }
 };

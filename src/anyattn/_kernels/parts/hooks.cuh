@@ -22,13 +22,13 @@ INLINE float soft_cap(float score, float cap) {
 // A bit for each of a row's scores whose `column` is below `end`.
 INLINE u32 scores_before(int end) {
   const u32 columns = clamp(end, 0, KEYS);
-  return (u64(1) << (columns / 8 * 2 + lesser(columns % 8, 2u))) - 1;
+  return (u64(1) << (columns / (4 * RUN) * RUN + lesser<u32>(columns % (4 * RUN), RUN))) - 1;
 }
 
 // `first_row` is the thread's, within the work's tile.
 template <bool CAP = HAS_SOFTCAP>
 INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTile tile, Scores& scores) {
-  const int first_key = tile.index * KEYS + first_column();
+  const int first_key = tile.index * KEYS + first_column<RUN>();
   const Row rows[2] = {work.row(p.tiling, first_row), work.row(p.tiling, first_row + 8)};
   const auto diagonal = [&](int r) { return rows[r].query + work.sequence.diagonal - first_key; };
 
@@ -41,13 +41,13 @@ INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTi
       const float slope = -LOG2_E * ptx::load(at<float>(p.slopes, work.sequence.number, rows[r].head));
       const float centre = float(diagonal(r));
       UNROLL for (int i = 0; i < ROW_SCORES; ++i)
-        scores[slot(r, i)] = ptx::fma(slope, ptx::abs(centre - float(column(i))), scores[slot(r, i)]);
+        scores[slot(r, i)] = ptx::fma(slope, ptx::abs(centre - float(column<RUN>(i))), scores[slot(r, i)]);
     }
   }
   if (tile.flags & MASKED) apply_mask<Mask>(p, work, rows, tile.index * KEYS, scores);
   if (tile.flags & EDGE) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int end = lesser(diagonal(r) + p.problem.right + 1, tile.keys(work.sequence.keys) - first_column());
+      const int end = lesser(diagonal(r) + p.problem.right + 1, tile.keys(work.sequence.keys) - first_column<RUN>());
       const u32 seen = scores_before(end) & ~scores_before(diagonal(r) - p.problem.left);
       UNROLL for (int i = 0; i < ROW_SCORES; ++i)
         if (!(seen >> i & 1)) scores[slot(r, i)] = -infinity();

@@ -35,7 +35,7 @@ template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* r
     if (key < keys) own[first / 32] = Packet<Mask, 1>::load(row + key * p.mask.channel)[0];
   }
   UNROLL for (int i = 0; i < ROW_SCORES; ++i) {
-    const float element = ptx::shuffle(own[column(i) / 32], column(i) % 32 + first_column());
+    const float element = of_own_key(own, i);
     UNROLL for (int r = 0; r < 2; ++r) apply_element<Mask>(element, scores[slot(r, i)]);
   }
 }
@@ -43,17 +43,18 @@ template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* r
 // A warp's load touches eight rows and costs by the row, so a few wide loads are much faster than many narrow ones.
 template <class Mask>
 INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys, Scores& scores) {
-  constexpr int N = SAME<Mask, float> ? 2 : 16 / sizeof(Mask);
+  constexpr int WIDEST = 16 / sizeof(Mask), N = SAME<Mask, float> || RUN > 2 ? lesser(RUN, WIDEST) : WIDEST;
+  constexpr int SPAN = greater(N, RUN);
   if constexpr (N <= ROW_SCORES) {
     if (p.mask_aligned && keys >= KEYS) {
       Packet<Mask, N> packets[2][ROW_SCORES / N];
       UNROLL for (int r = 0; r < 2; ++r) {
         UNROLL for (int i = 0; i < ROW_SCORES; i += N)
-          packets[r][i / N] = Packet<Mask, N>::load(rows[r] + (4 * i + lane_index() % 4 * N) * sizeof(Mask));
+          packets[r][i / N] = Packet<Mask, N>::load(rows[r] + (column<SPAN>(i) + first_column<SPAN>()) * sizeof(Mask));
       }
       UNROLL for (int r = 0; r < 2; ++r) {
         UNROLL for (int i = 0; i < ROW_SCORES; ++i) {
-          if constexpr (N > 2)
+          if constexpr (N > RUN)
             if (i % N == 0) deal(packets[r][i / N]);
           apply_element<Mask>(packets[r][i / N][i % N], scores[slot(r, i)]);
         }
@@ -67,7 +68,7 @@ INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys
     if (first > 0 && never(p, 128 + first)) break;
     Packet<Mask, 1> elements[2][BATCH];
     UNROLL for (int i = 0; i < BATCH; ++i) {
-      const i64 offset = lesser(first_column() + column(first + i), keys - 1) * p.mask.channel;
+      const i64 offset = lesser(first_column<RUN>() + column<RUN>(first + i), keys - 1) * p.mask.channel;
       UNROLL for (int r = 0; r < 2; ++r) elements[r][i] = Packet<Mask, 1>::load(rows[r] + offset);
     }
     UNROLL for (int i = 0; i < 2 * BATCH; ++i)

@@ -36,6 +36,12 @@ template <int ROWS_, int ROW_BYTES_, int PIECES = 1> struct SharedTile {
     ptx::load_matrices<TRANSPOSED>(to, address(own, rows, bytes));
   }
 
+  // Where the last ninth of the rows holds block scales: a word for each row and step of 32 bytes, step by step.
+  INLINE u32 block_scales(int step, int row) const {
+    constexpr int CODE_ROWS = ROWS / 9 * 8;
+    return start + place(CODE_ROWS, 4 * (step * CODE_ROWS + row));
+  }
+
   // How wgmma finds the operand that starts at (row, byte).
   INLINE u64 descriptor(int row, int byte) const {
     constexpr u32 SWIZZLE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3;

@@ -5,17 +5,17 @@
 // tile's sum is then added in ordinary arithmetic, where the tensor cores would truncate.
 #pragma once
 #include <parts/hooks.cuh>
+#include <parts/key_bias.cuh>
+#include <parts/weights.cuh>
 
 // `top` follows the largest score only once that has passed it by this much, so the output is seldom rescaled.
-constexpr float SLACK = PREPARED_VALUES ? 12.f : 4.f;
+constexpr float SLACK = FASTVIDEO ? 0.f : PREPARED_VALUES ? 12.f : 4.f;
+// From a base that is an integer, how NVFP4 rounds a weight depends on its block alone.
+constexpr bool INTEGER_BASE = FP4 || (TRAINING && !FASTVIDEO);
+// TRAINING sums the values twice: with rounded weights, and then with unrounded ones for the backward pass.
+constexpr int OUTPUTS = TRAINING ? 2 : 1;
 // An offset beyond this is rounded too coarsely to cancel the product to which it is added.
 constexpr float LARGEST_OFFSET = 16384.f;
-
-// An e4m3 code is nearly linear in its value's logarithm, so a weight can be had with no exponential. That adds 1.8% of
-// error to the 2.5% of its rounding, so only half the weights are made this way. Between powers of two the line runs
-// above the curve, by 0.458 of a code on average. Codes cannot be added, so the product must sum the weights.
-constexpr float CODE_OF_ONE = 56.f - 0.458f;
-INLINE constexpr bool is_coded(int i) { return SUM_BY_PRODUCT && i / 8 % 2; }
 
 // How a tile's products become weights, and what that does to the sums.
 struct Step {
@@ -23,7 +23,7 @@ struct Step {
   float base[2];              // the score whose weight is 2^LIFT
   float top[2];
   float gain[2];   // what the tile's weights are worth
-  float total[2];  // the sum of this thread's weights
+  float total[2], rounded_total[2];  // the sum of this thread's weights
 
   // An offset may be small only because its two terms cancel, so the base counts too.
   INLINE bool is_coarse(int r) const { return ptx::max(ptx::abs(offset[r]), ptx::abs(base[r])) > LARGEST_OFFSET; }
@@ -37,27 +37,14 @@ struct Step {
       total[r] = i == 2 * r ? weights[i] : total[r] + weights[i];
     }
   }
-};
 
-// A tile's weights, as the left operand of the second product.
-struct Weights {
-  u32 words[PARTS][VALUE_STEPS][4];
-
-  INLINE void pack(const Scores& w) {
-    UNROLL for (int step = 0; step < VALUE_STEPS; ++step) {
-      UNROLL for (int j = 0; j < 4; ++j) {
-        if constexpr (sizeof(Weight) == 1) {
-          // These are not the keys that the operand stands for: the values are permuted to match.
-          const int i = 16 * step + j / 2 * 8 + j % 2 * 2;
-          words[0][step][j] = is_coded(i) ? ptx::pack_u8(w[i], w[i + 1], w[i + 4], w[i + 5])
-                                          : pack_bytes<Weight>(w[i], w[i + 1], w[i + 4], w[i + 5]);
-        } else {
-          const int i = 8 * step + 2 * j;
-          words[0][step][j] = ptx::pack<Weight>(w[i], w[i + 1]);
-          if constexpr (PARTS == 2) words[1][step][j] = pack_remainder(words[0][step][j], w[i], w[i + 1]);
-        }
-      }
+  // Fills one of `packed` for each of the OUTPUTS.
+  INLINE void pack(Scores& weights, Weights* packed) {
+    if constexpr (TRAINING) {
+      packed[1].pack(weights);
+      round_weights(weights, rounded_total);
     }
+    packed[0].pack(weights);
   }
 };
 
@@ -75,15 +62,17 @@ template <class Raw> INLINE Raw largest_of_row(const Raw (&raw)[2 * ROW_SCORES],
 template <bool BIASED, class Raw> INLINE float as_float(Raw x) { return BIASED ? ptx::as_float(u32(x)) : float(x); }
 
 struct Softmax {
-  float out[VALUE_SIZE / 2];
-  float top[2], sum[2];
+  float out[OUTPUTS][VALUE_SIZE / 2];
+  float top[2], sum[2], rounded_sum[2];
   float query_scale[2];
 
   INLINE void begin(const Forward& p, const Work& work, int first_row) {
-    UNROLL for (int i = 0; i < VALUE_SIZE / 2; ++i) out[i] = 0.f;
+    UNROLL for (auto& sums : out) {
+      UNROLL for (float& x : sums) x = 0.f;
+    }
     UNROLL for (int r = 0; r < 2; ++r) {
       top[r] = -LARGEST_FLOAT;
-      sum[r] = 0.f;
+      sum[r] = rounded_sum[r] = 0.f;
       query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, first_row + 8 * r), 0) : p.scale;
     }
   }
@@ -94,7 +83,8 @@ struct Softmax {
   INLINE Step step_for(const float (&largest)[2], float zero, const float (&scale)[2]) const {
     Step step;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float peak = max_across_lanes<1, 2>(ptx::multiply(largest[r] - zero, scale[r]));
+      float peak = max_across_lanes<1, 2>(ptx::multiply(largest[r] - zero, scale[r]));
+      if constexpr (INTEGER_BASE) peak = ptx::ceil(peak);
       step.top[r] = peak > top[r] + SLACK ? peak : top[r];
       step.base[r] = PREPARED_VALUES ? larger(peak, -LARGEST_FLOAT) : step.top[r];
       step.gain[r] = PREPARED_VALUES ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
@@ -104,8 +94,12 @@ struct Softmax {
     return step;
   }
 
-  INLINE float scale_of(const Forward& p, float key_scale, int r) const {
+  INLINE float product_scale(const Forward& p, float key_scale, int r) const {
     return PREPARED_KEYS ? query_scale[r] * key_scale : p.scale;
+  }
+  // Adding a key's bias has scaled the products already.
+  INLINE float scale_of(const Forward& p, float key_scale, int r) const {
+    return HAS_KEY_BIAS ? 1.f : product_scale(p, key_scale, r);
   }
 
   // If BIASED, products are integers added to the bits of INTEGER_BIAS, which spares their conversion.
@@ -149,12 +143,18 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float shrink = ptx::exp2(top[r] - step.top[r]);
       top[r] = step.top[r];
-      sum[r] *= shrink;
-      UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) out[slot(r, i)] *= shrink;
+      sum[r] *= shrink, rounded_sum[r] *= shrink;
+      UNROLL for (auto& sums : out) {
+        UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) sums[slot(r, i)] *= shrink;
+      }
     }
   }
 
   INLINE void add_totals(const float (&total)[2], const float (&gain)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) sum[r] = ptx::fma(total[r], gain[r], sum[r]);
+  }
+  INLINE void add_totals(const Step& step) {
+    add_totals(step.total, step.gain);
+    if constexpr (TRAINING) rounded_sum[0] += step.rounded_total[0], rounded_sum[1] += step.rounded_total[1];
   }
 };

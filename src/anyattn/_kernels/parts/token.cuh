@@ -32,12 +32,26 @@ template <int CHANNELS_> struct Token {
             wanted && position >= 0 ? size - first_channel : 0, p.aligned);
   }
 
+  INLINE void subtract(const Token& other) {
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] -= other.x[i];
+  }
+  INLINE float dot(const Token& other) const {
+    float sum = 0.f;
+    UNROLL for (int i = 0; i < COUNT; ++i) sum = ptx::fma(x[i], other.x[i], sum);
+    return sum_across_lanes<1, 2>(sum);
+  }
+
   // Multiplies by fixed signs and by Hadamard matrices of BLOCK channels, which spreads an outlier over its block.
-  // That scales each product of two tokens by BLOCK.
+  // That scales each product of two tokens by BLOCK. The signs and the order of the sums are part of nvfp4-v1.
   static constexpr int BLOCK = CHANNELS_ & -CHANNELS_;
-  INLINE void rotate() {
+  INLINE void rotate() { flip_signs(), mix(); }
+  INLINE void rotate_back() { mix(), flip_signs(); }
+
+  INLINE void flip_signs() {
     constexpr u64 SIGNS = 0x9E3779B97F4A7C15;
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] = SIGNS >> i & 1 ? -x[i] : x[i];
+  }
+  INLINE void mix() {
     UNROLL for (int bit = 1; bit < BLOCK / 4; bit *= 2) {
       UNROLL for (int i = 0; i < COUNT; ++i) {
         if (i & bit) continue;
@@ -68,7 +82,7 @@ template <int CHANNELS_> struct Token {
         Vector<u32, 4> parts[2];
         UNROLL for (int j = 0; j < 4; ++j) {
           const float a = x[i + 2 * j] * factor, b = x[i + 2 * j + 1] * factor;
-          parts[0].at[j] = ptx::pack<f16>(a, b);
+          parts[0].at[j] = ptx::pack<T>(a, b);
           parts[1].at[j] = pack_remainder(parts[0].at[j], a, b);
         }
         UNROLL for (int part = 0; part < PARTS; ++part)
@@ -78,15 +92,26 @@ template <int CHANNELS_> struct Token {
   }
 };
 
-// The keys that some query sees. The others are padding, and enter no centre or scale.
-struct SeenKeys {
+// The tokens that enter centres and scales. The others are padding.
+struct Seen {
   int begin, end;
   const u8* by_mask;
+  const int* sizes = nullptr;  // of blocks
+  int block_size = 1;
 
-  INLINE SeenKeys(const Prepare& p, const Sequence& sequence, int key_head)
-      : begin(sequence.begin(p.problem, 0)),
-        end(sequence.queries > 0 ? greater(begin, sequence.end(p.problem, sequence.queries - 1)) : begin),
-        by_mask(p.seen.data ? at(p.seen, sequence.batch, key_head) : nullptr) {}
+  // Those that some query sees.
+  static INLINE Seen keys(const Prepare& p, const Sequence& sequence, int key_head) {
+    const int begin = sequence.begin(p.problem, 0);
+    return {begin, sequence.queries > 0 ? greater(begin, sequence.end(p.problem, sequence.queries - 1)) : begin,
+            p.seen.data ? at(p.seen, sequence.batch, key_head) : nullptr};
+  }
+  static INLINE Seen queries(const Prepare& p, const Sequence& sequence) {
+    return {0, sequence.queries, nullptr, p.query_sizes, p.block_size};
+  }
 
-  INLINE bool has(int key) const { return key >= begin && key < end && (!by_mask || ptx::load(by_mask + key)); }
+  INLINE bool has_gaps() const { return by_mask || sizes; }
+  INLINE bool has(int token) const {
+    return token >= begin && token < end && (!by_mask || ptx::load(by_mask + token)) &&
+           (!sizes || token % block_size < ptx::load(sizes + token / block_size));
+  }
 };

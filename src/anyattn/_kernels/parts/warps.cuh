@@ -44,6 +44,19 @@ INLINE void await_copies() {
   ptx::sync_block();
 }
 
+// In fp4, the block scales of 32 rows of a right operand. Each of four lanes has those for one product.
+template <class Tile> INLINE u32 right_scales(Tile tile, int step, int first_row) {
+  return FP4 ? ptx::load_shared<u32>(tile.block_scales(step, first_row + lane_index() % 4 * 8 + lane_index() / 4)) : 0;
+}
+
+// A product with the 8 columns from `column` on.
+template <class T, class Sum>
+INLINE void multiply(Sum* sums, const u32 (&a)[4], const u32* b, u32 a_scales, u32 b_scales, int column) {
+  if constexpr (SAME<T, e2m1>) ptx::mma_fp4(sums, a, b[0], b[1], a_scales, b_scales, column % 32 / 8);
+  else if constexpr (SAME<T, e4m3> && UNIT_SCALED) ptx::mma_unit_scaled(sums, a, b[0], b[1]);
+  else ptx::mma<T>(sums, a, b[0], b[1]);
+}
+
 // The products of the warp's rows with all those of `keys`.
 template <class Rows, class Keys>
 INLINE void multiply_keys(const Forward& p, Rows queries, Keys keys, RawScores& raw, int fence = 0) {
@@ -55,39 +68,42 @@ INLINE void multiply_keys(const Forward& p, Rows queries, Keys keys, RawScores& 
   UNROLL for (int i = 0; i < TERMS * STEPS; ++i) {
     if (FENCED && i > 0 && never(p, fence + i)) break;
     const int byte = i % STEPS * 32, term = i / STEPS;
-    u32 a[STRIPS][4];
-    UNROLL for (int s = 0; s < STRIPS; ++s)
+    u32 a[STRIPS][4], a_scales[STRIPS] = {}, b_scales = 0;
+    UNROLL for (int s = 0; s < STRIPS; ++s) {
       queries.load_left(a[s], warp_row, 16 * s, left_part(term) * PART_BYTES + byte);
+      if constexpr (FP4)
+        a_scales[s] = ptx::load_shared<u32>(queries.block_scales(i, first_row<STRIPS>(s) + lane_index() % 2 * 8));
+    }
     UNROLL for (int key = 0; key < KEYS; key += 16) {
       u32 b[4];
       keys.template load_right<false>(b, key, right_part(term) * PART_BYTES + byte);
+      if (key % 32 == 0) b_scales = right_scales(keys, i, key);
       UNROLL for (int s = 0; s < STRIPS; ++s) {
-        ptx::mma<Key>(raw[s] + key / 2, a[s], b[0], b[1]);
-        ptx::mma<Key>(raw[s] + key / 2 + 4, a[s], b[2], b[3]);
+        multiply<Key>(raw[s] + key / 2, a[s], b, a_scales[s], b_scales, key);
+        multiply<Key>(raw[s] + key / 2 + 4, a[s], b + 2, a_scales[s], b_scales, key + 8);
       }
     }
   }
 }
 
 // Adds step i of the product of each strip's weights with 16 channels, to the sums that `sums(strip, half)` gives.
-template <class Values, class Sums>
-INLINE void multiply_values(const Weights (&weights)[STRIPS], Values values, int channel, int i, Sums sums) {
+template <int N, class Values, class Sums>
+INLINE void multiply_values(const Weights (&weights)[N], Values values, int channel, int i, Sums sums) {
   const int step = i % VALUE_STEPS, term = i / VALUE_STEPS;
   u32 b[4];
   if constexpr (VALUES_BY_CHANNEL) values.template load_right<false>(b, channel, 32 * step);
   else values.template load_right<true>(b, 16 * step, right_part(term) * VALUE_PART_BYTES + 2 * channel);
-  UNROLL for (int s = 0; s < STRIPS; ++s) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const u32(&a)[4] = weights[s].words[left_part(term)][step];
-      if constexpr (UNIT_SCALED) ptx::mma_unit_scaled(sums(s, half), a, b[2 * half], b[2 * half + 1]);
-      else ptx::mma<Weight>(sums(s, half), a, b[2 * half], b[2 * half + 1]);
-    }
+  const u32 b_scales = right_scales(values, step, channel / 32 * 32);
+  UNROLL for (int s = 0; s < N; ++s) {
+    UNROLL for (int half = 0; half < 2; ++half)
+      multiply<Weight>(sums(s, half), weights[s].words[left_part(term)][step], b + 2 * half, FP4 ? weights[s].scales : 0,
+                       b_scales, channel + 8 * half);
   }
 }
 
 // The whole product, added to the running sums that `sums(strip)` gives.
-template <int CHANNELS_, class Values, class Sums>
-INLINE void accumulate(const Weights (&weights)[STRIPS], Values values, Sums sums) {
+template <int CHANNELS_, int N, class Values, class Sums>
+INLINE void accumulate(const Weights (&weights)[N], Values values, Sums sums) {
   UNROLL for (int i = 0; i < VALUE_STEPS; ++i) {
     UNROLL for (int channel = 0; channel < CHANNELS_; channel += 16)
       multiply_values(weights, values, channel, i, [&](int s, int half) { return sums(s) + channel / 2 + 4 * half; });

@@ -7,6 +7,7 @@ INLINE float as_float(u32 bits) { return __uint_as_float(bits); }
 INLINE u32 as_bits(float x) { return __float_as_uint(x); }
 
 INLINE float abs(float x) { return fabsf(x); }
+INLINE float ceil(float x) { return ceilf(x); }
 INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 // Rounded on its own: never fused with a later sum.
 INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }

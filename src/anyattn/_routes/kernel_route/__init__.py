@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from anyattn._routes.kernel_route import plans
-from anyattn._routes.kernel_route.formats import TYPE_NAMES
+from anyattn._routes.kernel_route.formats import BLOCK_SCALED_TARGETS, TYPE_NAMES
 from anyattn._routes.kernel_route.plans import Plan
 from anyattn._routes.kernel_route.training import training_plan
-from anyattn._routes.kernel_route.variant import Variant, is_decoding, variant_for
+from anyattn._routes.kernel_route.variant import Variant, candidates, is_decoding, variant_for
 from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
-__all__ = ["Plan", "is_decoding", "plan", "refusal", "variant_for"]
+__all__ = ["Plan", "candidates", "is_decoding", "plan", "refusal", "variant_for"]
 
-LARGEST_SIZE, _LARGEST_TRAINING_SIZE = 256, 128
+LARGEST_SIZE, _LARGEST_TRAINING_SIZE, _LARGEST_FP4_SIZE = 256, 128, 128
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31
 # The kernels hold the scale, the cap and its reciprocal in fp32.
@@ -39,9 +39,13 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
     """Why the route cannot take the call on a supported card, or None if it can."""
     if route == "wgmma" and card.capability != (9, 0):
         return "wgmma needs compute capability 9.0, and {} has {}.{}".format(card.name, *card.capability)
-    if precision == "fp4":
-        return "there is no fp4 kernel"
-    if call.needs_grad and (why := _gradient_refusal(call, precision)):
+    if precision == "fp4" and card.target not in BLOCK_SCALED_TARGETS:
+        if card.capability == (12, 1):
+            return "fp4 on compute capability 12.1 needs NVRTC 12.9 or later"
+        return "fp4 needs compute capability 12.0 or 12.1, and {} has {}.{}".format(card.name, *card.capability)
+    if (precision == "fp4" or call.recipe) and (size := max(call.size, call.value_size)) > _LARGEST_FP4_SIZE:
+        return f"fp4 takes head sizes up to {_LARGEST_FP4_SIZE}, not {size}"
+    if call.needs_grad and call.recipe is None and (why := _gradient_refusal(call, precision)):
         return why
     if call.dropout_p:
         return "the kernels have no dropout"

@@ -10,7 +10,11 @@ from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", torch.bool: "bool"}
-TYPE_BYTES = {"i8": 1, "e4m3": 1, "f16": 2, "bf16": 2, "float": 4}
+TYPE_BITS = {"e2m1": 4, "i8": 8, "e4m3": 8, "f16": 16, "bf16": 16, "float": 32}
+FP4_KEYS = 64
+"""The key tile of nvfp4-v1."""
+FASTVIDEO_KEYS = 32
+BLOCK_SCALED_TARGETS = ("sm_120a", "sm_121a")
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -38,6 +42,12 @@ class Formats:
     """2 where a number is an f16 and its remainder."""
     unit_scaled: bool = False
     """Whether e4m3 products take the block-scaled instruction."""
+    recipe: str | None = None
+    """In training for fp4, which rounding it is that bf16 stands for."""
+
+    @property
+    def fp4(self) -> bool:
+        return self.key == "e2m1"
 
     @property
     def prepares_keys(self) -> bool:
@@ -49,28 +59,34 @@ class Formats:
 
     @property
     def values_by_channel(self) -> bool:
-        return TYPE_BYTES[self.value] == 1
+        return TYPE_BITS[self.value] <= 8
 
     @property
     def key_row_bytes(self) -> int:
-        return self.parts * self.size * TYPE_BYTES[self.key]
+        return self.parts * self.size * TYPE_BITS[self.key] // 8
+
+    def with_block_scales(self, rows: int) -> int:
+        return rows + rows // 8 if self.fp4 else rows
 
     def value_tile(self, keys: int) -> tuple[int, int]:
         """The rows in a tile of values, and the bytes in a row."""
         if not self.values_by_channel:
             return keys, self.parts * self.value_size * 2
         scale_rows = round_up(ceil_div(4 * self.value_size, keys), 8) if self.value == "i8" else 0
-        return self.value_size + scale_rows, keys
+        return self.with_block_scales(self.value_size) + scale_rows, keys * TYPE_BITS[self.value] // 8
 
 
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
     given = TYPE_NAMES[call.dtype]
+    if precision == "fp4":
+        sizes = (round_up(call.size, 64), round_up(call.value_size, 64))
+        return Formats(given, *sizes, "e2m1", "e2m1", "float", recipe=call.recipe)
     base = (given, round_up(call.size, 32), round_up(call.value_size, 32))
     # These cards multiply at half their rate when the sum is fp32.
     geforce = card.capability in ((8, 6), (8, 9)) or card.capability[0] == 12
     if precision in ("exact", "fp16"):
         if given != "float":
-            return Formats(*base, given, given)
+            return Formats(*base, given, given, recipe=call.recipe)
         return Formats(*base, "f16", "f16", "float", parts=2 if precision == "exact" else 1)
     if precision == "int8":
         if geforce or given == "float":
@@ -78,7 +94,7 @@ def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
         return Formats(*base, "i8", given)
     if route == "wgmma":
         return Formats(*base, "i8", "e4m3", "float")
-    if card.target in ("sm_120a", "sm_121a"):
+    if card.target in BLOCK_SCALED_TARGETS:
         return Formats(*base, "i8", "e4m3", "float", unit_scaled=True)
     if geforce and card.capability >= (8, 9):
         return Formats(*base, "i8", "e4m3", "f16")

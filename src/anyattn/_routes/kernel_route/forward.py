@@ -7,25 +7,24 @@ from typing import Any
 
 from anyattn._jit.launch import Address, TensorMap
 from anyattn._routes.kernel_route import variant as programs
-from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
-from anyattn._routes.kernel_route.formats import TYPE_BYTES
+from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch
+from anyattn._routes.kernel_route.formats import TYPE_BITS
 from anyattn._routes.kernel_route.geometry import Slice
 from anyattn._routes.kernel_route.maps import Operand, map_of_columns, map_of_rows, map_of_tiles
-from anyattn._routes.kernel_route.passes import LOG2_E, Pass, nested
+from anyattn._routes.kernel_route.passes import nested
+from anyattn._routes.kernel_route.preparation import PreparingPass
 from anyattn._routes.kernel_route.variant import Variant
-from anyattn._spec.call import Call, Layout
+from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
-_TILE_SCALES_BYTES = 32
 
-
-class ForwardPass(Pass):
+class ForwardPass(PreparingPass):
     def __init__(
         self, call: Call, card: Card, variant: Variant, part: Slice, spans: Address | None, scratch: Scratch
     ) -> None:
         super().__init__(call, card, variant, part, spans, scratch)
         masking, seen = self._survey()
-        operands = self._quantize(seen) if variant.formats.prepares_keys else {}
+        operands = self._quantize(variant.formats, variant.tiles.keys, seen) if variant.formats.prepares_keys else {}
         operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
         results = self._results()
         if variant.decoding:
@@ -42,42 +41,6 @@ class ForwardPass(Pass):
             "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
         }
 
-    def _quantize(self, seen: Array | None) -> dict[str, Array]:
-        call, problem, formats, keys = self._call, self._problem, self._variant.formats, self._variant.tiles.keys
-        batch, key_heads, heads = problem.batch, problem.key_heads, problem.key_heads * problem.group
-        array, sequences = self._scratch.array, problem.span_count or batch
-        prepared = {
-            "query": array(batch, heads, call.queries, formats.key_row_bytes),
-            "key": array(batch, key_heads, call.keys, formats.key_row_bytes),
-        }
-        if formats.values_by_channel:
-            prepared["value"] = array(batch, key_heads, self._key_tiles, math.prod(formats.value_tile(keys)))
-        elif formats.prepares_values:
-            prepared["value"] = array(batch, key_heads, call.keys, formats.value_tile(keys)[1])
-        scales = {
-            "row_scales": array(batch, heads, call.queries, 8),
-            "tile_scales": array(batch, key_heads, self._key_tiles, _TILE_SCALES_BYTES),
-        }
-        layouts: list[Layout] = [getattr(call, name) for name in prepared]
-        query_tiles = problem.tile_slots(call.queries, keys)
-        fields = {
-            "problem": problem,
-            **{name: self._given(name) for name in prepared},
-            **{f"{name}_out": place for name, place in prepared.items()},
-            **scales,
-            "centres": array(sequences, key_heads, 1, 4 * formats.size),
-            "seen": seen,
-            "sources": self._sources,
-            "scale": call.scale * LOG2_E,
-            "query_tiles": query_tiles,
-            "key_tiles": self._key_tiles,
-            "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
-        }
-        self._add(programs.find_centres(formats.input), sequences * key_heads * formats.size // 32, "Prepare", **fields)
-        blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * self._key_tiles)
-        self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
-        return prepared | scales
-
     def _attend(self, arrays: dict[str, Any]) -> None:
         variant = self._variant
         blocks, fields = self._grid(self._tiling)
@@ -90,7 +53,7 @@ class ForwardPass(Pass):
 
     def _maps(self, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
         problem, formats, tiles = self._problem, self._variant.formats, self._variant.tiles
-        heads, item = problem.key_heads, TYPE_BYTES[formats.key]
+        heads, item = problem.key_heads, TYPE_BITS[formats.key] // 8
         row = (item, formats.key_row_bytes // item if formats.prepares_keys else problem.size, formats.key_row_bytes)
         value_rows, row_bytes = formats.value_tile(tiles.keys)
         if formats.values_by_channel:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anyattn._routes.kernel_route.formats import TYPE_BYTES, Formats, round_up
+from anyattn._routes.kernel_route.formats import FASTVIDEO_KEYS, FP4_KEYS, TYPE_BITS, Formats, round_up
 from anyattn._spec.cards import Card
 
 DECODING_ROWS = 64
@@ -66,8 +66,10 @@ class Hooks(NamedTuple):
 def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
     value_rows, value_row_bytes = formats.value_tile(tiles.keys)
     value_rows += 8 * tiles.sum_by_product
-    stage = round_up(tiles.keys * formats.key_row_bytes, 1024) + round_up(value_rows * value_row_bytes, 1024)
-    return _block_bytes(route, tiles, round_up(tiles.rows * formats.key_row_bytes, 1024), stage)
+    queries, keys = (
+        round_up(formats.with_block_scales(rows) * formats.key_row_bytes, 1024) for rows in (tiles.rows, tiles.keys)
+    )
+    return _block_bytes(route, tiles, queries, keys + round_up(value_rows * value_row_bytes, 1024))
 
 
 def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
@@ -76,13 +78,17 @@ def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
 
 
 @functools.cache
-def tiles_for(route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None) -> Tiles:
-    """A tile lies within one `block` of a sparse call."""
+def forward_tiles(
+    route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None
+) -> tuple[Tiles, ...]:
+    """All that fit, the likely fastest first. A tile lies within one `block` of a sparse call."""
+    keys = FP4_KEYS if formats.fp4 else FASTVIDEO_KEYS if formats.recipe == "fastvideo" else None
     table = _wgmma_table(formats, hooks, block) if route == "wgmma" else _mma_table(formats, hooks, card)
-    return next(
+    return tuple(
         tiles
         for tiles in table
         if (tiles.rows == DECODING_ROWS or not decoding)
+        and keys in (None, tiles.keys)
         and _fits(tiles, shared_bytes(route, formats, tiles), card, block)
     )
 
@@ -97,10 +103,11 @@ def _fits(tiles: Tiles, shared: int, card: Card, block: int | None) -> bool:
 
 def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[Tiles]:
     """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
-    out, prepared = formats.value_size // 2, formats.prepares_values
+    outputs = 2 if formats.recipe else 1
+    out, prepared = outputs * formats.value_size // 2, formats.prepares_values
     channels = 128 if not prepared else 64 if out <= 64 else 32
     sum_by_product = formats.value == "e4m3" and formats.value_size in (64, 128)
-    light = out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
+    light = outputs == 1 and out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
     # No block has rows for three warpgroups, so each of the three follows a list of its own.
     if block and light and prepared:
         keys = min(block, 128)
@@ -111,12 +118,15 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
         yield Tiles.of_warpgroups(1, 64, 1, blocks=3)
     for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
         scores = keys // 2 + hooks.registers(keys)
-        weights = formats.parts * keys * TYPE_BYTES[formats.value] // 8
+        weights = outputs * formats.parts * keys * TYPE_BITS[formats.value] // 64
         values = weights + prepared * min(channels, out)
         if groups == 3:
             fits = light and out > 32
         else:
-            fits = out + max(scores, values) <= (160 if prepared else 192) or groups * keys == 32
+            fits = (
+                out + (scores + values if formats.recipe else max(scores, values)) <= (160 if prepared else 192)
+                or groups * keys == 32
+            )
         overlap = (
             groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
         )
@@ -129,7 +139,8 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
 def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
     fenced = not (card.measured and formats.key == "i8" and not formats.prepares_values)
     for warps, strips, keys, blocks in _MMA_SHAPES:
-        registers = strips * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
+        outputs = 2 if formats.recipe else 1
+        registers = strips * outputs * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
         if registers <= (192 if formats.parts == 1 else 184) or keys == 16:
             yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, fenced) for stages in (2, 1))
 
@@ -142,7 +153,7 @@ def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed
 @functools.cache
 def backward_tiles(
     route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
-) -> Tiles:
+) -> tuple[Tiles, ...]:
     if route == "wgmma":
         # Without the values' gradient there are registers for a third warpgroup.
         table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
@@ -167,4 +178,4 @@ def backward_tiles(
             and _fits(tiles, backward_shared_bytes(route, formats, tiles, transposed), card, block)
         )
 
-    return next(filter(fits, table))
+    return tuple(filter(fits, table))

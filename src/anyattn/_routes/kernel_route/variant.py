@@ -40,41 +40,47 @@ class Variant:
 
 
 def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
-    decoding = is_decoding(call)
+    return candidates(call, card, route, precision)[0]
+
+
+def candidates(call: Call, card: Card, route: str, precision: str) -> list[Variant]:
+    """One for each shape of tile that fits, the likely fastest first."""
+    # A tile of decoding holds several heads, whose keys would each have another bias.
+    decoding = is_decoding(call) and precision != "fp4" and call.recipe is None
     wide_stores = call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1)
-    choose_tiles = functools.partial(tile_tables.tiles_for, decoding=decoding)
-    return _variant(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+    choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding)
+    return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
 
 
 def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
     mask = call.mask.turned() if call.mask and transposed else call.mask
     wide_stores = call.size % 4 == call.value_size % 4 == 0
     choose_tiles = functools.partial(tile_tables.backward_tiles, transposed=transposed)
-    return _variant(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)
+    return _variants(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)[0]
 
 
-def _variant(
+def _variants(
     call: Call,
     card: Card,
     route: str,
     precision: str,
     mask: Layout | None,
-    choose_tiles: Callable[..., Tiles],
+    choose_tiles: Callable[..., tuple[Tiles, ...]],
     *,
     decoding: bool,
     wide_stores: bool,
-) -> Variant:
+) -> list[Variant]:
     """`mask` is turned so that its rows are the kernel's."""
     formats = formats_for(call, card, route, precision)
     softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
     places = None if mask is None else Array.of("mask", mask)
     mask_has_rows = places is not None and bool(places.token or (decoding and places.head))
     hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
-    return Variant(
+    with_tiles = functools.partial(
+        Variant,
         route,
         formats,
-        choose_tiles(route, formats, hooks, card, block=call.blocks.size if call.blocks else None),
-        decoding,
+        decoding=decoding,
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
         lists=call.blocks is not None,
@@ -82,6 +88,7 @@ def _variant(
         slopes=slopes,
         wide_stores=wide_stores,
     )
+    return list(map(with_tiles, choose_tiles(route, formats, hooks, card, block=call.blocks and call.blocks.size)))
 
 
 def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str | int) -> Program:
@@ -106,6 +113,8 @@ def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
         "SIZE": formats.size,
         "VALUE_SIZE": formats.value_size,
         "KEYS": keys,
+        "TRAINING": formats.recipe is not None,
+        "FASTVIDEO": formats.recipe == "fastvideo",
     }
 
 
@@ -155,6 +164,9 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
 @functools.cache
 def quantize(formats: Formats, keys: int) -> Program:
     threads, widest = 4 * keys, max(formats.size, formats.value_size)
+    if formats.fp4:
+        shared_bytes = 24 * threads // 32 + 4 * keys * (formats.value_size + 4)
+        return _program("quantize_fp4", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=2)
     shared_bytes = 4 * (threads // 32 + 1) * formats.value_size + keys * (formats.value_size + 16)
     resident_threads = 1024 if widest <= 128 and formats.input != "float" else 512
     blocks = min(resident_threads // threads, 4)
@@ -164,6 +176,11 @@ def quantize(formats: Formats, keys: int) -> Program:
 @functools.cache
 def find_centres(given: str) -> Program:
     return _program("find_centres", 256, 12 * 256, Input=given)
+
+
+@functools.cache
+def restore_gradient(given: str, size: int) -> Program:
+    return _program("restore_gradient", 256, Input=given, SIZE=size)
 
 
 @functools.cache
