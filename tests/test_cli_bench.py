@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
-from anyattn.cli import arguments, main, rivals, timing
+from anyattn.cli import arguments, main, plot, rivals, timing
 from anyattn.cli.shapes import DEFAULT_PRESETS, Shape
 
 CPU = torch.device("cpu")
@@ -194,6 +194,44 @@ def test_broken_rivals_are_reported_and_the_run_goes_on(monkeypatch, tmp_path, c
     assert "sageattention: AttributeError" in text
     assert "comfy-kitchen: MemoryError: [/no room]" in text
     assert "1.00x" in text
+
+
+@pytest.mark.usefixtures("mock_rivals")
+def test_a_plot_has_a_line_of_the_same_runs_figures_for_each_contender(bench, tmp_path):
+    flags = ("--dtype", "fp32", "--precision", "exact", "fp8", "--rival", "sageattention", "comfy-kitchen", "--causal")
+    report = bench("--plot", str(tmp_path / "speed.PNG"), *flags)
+    assert (tmp_path / "speed.PNG").read_bytes().startswith(b"\x89PNG")
+    figure = plot.draw(report | {"device_name": "Mock H100"})
+    lines = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
+    assert list(lines) == ["torch", "anyattn exact", "anyattn fp8", "sageattention"]  # The other has no causal call.
+    for index, points in enumerate(lines.values()):
+        assert points == [[each["shape"]["queries"], each["results"][index]["tflops"]] for each in report["benchmarks"]]
+    assert len({tokens for tokens, _ in lines["torch"]}) == 7
+    words = " ".join(text.get_text() for text in figure.texts)
+    assert all(phrase in words for phrase in ("Mock H100", "Head size 128, fp32, causal", "hollow"))
+    heights = sorted(label.xyann[1] for label in figure.axes[0].texts)
+    assert min(upper - lower for lower, upper in itertools.pairwise(heights)) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--plot speed.png", r'pip install "anyattn[plot]"'),
+        ("--plot speed", "must end in"),
+        ("--plot nowhere/speed.png", "no file can be written"),
+        ("--plot speed.svg --preset flux", "differ in tokens"),
+        ("--plot speed.svg --shape 1x1x64x64 1x1x128x32", "differ in tokens"),
+        ("--plot speed.svg --shape 1x1x64x64 2x1x64x64", "differ in tokens"),
+    ],
+)
+def test_a_plot_that_cannot_be_made_is_refused_before_any_timing(flags, message, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--device", "cpu", *flags.split()])
+    captured = capsys.readouterr()
+    assert message in captured.err
+    assert not captured.out
 
 
 def test_calls_are_timed_in_turns():

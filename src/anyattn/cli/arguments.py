@@ -6,6 +6,7 @@ import argparse
 import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import anyattn
 from anyattn._spec.choice import PRECISIONS, ROUTES
@@ -87,6 +88,8 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--route", choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")
+    plot = "also draw speed against length, as .png, .svg or .pdf; without shapes, for 1,024 to 65,536 tokens"
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=plot)
 
 
 def _add_names(parser: argparse.ArgumentParser, flag: str, names: Iterable[str], default: str) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import anyattn
-from anyattn.cli import accuracy, display, flex, machine, rivals, timing
+from anyattn.cli import accuracy, display, flex, machine, plot, rivals, timing
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.inputs import gaussians, random_blocks
-from anyattn.cli.shapes import DEFAULT_PRESETS, PRESETS, Shape
+from anyattn.cli.shapes import DEFAULT_PRESETS, PLOTTED, PRESETS, Shape
 
 _TAKE_BLOCKS = ("anyattn", "flex")
 
@@ -59,6 +59,8 @@ class Benchmark:
 def run(arguments: Namespace) -> int:
     device = machine.select_device(arguments.device)
     shapes = _shapes(arguments, device)
+    if arguments.plot:
+        plot.check(arguments.plot, [shape for _, shape in shapes])
     benchmarks = []
     forced = anyattn.settings(route=arguments.route) if arguments.route else nullcontext()
     # Some rivals print, which would spoil the JSON.
@@ -75,22 +77,27 @@ def run(arguments: Namespace) -> int:
             except Exception as error:  # Such as inputs that do not fit: the next shape may.
                 benchmarks.append(Benchmark(preset, shape, [], display.one_line(error)))
 
-    notes = _notes(device, shrunk=any(preset for preset, _ in shapes))
+    notes = _notes(device, shrunk=bool(arguments.preset or not arguments.shape))
+    report = machine.report_header(device)
+    report |= {"notes": notes, "unusable_rivals": unusable, "benchmarks": [asdict(each) for each in benchmarks]}
     if arguments.json:
-        report = {"notes": notes, "unusable_rivals": unusable, "benchmarks": [asdict(each) for each in benchmarks]}
-        display.print_json(machine.report_header(device) | report)
+        display.print_json(report)
     else:
         print(machine.headline(device), *notes, *(f"{name}: {why}" for name, why in unusable.items()), sep="\n")
         _print_tables(benchmarks)
+    if arguments.plot:
+        plot.save(report, arguments.plot)
     return int(any(benchmark.failed for benchmark in benchmarks))
 
 
 def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None, Shape]]:
-    presets = arguments.preset or (() if arguments.shape else DEFAULT_PRESETS)
+    presets = arguments.preset or (() if arguments.shape or arguments.plot else DEFAULT_PRESETS)
     named: list[tuple[str | None, Shape]] = [
         (name, PRESETS[name].shrunk() if device.type == "cpu" else PRESETS[name]) for name in presets
     ]
     named += [(None, Shape.of(*dimensions)) for dimensions in arguments.shape or ()]
+    if not named:
+        named = [(None, _scaled_down(shape) if device.type == "cpu" else shape) for shape in PLOTTED]
     given = {field: getattr(arguments, field) for field in ("keys", "key_heads", "dtype", "causal")}
     changes = {field: value for field, value in given.items() if value is not None}
     named = [(name, replace(shape, **changes)) for name, shape in named]
@@ -102,6 +109,11 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
         if shape.tile is not None and (shape.causal or shape.keys % shape.tile):
             raise UsageError(f"{name} takes no --causal, and only --keys that {shape.tile} divides")
     return named
+
+
+def _scaled_down(shape: Shape) -> Shape:
+    """Unlike `shrunk`, it keeps lengths apart."""
+    return replace(shape.shrunk(), queries=shape.queries // 128, keys=shape.keys // 128)
 
 
 def _default_precisions(shape: Shape) -> tuple[str, ...]:

@@ -89,3 +89,10 @@ PRESETS = {
 
 DEFAULT_PRESETS = tuple(name for name, shape in PRESETS.items() if name != "wan-14b" and shape.tile is None)
 """That one takes minutes on a small card, and the sparse ones wait for FlexAttention to compile."""
+
+PLOTTED = (
+    *(Shape.of(16384 // tokens, 24, tokens, 128) for tokens in (1024, 2048, 4096, 8192, 16384)),
+    Shape.of(1, 12, 32768, 128),
+    Shape.of(1, 6, 65536, 128),
+)
+"""Each has as many queries in all, so each fills the card alike."""
