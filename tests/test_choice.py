@@ -16,6 +16,7 @@ FINE_TO_COARSE = ("exact", "fp16", "int8", "fp8", "fp4")
 UNMEASURED = ("8.0", "8.6", "8.7", "8.9", "12.0", "12.1")
 DATA_CENTRE_BLACKWELL = ("10.0", "10.3")
 SUPPORTED = (*UNMEASURED, "9.0", *DATA_CENTRE_BLACKWELL)
+WITH_FP4 = ("12.0", "12.1")
 TORCH = ("torch", "exact")
 
 WITHOUT_KERNELS = {
@@ -97,10 +98,38 @@ def test_what_torch_cannot_fuse_gets_the_kernels(capability):
 def test_a_large_call_gets_the_precision_that_it_allows(capability):
     route = family(capability)
     for dtype in (BF16, F16, F32):
-        for asked, given in (("int8", "int8"), ("fp8", "fp8"), ("fp4", "fp8")):
+        for asked, given in (("int8", "int8"), ("fp8", "fp8"), ("fp4", "fp4" if capability in WITH_FP4 else "fp8")):
             assert chosen(call(dtype=dtype), capability, asked) == (route, given)
     for precision in ("exact", "fp16"):
         assert chosen(call(dtype=F32), capability, precision) == (route, precision)
+
+
+@pytest.mark.parametrize(
+    ("given", "described", "why"),
+    [
+        (card("8.9"), call(), "needs compute capability 12.0 or 12.1"),
+        (card("9.0"), call(), "needs compute capability 12.0 or 12.1"),
+        (card("10.0"), call(has_sinks=True), "needs compute capability 12.0 or 12.1"),
+        (card("12.1", nvrtc=(12, 8)), call(), "needs NVRTC 12.9"),
+        (card("12.0"), call(size=160), "up to 128, not 160"),
+    ],
+)
+def test_where_fp4_has_no_kernel_fp8_stands_in_and_says_why(given, described, why):
+    choice = choose(described, given, "fp4", None)
+    assert (choice.route, choice.precision) == (choose(described, given, "fp8", None).route, "fp8")
+    assert why in choice.reason
+    assert "8-bit" in choice.reason
+    with pytest.raises(ValueError, match=why):
+        choose(described, given, "fp4", "mma")
+
+
+@pytest.mark.parametrize("capability", WITH_FP4)
+def test_fp4_pays_where_fp8_does(capability):
+    for queries, keys, fields in itertools.product((1, 300, 9000), (77, 600, 9000), ({}, *BEYOND_TORCH.values())):
+        described = call(queries, keys, **fields)
+        by_fp8 = chosen(described, capability, "fp8")
+        assert chosen(described, capability, "fp4") == (("mma", "fp4") if by_fp8[1] == "fp8" else by_fp8)
+    assert chosen(call(needs_grad=True, has_sinks=True), capability, "fp4") == ("mma", "exact")
 
 
 @pytest.mark.parametrize("capability", SUPPORTED)

@@ -15,6 +15,7 @@ _LEAST_WORK = 2**33
 # Quantizing reads and writes each token once. That pays when each query meets this many keys, and each key as many.
 _LEAST_REUSE = {"int8": 8192, "fp8": 2048}
 _LEAST_REUSE_ELSEWHERE = 512
+_FASTEST = "it is the fastest within the precision"
 
 
 def missing(card: Card | None) -> str | None:
@@ -47,13 +48,15 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None) -> 
         return Choice(route, precision, f'the settings say route="{route}"')
     if card is None or not card.supported:
         return Choice("torch", "exact", str(missing(card)))
-    fastest = _fastest(call, card, "exact" if call.needs_grad else "fp8" if precision == "fp4" else precision)
+    fastest = _fastest(call, card, "exact" if call.needs_grad else precision)
     if fastest.route != "torch" and (why := missing(card)):
         return Choice("torch", "exact", why)
     return fastest
 
 
 def _fastest(call: Call, card: Card, precision: str) -> Choice:
+    if precision == "fp4":
+        return _fp4_or_finer(call, card)
     route = "wgmma" if card.capability == (9, 0) else "mma"
     if why := kernel_route.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
@@ -63,7 +66,7 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
     if fused and call.needs_grad and call.mask is None:
         return Choice("torch", "exact", "torch's backward kernel is as fast")
     if precision in _LEAST_REUSE and _quantizing_pays(call, card, precision):
-        return Choice(route, precision, "it is the fastest within the precision")
+        return Choice(route, precision, _FASTEST)
     if call.dtype == torch.float32:
         if fused and (_work(call) < _LEAST_WORK // 32 or kernel_route.is_decoding(call)):
             return Choice("torch", "exact", "torch is faster for so small a call")
@@ -72,6 +75,16 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
         return Choice("torch", "exact", why if precision == "exact" else f"quantizing would not pay, and {why}")
     reason = "it is faster than torch's kernel" if fused else "torch has no fused kernel for this call"
     return Choice(route, "exact", reason if precision == "exact" else f"quantizing would not pay, and {reason}")
+
+
+def _fp4_or_finer(call: Call, card: Card) -> Choice:
+    why_not = kernel_route.refusal(call, card, "mma", "fp4")
+    if why_not is None and _quantizing_pays(call, card, "fp8"):
+        return Choice("mma", "fp4", _FASTEST)
+    finer = _fastest(call, card, "fp8")
+    if why_not and finer.precision in ("int8", "fp8"):
+        return Choice(finer.route, finer.precision, f"{why_not}, so the card's best 8-bit kernel stands in")
+    return finer
 
 
 def _why_torch_leads(call: Call, card: Card) -> str | None:
