@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from anyattn._spec.blocks import TILE_SIZES
-from anyattn.hosts.stand_ins import calls, fastvideo_tiled
+from anyattn.hosts.stand_ins import calls
 from anyattn.hosts.stand_ins.fastvideo_blocks import check_whole_tiles
-from anyattn.sparse import TileGrid, sliding_tile_blocks
+from anyattn.sparse import TileGrid, _tiled_video, sliding_tile_blocks
 from anyattn.sparse._operands import is_integer
 
 __all__ = ["sliding_tile_attention", "video_sparse_attn", "video_sparse_attn_bshd"]
@@ -38,7 +38,7 @@ def video_sparse_attn(
     gate = compress_attn_weight
     if gate is not None and (gate.dim() > 4 or not _broadcasts(gate.shape, (*q.shape[:3], v.shape[3]))):
         raise ValueError(f"compress_attn_weight has shape {tuple(gate.shape)}; it must broadcast to the output's")
-    return fastvideo_tiled.attend(q, k, v, gate, query_sizes, key_sizes, size, topk)
+    return _tiled_video.attend(q, k, v, gate, query_sizes, key_sizes, size, topk)
 
 
 def video_sparse_attn_bshd(

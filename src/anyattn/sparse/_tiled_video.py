@@ -1,4 +1,4 @@
-"""The steps of `sparse.video_sparse_attention`, in the form that fastvideo_kernel takes.
+"""The steps of `video_sparse_attention`, on tokens that are already in tile order.
 
 That call needs a grid, which is checked on the host. Here the tokens come tiled, with sizes that are on the device and
 may differ between queries and keys.
@@ -9,8 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from anyattn import Blocks, attention
+from anyattn._core.api import attention
 from anyattn._routes.tile_route import TILE
+from anyattn._spec.blocks import Blocks
 from anyattn.sparse import _operands, _steps
 from anyattn.sparse._video import _select
 
