@@ -10,6 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 from torch.testing import assert_close
@@ -379,7 +380,11 @@ def test_no_call_gets_the_plan_of_another(seen):
         inside(torch.autograd.forward_ad.dual_level, plain),
         batched_call(query=randn(2, 4, 6, 8)[:, :, :5]),
         batched_call(query=randn(2, 4, 6, 8)[:, :, :4]),
-        batched_call(key=randn(449)[1:].view(2, 4, 7, 8)),
+        batched_call(query=randn(2, 5, 4, 8).transpose(1, 2)),
+        batched_call(value=randn(2, 4, 7, 16)[..., :8]),
+        batched_call(value=randn(2, 4, 7, 4)),
+        batched_call(query=randn(321)[1:].view(2, 4, 5, 8)),
+        *(batched_call(**{name: randn(449)[1:].view(2, 4, 7, 8)}) for name in ("key", "value")),
         batched_call(**{name: tensor.double() for name, tensor in batched().items()}),
         *(batched_call(attn_mask=mask) for mask in (ones(5, 7), ones(5, 7).bool(), ones(7).expand(5, 7))),
         *(batched_call(**{name: 0.5}) for name in ("scale", "softcap", "dropout_p")),
@@ -402,10 +407,48 @@ def test_no_call_gets_the_plan_of_another(seen):
         plans.clear()
         alone.append(outcome(call))
     plans.clear()
-    for call, want in [*zip(calls, alone, strict=True)] * 2:
+    for call, want in [*zip(calls, alone, strict=True)] * 3:
         got = outcome(call)
         assert got[1] == want[1]
         assert_close(got[0], want[0], rtol=0, atol=0)
+
+
+def warm(**changes):
+    plans.clear()
+    arguments = batched(**changes)
+    for _ in range(2):
+        anyattn.attention(**arguments)
+    return arguments
+
+
+def test_a_warm_plain_call_builds_no_key_and_runs_what_torch_runs(monkeypatch):
+    warm(is_causal=True)
+    arguments = batched(is_causal=True)
+    monkeypatch.delattr(plans, "key_of")
+    ours, torchs = (functools.partial(function, **arguments) for function in (anyattn.attention, torch_attention))
+    assert torch.equal(ours(), torchs())
+    assert watch.operators(ours) == watch.operators(torchs)
+
+
+def test_a_torch_without_the_compilers_guard_only_costs_time(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    arguments = warm()
+    assert torch.equal(anyattn.attention(**arguments), torch_attention(**arguments))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"is_causal": 0}, {"enable_gqa": 0}, {"scale": True}, {"scale": ones(2)}, {"dropout_p": []}, {"value": 1}],
+)
+def test_a_warm_call_still_refuses_a_wrong_type(change):
+    with pytest.raises(TypeError, match=next(iter(change))):
+        anyattn.attention(**warm(scale=1.0) | change)
+
+
+def test_a_warm_call_is_traced_as_the_custom_op():
+    *operands, scale = warm(scale=0.5).values()
+    graph = make_fx(lambda *operands: anyattn.attention(*operands, scale=scale))(*operands)
+    assert "anyattn.attention_v1" in graph.code
 
 
 def test_a_transform_leaves_no_plan_behind(seen):

@@ -275,7 +275,7 @@ def test_tf32_does_not_coarsen_the_chunks():
     assert limits.relative_error(got, attend(arguments, reference)[0]) < 3e-6
 
 
-def faulty_kernel(query, key, value, mask, dropout_p, is_causal, *, scale, enable_gqa):
+def faulty_kernel(query, key, value, mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
     """torch's call on the CPU, with the faults of its GPU kernels."""
     assert mask is None or mask.dtype in (torch.bool, query.dtype)
     if mask is not None:
@@ -284,7 +284,7 @@ def faulty_kernel(query, key, value, mask, dropout_p, is_causal, *, scale, enabl
     output = torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    return output if scale > 0 else output * math.nan
+    return output if scale is None or scale > 0 else output * math.nan
 
 
 def described_for_a_gpu(query, key, value, attn_mask=None, scale=0.25):
@@ -340,6 +340,26 @@ def test_an_upstream_gradient_of_a_wide_span_reaches_the_kernel_compact():
     kernel.register_prehook(lambda gradients: arrived.append(gradients[0].untyped_storage().nbytes()))
     output.backward(torch.randn(2, 4, 37, 64)[..., :16])
     assert arrived == [output.nbytes]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_an_upstream_gradient_without_gaps_reaches_the_kernel_uncopied(order):
+    arguments, _ = learning(operands())
+    output, arrived = run_as_on_a_gpu(**arguments), []
+    upstream = torch.empty_permuted(output.shape, order).normal_()
+    output.grad_fn.register_prehook(lambda gradients: arrived.append(gradients[0].data_ptr()))
+    output.backward(upstream)
+    assert arrived == [upstream.data_ptr()]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_batch_of_upstream_gradients_with_gaps():
+    (arguments, _), upstream = learning(operands()), torch.randn(3, 2, 4, 37, 64)[..., :16]
+    got, want = (
+        torch.autograd.grad(function(**arguments), arguments["query"], upstream, is_grads_batched=True)
+        for function in (run_as_on_a_gpu, torch.nn.functional.scaled_dot_product_attention)
+    )
+    assert_close(got, want)
 
 
 @pytest.mark.parametrize(

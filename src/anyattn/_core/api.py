@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import choice_for, run
+from anyattn._core.shortcuts import run_plain
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import Tensors
 from anyattn._spec.choice import Choice
@@ -126,6 +127,9 @@ def attention(
     Returns:
         (batch, heads, queries, value size), in the query's memory order; with `return_lse`, that and the LSE.
     """
+    no_others = attn_mask is None and key_lengths is None and alibi_slopes is None and sinks is None and blocks is None
+    if no_others and window is None and align is None and softcap is None and return_lse is False:
+        return run_plain(query, key, value, dropout_p, is_causal, scale, enable_gqa, precision)
     given: tuple[Any, ...] = (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None)
     tiling = None
     if blocks is not None:

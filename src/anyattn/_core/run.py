@@ -11,11 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from anyattn._core import describe, normalize, ops, plans, torch_forms
 from anyattn._core.checks import Frame, check_blocks, check_tensors
 from anyattn._core.options import Keywords, Options, check_flag, check_options
+from anyattn._routes.torch_route.fused import FusedRunner
 from anyattn._spec.call import Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
 _new_tuple = tuple.__new__  # Half the cost of a NamedTuple's own constructor.
 
 
@@ -24,7 +25,7 @@ def run(given: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
 
     `given` may stop short, so that a dense call's key does not pay for the fields of blocks.
     """
-    if is_dynamo_compiling() or _dispatch_modes() or _is_jit_tracing():
+    if is_dynamo_compiling() or dispatch_modes() or is_jit_tracing():
         return _run_cold(given, Keywords(*keywords), None, traced=True)
     try:
         key = plans.key_of(given, keywords if keywords[0] is None is keywords[-1] else _with_pairs_spread(keywords))
@@ -124,6 +125,8 @@ def _plan(
     ]
     returns_lse, absent = result[1] is not None, (None,) * (len(tensors) - len(given))
     if not conversions and frame.rank == 4:
+        if isinstance(runner, FusedRunner) and runner.direct:
+            return runner.direct
         if returns_lse:
             return lambda given: runner(_new_tuple(Tensors, given + absent))
         return lambda given: runner(_new_tuple(Tensors, given + absent))[0]

@@ -5,8 +5,10 @@ torch answers a call that fits none of them with a quadratic kernel, silently, s
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -22,6 +24,8 @@ _LARGEST_GRADIENT_BYTES = 2**32 - 1
 _LARGEST_FLASH_SIZE = 256
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+Direct = Callable[[Sequence[Any]], torch.Tensor]
+"""From tensors that start with the query, the key and the value, to the output."""
 
 
 def can_adapt(call: Call) -> bool:
@@ -55,22 +59,29 @@ def is_fused(call: Call) -> bool:
 
 
 def plan(call: Call, fallback: Runner) -> Runner:
-    forms = [_Form(call, share_heads=False)]
-    if _may_share_heads(call):
-        forms.insert(0, _Form(call, share_heads=True))
-    accepted: Runner | None = None
+    return FusedRunner(call, fallback)
 
-    def run(tensors: Tensors) -> Result:
-        nonlocal accepted
+
+class FusedRunner:
+    def __init__(self, call: Call, fallback: Runner) -> None:
+        self._call, self._fallback = call, fallback
+        self._forms = [_Form(call, share_heads=False)]
+        if _may_share_heads(call):
+            self._forms.insert(0, _Form(call, share_heads=True))
+        self._accepted: _Form | None = None
+        self.direct: Direct | None = None
+        """Set by a run, if torch takes the call just as it is."""
+
+    def __call__(self, tensors: Tensors) -> Result:
+        if self.direct:
+            return self.direct(tensors), None
         # The kernels would hold the gradient of every score, however small the mask is.
-        if call.needs_grad and tensors.mask is not None and tensors.mask.requires_grad:
-            return fallback(tensors)
-        if accepted is None:
-            # A refusal is not remembered, since it may come from an `sdpa_kernel` block that will end.
-            accepted = next((form.runner() for form in forms if form.has_kernel(tensors)), None)
-        return (accepted or fallback)(tensors)
-
-    return run
+        if self._call.needs_grad and tensors.mask is not None and tensors.mask.requires_grad:
+            return self._fallback(tensors)
+        # A refusal is not remembered, since it may come from an `sdpa_kernel` block that will end.
+        if self._accepted is None and (form := next((form for form in self._forms if form.has_kernel(tensors)), None)):
+            self._accepted, self.direct = form, form.direct()
+        return self._accepted.run(tensors) if self._accepted else self._fallback(tensors)
 
 
 class _Form:
@@ -83,6 +94,13 @@ class _Form:
         self.scale = abs(call.scale) or 1.0
         self.share_heads = share_heads
         self.output = call.output
+        self.guards_gradient = call.needs_grad and call.device.type != "cpu"
+        options: dict[str, Any] = {"dropout_p": call.dropout_p, "is_causal": self.causal, "enable_gqa": share_heads}
+        if any(self.steps) or self.scale != call.size**-0.5:
+            options["scale"] = self.scale
+        # torch spends time on each argument that it is given, even on a default.
+        options = {name: value for name, value in options.items() if value}
+        self.kernel: Callable[..., torch.Tensor] = functools.partial(_attention, **options) if options else _attention
 
     def has_kernel(self, tensors: Tensors) -> bool:
         query, key, value = map(_outside_vmap, self._fit(tensors))
@@ -95,22 +113,20 @@ class _Form:
             return False
         return backend not in (SDPBackend.MATH.value, SDPBackend.ERROR.value)
 
-    def runner(self) -> Runner:
-        call = self.call
-        if any(self.steps) or call.mask is not None or (call.needs_grad and call.device.type != "cpu"):
-            return self._run
-        dropout_p, causal, scale, share_heads = call.dropout_p, self.causal, self.scale, self.share_heads
-        strides = self.output.strides
+    def direct(self) -> Direct | None:
+        if any(self.steps) or self.call.mask is not None:
+            return None
+        attend, guards_gradient, strides = self.kernel, self.guards_gradient, self.output.strides
 
-        def run_directly(tensors: Tensors) -> Result:
-            output = _attention(
-                tensors[0], tensors[1], tensors[2], None, dropout_p, causal, scale=scale, enable_gqa=share_heads
-            )
-            return output if output.stride() == strides else self._lay_out(output), None
+        def run(tensors: Sequence[Any]) -> torch.Tensor:
+            output = attend(tensors[0], tensors[1], tensors[2])
+            if guards_gradient:
+                _keep_gradient_compact(output)
+            return output if output.stride() == strides else self._lay_out(output)
 
-        return run_directly
+        return run
 
-    def _run(self, tensors: Tensors) -> Result:
+    def run(self, tensors: Tensors) -> Result:
         query, key, value = self._fit(tensors)
         if tensors.mask is None:
             output = self._attend(query, key, value, None)
@@ -128,10 +144,10 @@ class _Form:
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        output = _attention(
-            query, key, value, mask, self.call.dropout_p, self.causal, scale=self.scale, enable_gqa=self.share_heads
-        )
-        return _with_compact_gradient(output) if output.requires_grad and self.call.device.type != "cpu" else output
+        output = self.kernel(query, key, value, mask)
+        if self.guards_gradient:
+            _keep_gradient_compact(output)
+        return output
 
     def _lay_out(self, output: torch.Tensor) -> torch.Tensor:
         shape, strides, dtype, _ = self.output
@@ -205,13 +221,17 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _with_compact_gradient(output: torch.Tensor) -> torch.Tensor:
+def _keep_gradient_compact(output: torch.Tensor) -> None:
     """torch's backward is reported to be wrong for an upstream gradient that spans more than 4 GiB.
 
-    On its way back through one dimension, a gradient with gaps between its rows is copied. A hook could test for that,
-    but would cost a small call a tenth of its time.
+    `can_adapt` has seen to it that only one with gaps can, so those are copied.
     """
-    if output.is_contiguous():
-        return output.view(-1).view(output.shape)
-    tokens_first = output.transpose(1, 2)
-    return tokens_first.reshape(-1).view(tokens_first.shape).transpose(1, 2)
+    if (node := output.grad_fn) is not None:
+        node.register_prehook(_without_gaps)
+
+
+def _without_gaps(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...] | None:
+    upstream = gradients[0]
+    if upstream is None or upstream.is_contiguous() or _span(upstream.shape, upstream.stride()) <= upstream.numel():
+        return None
+    return upstream.clone(), *gradients[1:]

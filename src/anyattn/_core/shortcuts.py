@@ -1,0 +1,82 @@
+"""A quicker way to the plan of a plain call: one with torch's arguments but no mask, and perhaps a precision.
+
+Such a call may cost the host little more than torch's own, and reading three layouts in Python would be most of that.
+The guard of torch's compiler compares them in C++ instead. It sees a tensor's type, sizes, strides, dtype, device,
+`requires_grad` and dispatch keys. All else that a plan's key holds is compared here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from anyattn._core import plans
+from anyattn._core.run import dispatch_modes, is_jit_tracing, run
+
+Guard = Callable[[Tensor, Tensor, Tensor], bool]
+
+_MOST_OF_ONE_SIZE = 16
+# By the elements of the query and of the key. Comparing the rest costs less than hashing it.
+_shortcuts: dict[Hashable, tuple[tuple[object, Guard, plans.Plan], ...]] = plans.new_table()
+
+
+def run_plain(
+    query: Any, key: Any, value: Any, dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any, precision: Any
+) -> Any:
+    given = (query, key, value, None, None, None, None, None, None)
+    sizes = None
+    if not (
+        is_dynamo_compiling()
+        or dispatch_modes()
+        or is_jit_tracing()
+        or type(query) is not Tensor
+        or type(key) is not Tensor
+        # No guard passes a tensor that it is given twice.
+        or query is key
+        or key is value
+        or value is query
+    ):
+        sizes = query.numel(), key.numel()
+        # The types come first, so that only arguments of a valid type are compared.
+        rest = (
+            type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(precision),
+            dropout_p, is_causal, scale, enable_gqa, precision, plans.state(query),
+        )  # fmt: skip
+        for known, fits, plan in _shortcuts.get(sizes, ()):
+            if known == rest and fits(query, key, value):
+                if query.data_ptr() & 15 or key.data_ptr() & 15 or value.data_ptr() & 15:
+                    break
+                return plan(given)
+    keywords = (None, dropout_p, is_causal, scale, enable_gqa, precision, None, None, None, False, None)
+    if sizes and (found := _add(sizes, rest, given, keywords)):
+        return found(given)
+    return run(given, keywords)
+
+
+def _add(sizes: Hashable, rest: object, given: tuple[Any, ...], keywords: tuple[Any, ...]) -> plans.Plan | None:
+    """The plan of an earlier call, if there is one. It gets a shortcut if its tensors are aligned."""
+    try:
+        plan = plans.find(plans.key_of(given, keywords))
+    except TypeError:  # The checks will say which argument it was.
+        return None
+    operands = given[:3]
+    if plan and not any(operand.data_ptr() & 15 for operand in operands) and (fits := _guard_for(operands)):
+        others = _shortcuts.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
+        plans.put(_shortcuts, sizes, ((rest, fits, plan), *others))
+    return plan
+
+
+def _guard_for(operands: tuple[Tensor, ...]) -> Guard | None:
+    """None if this torch has no such guard, which is no public part of it. Making one loads none of the compiler."""
+    layouts: dict[str, Any] = {
+        "dynamic_dims_sizes": [list(operand.shape) for operand in operands],
+        "dynamic_dims_strides": [list(operand.stride()) for operand in operands],
+    }
+    try:
+        return torch._C._dynamo.guards.TensorGuards(*operands, **layouts).check
+    except (AttributeError, TypeError):
+        return None
