@@ -27,7 +27,7 @@ struct HalfBlock {
     scale = round_scale<true>(quotient(largest_magnitude<e2m1, 1>(codes), LARGEST_E2M1));
     UNROLL for (float& code : codes) code = scale == 0.f ? 0.f : quotient(code, scale);
   }
-  INLINE float rounded(int i) const { return round_code<true>(codes[i]) * scale; }
+  INLINE float rounded(int i) const { return round_code<true>(ptx::max(codes[i], -LARGEST_E2M1)) * scale; }
 
   INLINE void store(u8* codes_to, u8* scale_to) const {
     if constexpr (!TRAINING) {

@@ -104,7 +104,7 @@ class Call:
     gathered: bool = False
     """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""
     recipe: str | None = None
-    """For `qat_attention`: how it rounds. Such a call has no feature but causality, a scale, blocks and grouped heads."""
+    """For `qat_attention`: how it rounds. Its only features are causality, a scale, blocks and grouped heads."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -180,7 +180,7 @@ Runner = Callable[[Tensors], Result]
 
 
 class QatPasses(NamedTuple):
-    """A route's plan for a call with a recipe. Neither pass is differentiable, and the two may be of different routes."""
+    """A route's plan for a call with a recipe. Neither pass is differentiable, and their routes may differ."""
 
     forward: Callable[[Tensors], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
     """Gives the output, laid out as `Call.output`, and two contiguous tensors for the backward pass.

@@ -17,14 +17,16 @@ template <int BITS_> INLINE float round_mantissa(float x, float least_normal) {
   return ptx::fma(power, -SHIFT, ptx::fma(power, SHIFT, x));
 }
 
-INLINE float saturate(float x, float top) { return x > top ? top : x < -top ? -top : x; }
+// A NaN is kept.
+INLINE float at_most(float x, float top) { return -ptx::max_or_nan(-x, -top); }
 
 // A scale that is not BOUNDED has e4m3's mantissa and any exponent, so that no code can pass the largest.
 template <bool BOUNDED> INLINE float round_scale(float x) {
-  return BOUNDED ? round_mantissa<3>(x > LARGEST_E4M3 ? LARGEST_E4M3 : x, 0x1p-6f) : round_mantissa<3>(x, LEAST_DIVISOR);
+  return BOUNDED ? round_mantissa<3>(at_most(x, LARGEST_E4M3), 0x1p-6f) : round_mantissa<3>(x, LEAST_DIVISOR);
 }
+// For x from -6 on.
 template <bool BOUNDED> INLINE float round_code(float x) {
-  return round_mantissa<1>(BOUNDED ? saturate(x, LARGEST_E2M1) : x, 1.f);
+  return round_mantissa<1>(BOUNDED ? at_most(x, LARGEST_E2M1) : x, 1.f);
 }
 
 INLINE float inverse_of(float scale) { return ptx::reciprocal(ptx::max(scale, LEAST_DIVISOR)); }

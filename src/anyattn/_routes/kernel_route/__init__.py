@@ -5,12 +5,13 @@ from __future__ import annotations
 from anyattn._routes.kernel_route import plans
 from anyattn._routes.kernel_route.formats import BLOCK_SCALED_TARGETS, TYPE_NAMES
 from anyattn._routes.kernel_route.plans import Plan
+from anyattn._routes.kernel_route.qat import qat_plan
 from anyattn._routes.kernel_route.training import training_plan
 from anyattn._routes.kernel_route.variant import Variant, candidates, is_decoding, variant_for
 from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
-__all__ = ["Plan", "candidates", "is_decoding", "plan", "refusal", "variant_for"]
+__all__ = ["Plan", "candidates", "is_decoding", "plan", "qat_plan", "refusal", "variant_for"]
 
 LARGEST_SIZE, _LARGEST_TRAINING_SIZE, _LARGEST_FP4_SIZE = 256, 128, 128
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
@@ -47,6 +48,8 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         return f"fp4 takes head sizes up to {_LARGEST_FP4_SIZE}, not {size}"
     if call.needs_grad and call.recipe is None and (why := _gradient_refusal(call, precision)):
         return why
+    if call.recipe and call.key_heads != call.value.shape[1]:
+        return "the kernels train for fp4 only where keys and values are alike in heads"
     if call.dropout_p:
         return "the kernels have no dropout"
     if call.dtype not in TYPE_NAMES:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from anyattn._jit.launch import Address
 from anyattn._routes.kernel_route.formats import round_up
-from anyattn._spec.call import Layout, Tensors
+from anyattn._spec.call import Layout, Tensors, strides_in_order_of
 
 _GRADIENTS = ("grad_output", "grad_lse", "grad_query", "grad_key", "grad_value")
-SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, "output", "lse", "scratch", *_GRADIENTS))}
+SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, "output", "lse", "scratch", *_GRADIENTS, "smooth"))}
 """The order of the tensors that a plan's launches are given."""
 
 
@@ -37,6 +37,12 @@ class Array(NamedTuple):
 
     def starting_at(self, batch: int, head: int) -> Array:
         return self._replace(data=self.data.plus(batch * self.batch + head * self.head))
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """In the input's order, but with dense rows."""
+    order = (*(stride and stride + 1 for stride in layout.strides[:3]), 1)
+    return layout._replace(strides=strides_in_order_of(order, layout.shape), aligned=True)
 
 
 def moves_in_packets(layout: Layout) -> bool:

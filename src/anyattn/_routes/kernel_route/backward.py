@@ -6,22 +6,16 @@ from typing import Any
 
 from anyattn._jit.launch import Address, Launch
 from anyattn._routes.kernel_route import variant as programs
-from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
+from anyattn._routes.kernel_route.arrays import Array, Scratch, moves_in_packets
 from anyattn._routes.kernel_route.formats import ceil_div, round_up
 from anyattn._routes.kernel_route.geometry import Extent, Slice
 from anyattn._routes.kernel_route.maps import Operand, map_of_columns, map_of_rows, map_of_tiles
 from anyattn._routes.kernel_route.passes import Pass, index_sequences, nested
 from anyattn._routes.kernel_route.variant import Variant
-from anyattn._spec.call import Call, Layout, strides_in_order_of
+from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 
 _CHAINS_BYTES = 4 * 32
-
-
-def gradient_layout(layout: Layout) -> Layout:
-    """In the input's order, but with dense rows."""
-    order = (*(stride and stride + 1 for stride in layout.strides[:3]), 1)
-    return layout._replace(strides=strides_in_order_of(order, layout.shape), aligned=True)
 
 
 def backward_launches(call: Call, card: Card, by_query: Variant, by_key: Variant) -> tuple[list[Launch], int]:
@@ -30,13 +24,27 @@ def backward_launches(call: Call, card: Card, by_query: Variant, by_key: Variant
     if call.sequences is not None:
         launch, spans = index_sequences(call, call.sequences, scratch)
         launches.append(launch)
-    whole = Slice(0, 0, Extent.of(call))
-    first = _BackwardPass(call, card, by_query, whole, spans, scratch)
-    second = _BackwardPass(call, card, by_key, whole, spans, scratch, transposed=True)
-    operands, chains = first.prepare(by_key.tiles.keys)
+    launches += slice_backward(call, card, (by_query, by_key), Slice(0, 0, Extent.of(call)), spans, scratch)
+    return launches, scratch.used
+
+
+def slice_backward(
+    call: Call,
+    card: Card,
+    variants: tuple[Variant, Variant],
+    part: Slice,
+    spans: Address | None,
+    scratch: Scratch,
+    places: dict[str, Array] | None = None,
+) -> list[Launch]:
+    """The variants are those with queries and with keys for rows. The slice is of whole groups."""
+    first = _BackwardPass(call, card, variants[0], part, spans, scratch, places)
+    second = _BackwardPass(call, card, variants[1], part, spans, scratch, places, transposed=True)
+    statistics_tile = variants[1].tiles.keys
+    operands, chains = first.prepare(statistics_tile)
     for each in (first, second):
-        each.run(operands, chains, by_key.tiles.keys)
-    return launches + first.launches + second.launches, scratch.used
+        each.run(operands, chains, statistics_tile)
+    return first.launches + second.launches
 
 
 class _BackwardPass(Pass):
@@ -44,18 +52,17 @@ class _BackwardPass(Pass):
         """What both passes read, and room for what the first finds listed."""
         call, problem, formats = self._call, self._problem, self._variant.formats
         tiles = problem.tile_slots(call.queries, statistics_tile)
-        statistics = self._scratch.array(call.batch, call.heads, tiles, 8 * statistics_tile)
-        shape = (call.batch, call.heads, call.queries)
-        lse, grad_lse = (Array.dense(Address(SLOTS[name]), *shape, 4, 0) for name in ("lse", "grad_lse"))
+        extent = self._part.extent
+        statistics = self._scratch.array(extent.batch, extent.heads, tiles, 8 * statistics_tile)
         self._add(
             programs.row_statistics(formats.input, formats.value_size, statistics_tile),
-            call.batch * call.heads * tiles,
+            extent.batch * extent.heads * tiles,
             "RowStatistics",
             problem=problem,
             out=self._given("output"),
             grad_out=self._given("grad_output"),
-            lse=lse,
-            grad_lse=grad_lse,
+            lse=self._lse(),
+            grad_lse=self._lse("grad_lse"),
             statistics=statistics,
             query_tiles=tiles,
             aligned=moves_in_packets(call.output) and call.value_size % 8 == 0,
@@ -67,13 +74,17 @@ class _BackwardPass(Pass):
         call, blocks = self._call, self._call.blocks
         if blocks is None:
             return {}
-        batch = call.batch if call.has_key_lengths else blocks.batch
+        extent = self._part.extent
+        batch, heads = (
+            extent.batch if call.has_key_lengths else min(extent.batch, blocks.batch),
+            min(extent.heads, blocks.heads),
+        )
         rows, columns = (ceil_div(tokens, blocks.size) for tokens in (call.queries, call.keys))
-        links = self._scratch.array(batch, blocks.heads, rows, 4 * blocks.width)
-        size = batch * blocks.heads * columns * _CHAINS_BYTES
+        links = self._scratch.array(batch, heads, rows, 4 * blocks.width)
+        size = batch * heads * columns * _CHAINS_BYTES
         cleared = self._scratch.take(size + 8)
         self._clear(cleared, size + 8)
-        chains = Array.dense(cleared, batch, blocks.heads, columns, _CHAINS_BYTES, 4)
+        chains = Array.dense(cleared, batch, heads, columns, _CHAINS_BYTES, 4)
         return {"chains": chains, "links": links, "taken": cleared.plus(size)}
 
     def run(self, operands: dict[str, Array], chains: dict[str, Any], statistics_tile: int) -> None:
@@ -87,9 +98,11 @@ class _BackwardPass(Pass):
         blocks, fields = self._grid(tiling)
         fields |= walk | {"query": operands[rows[0]], "key": operands[columns[0]], "value": operands[columns[1]]}
         backward = {
-            "forward": nested(fields | {"out": self._gradient(rows[0])}),
+            "forward": nested(fields | {"out": self._given(f"grad_{rows[0]}"), "lse": self._lse()}),
             "row_values": operands[rows[1]],
-            "value_out": self._gradient("value"),
+            "value_out": self._given("grad_value"),
+            "grad_key_bias": self._places.get("grad_key_bias"),
+            "peaks": self._places.get("peaks"),
             "statistics": operands["statistics"],
             "statistics_tile": statistics_tile,
         }
@@ -103,7 +116,7 @@ class _BackwardPass(Pass):
             heads = problem.key_heads * (1 if name in ("key", "value") else problem.group)
             return Operand(operands[name], heads, 2, size, 2 * round_up(size, 32))
 
-        tiles, heads = variant.tiles, self._call.heads
+        tiles, heads = variant.tiles, self._part.extent.heads
         maps: dict[str, Any] = {
             "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.rows),
             "row_values": map_of_rows(operand(rows[1]), problem, tiling, tiles.rows),
@@ -112,6 +125,3 @@ class _BackwardPass(Pass):
             "statistics": map_of_tiles(operands["statistics"], heads, problem, 8, tiles.keys) if transposed else None,
         }
         self._add(program, blocks, "MappedBackward", **maps, backward=nested(backward))
-
-    def _gradient(self, name: str) -> Array:
-        return Array.of(f"grad_{name}", gradient_layout(self._layout(name)))

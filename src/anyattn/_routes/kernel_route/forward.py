@@ -20,9 +20,16 @@ from anyattn._spec.cards import Card
 
 class ForwardPass(PreparingPass):
     def __init__(
-        self, call: Call, card: Card, variant: Variant, part: Slice, spans: Address | None, scratch: Scratch
+        self,
+        call: Call,
+        card: Card,
+        variant: Variant,
+        part: Slice,
+        spans: Address | None,
+        scratch: Scratch,
+        places: dict[str, Array] | None = None,
     ) -> None:
-        super().__init__(call, card, variant, part, spans, scratch)
+        super().__init__(call, card, variant, part, spans, scratch, places)
         masking, seen = self._survey()
         operands = self._quantize(variant.formats, variant.tiles.keys, seen) if variant.formats.prepares_keys else {}
         operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
@@ -30,14 +37,13 @@ class ForwardPass(PreparingPass):
         if variant.decoding:
             self._attend_in_splits(operands | masking, results)
         else:
-            self._attend(operands | masking | results)
+            self._attend(operands | masking | results | {"smooth": self._places.get("smooth")})
 
     def _results(self) -> dict[str, Any]:
         call, part = self._call, self._part
-        lse = Array(Address(SLOTS["lse"]), 4 * call.heads * call.queries, 4 * call.queries, 4)
         return {
             "out": self._given("output"),
-            "lse": lse.starting_at(part.first_batch, part.first_head) if call.return_lse else None,
+            "lse": self._lse() if call.return_lse else None,
             "sinks": Address(SLOTS["sinks"], 4 * part.first_head) if call.has_sinks else None,
         }
 

@@ -9,7 +9,7 @@ from anyattn._jit.launch import Address, Launch
 from anyattn._jit.program import Program
 from anyattn._jit.structs import make_launch, structures
 from anyattn._routes.kernel_route import variant as programs
-from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, moves_in_packets
+from anyattn._routes.kernel_route.arrays import SLOTS, Array, Scratch, gradient_layout, moves_in_packets
 from anyattn._routes.kernel_route.formats import ceil_div, round_up
 from anyattn._routes.kernel_route.geometry import Problem, Slice, Tiling, tiling_for
 from anyattn._routes.kernel_route.variant import Variant
@@ -60,8 +60,11 @@ class Pass:
         part: Slice,
         spans: Address | None,
         scratch: Scratch,
+        places: dict[str, Array] | None = None,
         transposed: bool = False,
     ) -> None:
+        """`places` are where this slice has tensors that are not the caller's."""
+        self._places = places or {}
         self.launches: list[Launch] = []
         self._call, self._card, self._variant, self._part, self._scratch = call, card, variant, part, scratch
         self._sources = Address(SLOTS["sources"]) if call.gathered else None
@@ -90,14 +93,21 @@ class Pass:
         self.launches.append(_launch(program, blocks, structure, **fields))
 
     def _layout(self, name: str) -> Layout:
-        layout: Layout = getattr(self._call, "output" if name == "grad_output" else name)
-        return layout
+        layout: Layout = getattr(self._call, name.removeprefix("grad_"))
+        return gradient_layout(layout) if name in ("grad_query", "grad_key", "grad_value") else layout
 
     def _given(self, name: str) -> Array:
         """This slice of the call's tensor."""
+        if name in self._places:
+            return self._places[name]
         layout = self._layout(name)
         head = self._part.first_head * layout.shape[1] // self._call.heads
         return Array.of(name, layout).starting_at(self._part.first_batch, head)
+
+    def _lse(self, name: str = "lse") -> Array:
+        call = self._call
+        rows = Array.dense(Address(SLOTS[name]), call.batch, call.heads, call.queries, 4, 0)
+        return rows._replace(channel=4 * call.batch * call.heads * call.queries).starting_at(*self._part[:2])
 
     def _oriented(self, array: Array) -> Array:
         return array._replace(token=array.channel, channel=array.token) if self._problem.transposed else array
@@ -111,10 +121,8 @@ class Pass:
             problem, tiling = problem._replace(key_heads=1, group=1), tiling._replace(group_tiles=1)
         return problem, tiling
 
-    def _none_seen(self, problem: Problem) -> Array | None:
-        """A flag for each key, cleared, if keys are to be prepared."""
-        if not self._variant.formats.prepares_keys:
-            return None
+    def _none_seen(self, problem: Problem) -> Array:
+        """A flag for each key, cleared."""
         keys = round_up(problem.keys, 16)
         seen = self._scratch.array(problem.batch, problem.key_heads, 1, keys)
         self._clear(seen.data, problem.batch * problem.key_heads * keys)
@@ -124,8 +132,8 @@ class Pass:
         words = ceil_div(size, 4)
         self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=data, count=words)
 
-    def _list_tiles(self) -> tuple[Array | None, Array | None]:
-        """The lists of key tiles, and which keys are seen if that is all that decides it."""
+    def _list_tiles(self, mark_seen: bool) -> tuple[Array | None, Array | None]:
+        """The lists of key tiles, and which keys they show to a query."""
         call, part, blocks, keys = self._call, self._part, self._call.blocks, self._variant.tiles.keys
         if blocks is None:
             return None, None
@@ -146,7 +154,7 @@ class Pass:
             room, sizes = self._key_tiles, sizes[::-1]
             entries = min(rows[2] * listed * blocks.size // tiling.tile_queries, tiling.query_tiles * room)
         lists = self._scratch.array(problem.batch, heads, tiling.query_tiles, _TILE_LIST_BYTES)
-        seen = self._none_seen(problem) if call.mask is None else None
+        seen = self._none_seen(problem) if mark_seen else None
         program, count = programs.list_tiles(keys), problem.batch * heads * tiling.query_tiles
         self._add(
             program,
@@ -171,13 +179,13 @@ class Pass:
 
     def _survey(self) -> tuple[dict[str, Any], Array | None]:
         """What the walk needs of the lists and the mask, and if keys are to be prepared, which of them are seen."""
-        layout = self._call.mask
-        lists, seen = self._list_tiles()
+        layout, prepares_keys = self._call.mask, self._variant.formats.prepares_keys
+        lists, seen = self._list_tiles(mark_seen=prepares_keys and layout is None)
         if layout is None or self._variant.mask is None:
             return {"tile_lists": lists}, seen
         mask = self._given("mask")
         # One row of kinds serves a mask of one row, whatever is listed. But which keys are seen depends on both.
-        followed = lists if mask.token or self._variant.formats.prepares_keys else None
+        followed = lists if mask.token or prepares_keys else None
         problem, tiling = self._narrowed(mask, followed or mask)
         keys, key_tiles = self._variant.tiles.keys, self._key_tiles
         # A mask is best read along its rows, and a tile is of one kind whichever way it is turned.
@@ -193,7 +201,7 @@ class Pass:
             tiling = tiling._replace(query_tiles=1)
         head_tiles = problem.key_heads * tiling.group_tiles
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, key_tiles)
-        seen = self._none_seen(problem)
+        seen = self._none_seen(problem) if prepares_keys else None
         aligned = mask.channel != 0 and moves_in_packets(layout)
         program = programs.survey_mask(self._variant.mask, keys)
         self._add(
@@ -251,6 +259,7 @@ class Pass:
             "problem": problem,
             "tiling": tiling,
             "slopes": self._slopes(),
+            "key_bias": self._places.get("key_bias"),
             "scale": call.scale * LOG2_E,
             "softcap": call.softcap and call.softcap * LOG2_E,
             "units": units,

@@ -61,6 +61,14 @@ def plan(call: Call, card: Card, variant: Variant) -> Plan:
         scratch = Scratch(common.used)
         return ForwardPass(call, card, variant, part, spans, scratch).launches, scratch.used
 
+    sliced, scratch_bytes = in_slices(call, steps)
+    return Plan(call, variant, (*launches, *sliced), scratch_bytes)
+
+
+def in_slices(
+    call: Call, steps: Callable[[Slice], tuple[list[Launch], int]], cut_groups: bool = True
+) -> tuple[list[Launch], int]:
+    """The launches and scratch bytes of `steps`, on as many heads at a time as keep within the limit."""
     step = whole = Extent.of(call)
     # One stride must lead from each group's keys and values to the next group's.
     if {call.key_heads, call.value.shape[1]} - {1, whole.key_heads}:
@@ -68,9 +76,8 @@ def plan(call: Call, card: Card, variant: Variant) -> Plan:
     parts = [steps(part) for part in slices(whole, step)]
     if parts[0][1] > SCRATCH_LIMIT:
         step = _largest_step(step, lambda extent: steps(Slice(0, 0, extent))[1] > SCRATCH_LIMIT)
-        parts = [steps(part) for part in slices(whole, step)]
-    launches += [launch for part_launches, _ in parts for launch in part_launches]
-    return Plan(call, variant, tuple(launches), max(used for _, used in parts))
+        parts = [steps(part) for part in slices(whole, step if cut_groups else step._replace(group=whole.group))]
+    return [launch for launches, _ in parts for launch in launches], max(used for _, used in parts)
 
 
 def _largest_step(whole: Extent, is_too_large: Callable[[Extent], bool]) -> Extent:

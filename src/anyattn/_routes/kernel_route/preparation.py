@@ -29,7 +29,7 @@ class PreparingPass(Pass):
         if formats.fp4:
             beside["key_bias"] = array(batch, heads, 1, 4 * round_up(key_tiles * keys, _LONGEST_KEY_TILE))
         centred_heads = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-        self._query_centres = array(sequences, heads, 1, 4 * formats.size) if centred_heads > key_heads else None
+        centres = {"query_centres": array(sequences, heads, 1, 4 * formats.size)} if centred_heads > key_heads else {}
         layouts = [self._layout(name) for name in prepared]
         fields = {
             "problem": problem,
@@ -37,7 +37,7 @@ class PreparingPass(Pass):
             **{f"{name}_out": place for name, place in prepared.items()},
             **beside,
             "centres": array(sequences, key_heads, 1, 4 * formats.size),
-            "query_centres": self._query_centres,
+            **centres,
             "centre_size": formats.size,
             "seen": seen,
             "sources": self._sources,
@@ -53,7 +53,7 @@ class PreparingPass(Pass):
             self._add(programs.find_centres(formats.input), blocks, "Prepare", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * key_tiles)
         self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
-        return prepared | beside
+        return prepared | beside | (centres if formats.recipe else {})
 
     def _room_for_operands(self, formats: Formats, keys: int) -> dict[str, Array]:
         call, problem, array = self._call, self._problem, self._scratch.array

@@ -82,7 +82,7 @@ def forward_tiles(
     route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None
 ) -> tuple[Tiles, ...]:
     """All that fit, the likely fastest first. A tile lies within one `block` of a sparse call."""
-    keys = FP4_KEYS if formats.fp4 else FASTVIDEO_KEYS if formats.recipe == "fastvideo" else None
+    keys = FASTVIDEO_KEYS if formats.recipe == "fastvideo" else FP4_KEYS if formats.fp4 or formats.recipe else None
     table = _wgmma_table(formats, hooks, block) if route == "wgmma" else _mma_table(formats, hooks, card)
     return tuple(
         tiles
@@ -123,10 +123,7 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
         if groups == 3:
             fits = light and out > 32
         else:
-            fits = (
-                out + (scores + values if formats.recipe else max(scores, values)) <= (160 if prepared else 192)
-                or groups * keys == 32
-            )
+            fits = out + max(scores, values) <= (160 if prepared else 192) or groups * keys == 32
         overlap = (
             groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
         )

@@ -10,7 +10,8 @@ import torch
 
 from anyattn._jit.launch import Device, Launch
 from anyattn._jit.program import Program
-from anyattn._routes.kernel_route.backward import backward_launches, gradient_layout
+from anyattn._routes.kernel_route.arrays import gradient_layout
+from anyattn._routes.kernel_route.backward import backward_launches
 from anyattn._routes.kernel_route.plans import Plan, plan
 from anyattn._routes.kernel_route.variant import Variant, backward_variant
 from anyattn._spec.call import Call, Layout, Result, Runner, Tensors
@@ -55,14 +56,14 @@ class TrainingPlan(Plan):
             grad_lse: torch.Tensor | None,
         ) -> list[torch.Tensor]:
             # Checkpointing and hooks may hand back what was saved in another layout.
-            operands = map(_laid_out, tensors[:3], (call.query, call.key, call.value))
-            mask = None if tensors.mask is None or call.mask is None else _laid_out(tensors.mask, call.mask)
-            gradients = [_allocated(layout, call.device) for layout in layouts]
+            operands = map(laid_out, tensors[:3], (call.query, call.key, call.value))
+            mask = None if tensors.mask is None or call.mask is None else laid_out(tensors.mask, call.mask)
+            gradients = [allocated(layout, call.device) for layout in layouts]
             for gradient in gradients[1:] if has_gaps else ():
                 gradient.zero_()
             scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=call.device)
-            results = (_laid_out(output, call.output), lse.contiguous())
-            upstream = (_laid_out(grad_output, call.output), None if grad_lse is None else grad_lse.contiguous())
+            results = (laid_out(output, call.output), lse.contiguous())
+            upstream = (laid_out(grad_output, call.output), None if grad_lse is None else grad_lse.contiguous())
             launch((*operands, mask, *tensors[4:], *results, scratch, *upstream, *gradients))
             return gradients
 
@@ -98,14 +99,14 @@ def _with_lse(call: Call) -> Call:
     return dataclasses.replace(call, return_lse=True)
 
 
-def _allocated(layout: Layout, device: torch.device) -> torch.Tensor:
+def allocated(layout: Layout, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
 
 
-def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     if tensor.stride() == layout.strides and (tensor.data_ptr() % 16 == 0 or not layout.aligned):
         return tensor
-    copy = _allocated(layout, tensor.device)
+    copy = allocated(layout, tensor.device)
     # Of a broadcast dimension there is one entry to write.
     own = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
     copy[own] = tensor[own]

@@ -35,6 +35,7 @@ class Variant:
     lists: bool
     softcap: bool
     slopes: bool
+    output: str
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
 
@@ -86,6 +87,7 @@ def _variants(
         lists=call.blocks is not None,
         softcap=softcap,
         slopes=slopes,
+        output="float" if decoding else formats.input,
         wide_stores=wide_stores,
     )
     return list(map(with_tiles, choose_tiles(route, formats, hooks, card, block=call.blocks and call.blocks.size)))
@@ -156,7 +158,7 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         FENCED=tiles.fenced,
         HAS_SOFTCAP=variant.softcap,
         HAS_SLOPES=variant.slopes,
-        Output="float" if variant.decoding else formats.input,
+        Output=variant.output,
         WIDE_STORES=variant.wide_stores,
     )
 
