@@ -1,14 +1,19 @@
-"""Which route and precision a call gets. It depends on the description and the card alone."""
+"""Which route and precision a call gets. It depends on the description, the card and its tuning table alone."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 import torch
 
+from anyattn._core.tuned import lookup
+from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import kernel_route, torch_route
 from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
-from anyattn._spec.choice import Choice
+from anyattn._spec.choice import PRECISIONS, Choice
 
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
 _LEAST_WORK = 2**33
@@ -16,6 +21,7 @@ _LEAST_WORK = 2**33
 _LEAST_REUSE = {"int8": 8192, "fp8": 2048}
 _LEAST_REUSE_ELSEWHERE = 512
 _FASTEST = "it is the fastest within the precision"
+_TUNED = "`anyattn tune` found it the fastest within the precision"
 
 
 def missing(card: Card | None) -> str | None:
@@ -37,8 +43,16 @@ def is_lossy(call: Call, precision: str) -> bool:
     return precision != "exact" and (precision != "fp16" or call.dtype.itemsize > 2)
 
 
-def choose(call: Call, card: Card | None, precision: str, route: str | None) -> Choice:
+def choose(call: Call, card: Card | None, precision: str, route: str | None, table: Table = ()) -> Choice:
     """Raises ValueError if a forced route cannot take the call."""
+    case = lookup.case_for(call, table)
+    choice = _route(call, card, precision, route, case)
+    if card and _TUNED not in choice.reason and lookup.timed(case, call, card, choice.route, choice.precision):
+        return replace(choice, reason=f"{choice.reason}; the tiles are those that `anyattn tune` found")
+    return choice
+
+
+def _route(call: Call, card: Card | None, precision: str, route: str | None, case: Case | None) -> Choice:
     if route == "torch":
         return Choice("torch", "exact", 'the settings say route="torch"')
     precision = precision if is_lossy(call, precision) else "exact"
@@ -48,19 +62,22 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None) -> 
         return Choice(route, precision, f'the settings say route="{route}"')
     if card is None or not card.supported:
         return Choice("torch", "exact", str(missing(card)))
-    fastest = _fastest(call, card, "exact" if call.needs_grad else precision)
+    fastest = _fastest(call, card, "exact" if call.needs_grad else precision, case)
     if fastest.route != "torch" and (why := missing(card)):
         return Choice("torch", "exact", why)
     return fastest
 
 
-def _fastest(call: Call, card: Card, precision: str) -> Choice:
+def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choice:
     if precision == "fp4":
-        return _fp4_or_finer(call, card)
-    route = "wgmma" if card.capability == (9, 0) else "mma"
+        return _fp4_or_finer(call, card, case)
+    route = lookup.routes_of(card)[0]
     if why := kernel_route.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
     fused = torch_route.is_fused(call)
+    # A case that lacks the likeliest winner would send the call to a slower one.
+    if case and lookup.timed(case, call, card, route, precision):
+        return _fastest_timed(call, card, precision, case, fused)
     if fused and card.capability[0] == 10:
         return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
     if fused and call.needs_grad and call.mask is None:
@@ -77,14 +94,25 @@ def _fastest(call: Call, card: Card, precision: str) -> Choice:
     return Choice(route, "exact", reason if precision == "exact" else f"quantizing would not pay, and {reason}")
 
 
-def _fp4_or_finer(call: Call, card: Card) -> Choice:
+def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
     why_not = kernel_route.refusal(call, card, "mma", "fp4")
     if why_not is None and _quantizing_pays(call, card, "fp8"):
         return Choice("mma", "fp4", _FASTEST)
-    finer = _fastest(call, card, "fp8")
+    finer = _fastest(call, card, "fp8", case)
     if why_not and finer.precision in ("int8", "fp8"):
-        return Choice(finer.route, finer.precision, f"{why_not}, so the card's best 8-bit kernel stands in")
+        return replace(finer, reason=f"{why_not}, so the card's best 8-bit kernel stands in: {finer.reason}")
     return finer
+
+
+def _fastest_timed(call: Call, card: Card, precision: str, case: Case, fused: bool) -> Choice:
+    """Each contender, from the finest, must be clearly faster than the best before it."""
+    best, least = Choice("torch", "exact", _TUNED), case.torch_milliseconds if fused else math.inf
+    for allowed in PRECISIONS[: PRECISIONS.index(precision) + 1]:
+        for route in lookup.routes_of(card):
+            timed = lookup.timed(case, call, card, route, allowed)
+            if timed and timed.milliseconds * lookup.LEAST_GAIN < least:
+                best, least = Choice(route, allowed, _TUNED), timed.milliseconds
+    return best
 
 
 def _why_torch_leads(call: Call, card: Card) -> str | None:

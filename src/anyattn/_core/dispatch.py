@@ -8,6 +8,7 @@ import warnings
 from anyattn._core import self_check, share
 from anyattn._core.choice import choose, is_lossy, missing
 from anyattn._core.observe import watched
+from anyattn._core.tuned import lookup, store
 from anyattn._jit import devices
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError
@@ -23,12 +24,16 @@ _warned: set[str] = set()
 
 def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     device = devices.device_for(call.device)
-    return choose(share.whole(call), device.card if device else None, precision, settings.route)
+    table = _tuning(device, settings).table
+    return choose(share.whole(call), device.card if device else None, precision, settings.route, table)
 
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
-    choice = choose(share.whole(call), device.card if device else None, precision, settings.route)
+    whole, (table, fault) = share.whole(call), _tuning(device, settings)
+    choice = choose(whole, device.card if device else None, precision, settings.route, table)
+    if fault:
+        warn_once(fault, settings)
     if call.needs_grad and is_lossy(call, precision) and settings.route is None:
         warn_once(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
     if device is None or choice.route == "torch":
@@ -36,11 +41,15 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
             warn_once(f"{choice.reason}. Calls run through torch", settings)
         return watched(torch_route.plan(call), call, choice)
 
-    variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
+    variant = lookup.variant_for(call, device.card, choice, lookup.case_for(whole, table))
     plan = kernel_route.plan(call, device.card, variant)
     if device.is_capturing() and self_check.is_due(plan.programs, device):
         return _unchecked(plan, choice, device, settings)
     return _checked(plan, choice, device, settings)
+
+
+def _tuning(device: Device | None, settings: Settings) -> store.Found:
+    return store.Found() if device is None or settings.route == "torch" else store.load(device.card)
 
 
 def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:

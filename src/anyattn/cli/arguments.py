@@ -24,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     # No abbreviations anywhere: a new flag would break those that scripts had come to use.
     parser = argparse.ArgumentParser(
         prog="anyattn",
-        description="Inspect, check and time anyattn on this machine, or run a program on it.",
+        description="Inspect, check, time and tune anyattn on this machine, or run a program on it.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"anyattn {anyattn.__version__}")
@@ -39,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     command("info", "show versions, cards, the compiler, the cache, and what runs where")
     _add_verify_flags(command("verify", "check each route and precision against float64"))
     _add_bench_flags(command("bench", "time anyattn against torch and other installed libraries"))
+    _add_tune_flags(command("tune", "time tile shapes and routes on this card, and keep the fastest"))
     _add_run_flags(
         commands.add_parser(
             "run",
@@ -90,6 +91,14 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")
     plot = "also draw speed against length, as .png, .svg or .pdf; without shapes, for 1,024 to 65,536 tokens"
     parser.add_argument("--plot", type=Path, metavar="FILE", help=plot)
+
+
+def _add_tune_flags(parser: argparse.ArgumentParser) -> None:
+    sizes = "head sizes (default: the usual ones)"
+    parser.add_argument("--size", type=_positive, nargs="+", action="extend", metavar="N", help=sizes)
+    _add_names(parser, "--dtype", DTYPES, "all, or with --size fp16 and bf16, which share their entries")
+    parser.add_argument("--seconds", type=_positive, metavar="N", help="start nothing after so long (default: 240)")
+    parser.add_argument("--reset", action="store_true", help="remove this card's table, and time nothing")
 
 
 def _add_names(parser: argparse.ArgumentParser, flag: str, names: Iterable[str], default: str) -> None:

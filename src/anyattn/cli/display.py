@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,14 +48,14 @@ def print_table(
 
 
 @contextmanager
-def progress(steps: int) -> Iterator[Callable[[str], None]]:
+def progress(steps: int, lines_in_a_file: bool = False) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal. It gives a function to call with each step's name as that step starts."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda _name: None
+        yield (lambda name: print(name, file=sys.stderr, flush=True)) if lines_in_a_file else lambda _name: None
         return
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     # Redrawing from a thread would take the GIL from the calls that are being timed.

@@ -27,6 +27,7 @@ def run(arguments: Namespace) -> int:
         "cards": [_card(gpu) for gpu in machine.gpus()],
         "nvrtc": _compiler(),
         "cache": _cache(),
+        "tuning": machine.tuning(card),
         "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith("ANYATTN_")},
         "no_kernels": machine.why_no_kernels(card),
     }
@@ -104,6 +105,7 @@ def _print_facts(facts: Facts) -> None:
     else:
         folder = stored["folder"] or "a home folder"
         lines.append(("cache", f"in memory, as {folder} cannot be written: set ANYATTN_CACHE_DIR to keep kernels"))
+    lines.append(("tuning", facts["tuning"]))
     lines += [("setting", f"{name}={value}") for name, value in facts["environment"].items()]
     for label, text in lines:
         print(f"{label:<9}{text}")

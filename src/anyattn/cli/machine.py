@@ -8,6 +8,7 @@ import torch
 
 import anyattn
 from anyattn._core.choice import missing
+from anyattn._core.tuned import store
 from anyattn._jit import devices
 from anyattn._spec.cards import Card
 from anyattn.cli.arguments import UsageError
@@ -44,6 +45,16 @@ def why_no_kernels(card: Card | None) -> str | None:
     if torch.version.cuda is None:
         return "this build of torch has no CUDA: if you have an NVIDIA card, install a CUDA build from pytorch.org"
     return f"torch sees no NVIDIA card: check CUDA_VISIBLE_DEVICES, and that the driver runs CUDA {torch.version.cuda}"
+
+
+def tuning(card: Card | None) -> str:
+    """Whether a table of `anyattn tune` is in use."""
+    if card is None or card.target is None:
+        return "none"
+    table, fault = store.load(card)
+    if table:
+        return f"{store.path_for(card)} ({len(table)} cases, which overrule the routes below)"
+    return fault or "none; `anyattn tune` makes one"
 
 
 def driver_cuda(device: torch.device) -> str | None:

@@ -7,10 +7,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Name = TypeVar("Name")
 
 _TURN_MS = 10.0
 _MOST_REPEATS = 200
@@ -39,11 +41,11 @@ def compile_in_parallel(first_calls: Iterable[Work]) -> None:
 
 
 def interleaved_ms(
-    calls: Mapping[str, Work], device: torch.device, rounds: int, turn_ms: float | None = None
-) -> dict[str, float]:
+    calls: Mapping[Name, Work], device: torch.device, rounds: int, turn_ms: float | None = None
+) -> dict[Name, float]:
     """The median time of each whole call, which must have run before. Cards throttle, so the calls take turns."""
     repeats = {name: _repeats_in_a_turn(call, device, turn_ms or _TURN_MS) for name, call in calls.items()}
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    times: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             if repeats[name] > 1:

@@ -1,0 +1,1 @@
+"""The tables that `anyattn tune` saves: their format, where they lie, and what they say of a call."""
