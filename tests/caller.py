@@ -8,6 +8,7 @@ import torch
 
 import anyattn
 import limits
+import nvfp4_reference
 import reference
 
 
@@ -97,15 +98,24 @@ class Caller:
         """Calls `attention`, or with seven arguments `varlen_attention`, and judges the result. Returns its error."""
         call = self.varlen_attention if _packed(arguments) else self.attention
         result = call(*arguments, return_lse=return_lse, **keywords)
+        if self.precision == "fp4":
+            self.judge_by_recipe(result, *arguments, rows=rows, **keywords)
         return self.judge(result, *arguments, slack=slack, pooled=pooled, rows=rows, **keywords)
+
+    def judge_by_recipe(self, result, *arguments, rows=None, **keywords):
+        """fp4's own limit is wide enough to hide a fault, but its rounding is fixed, and so can be followed."""
+        output, lse = _of_rows(result, rows)
+        compute = nvfp4_reference.varlen_attention if _packed(arguments) else nvfp4_reference.attention
+        want, want_lse = compute(*arguments, rows=rows, **keywords)
+        limits.assert_output_within(output, want, limits.RECIPE_LIMIT)
+        if lse is not None:
+            limits.assert_lse_within(lse, want_lse, limits.RECIPE_LIMIT)
 
     def judge(self, result, *arguments, slack=1, pooled=True, each_row=True, rows=None, **keywords):
         """Holds an output, or an output and an LSE, against the reference for these arguments. Returns the error."""
-        output, lse = result if isinstance(result, tuple) else (result, None)
+        output, lse = _of_rows(result, rows)
         assert (output.dtype, output.device.type) == (self.dtype, self.device.type)
-        if rows is not None:
-            keywords["rows"] = rows
-            output, lse = output[:, :, rows], None if lse is None else lse[:, :, rows]
+        keywords["rows"] = rows
         if pooled:
             limits.assert_pooled(output)
 
@@ -126,6 +136,12 @@ class Caller:
 
 def _packed(arguments):
     return len(arguments) == 7
+
+
+def _of_rows(result, rows):
+    """The output and the LSE, if there is one."""
+    pair = result if isinstance(result, tuple) else (result, None)
+    return pair if rows is None else [None if x is None else x[:, :, rows] for x in pair]
 
 
 class Sweep:

@@ -7,6 +7,9 @@ import torch
 LOSSY_LIMITS = {"fp16": 0.001, "int8": 0.013, "fp8": 0.041, "fp4": 0.21}
 """Relative L2 error. Written out here, so that no change to the package can loosen a test."""
 
+RECIPE_LIMIT = 0.01
+"""How far fp4 may lie from the torch definition of its recipe."""
+
 POOLED_ROWS, POOLED_ELEMENTS = 256, 32768
 """The limits hold for error pooled over at least this much output."""
 

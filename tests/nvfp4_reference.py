@@ -176,8 +176,16 @@ def seen_keys(query, key, *arguments, **keywords):
 
 def attention(query, key, value, *arguments, rows=None, **keywords):
     """The output and the LSE that `precision="fp4"` serves, for the arguments of `reference.attention`."""
+    if key.shape[2] == 0:
+        return reference.attention(query, key, value, *arguments, rows=rows, **keywords)
+    heads = math.lcm(key.shape[1], value.shape[1])
+    key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     with torch.no_grad():
         return _attention(query, key, value, arguments, keywords, rows, _operands_v1, _weights_v1)
+
+
+def varlen_attention(*arguments, **keywords):
+    return reference.varlen_attention(*arguments, **keywords, attention=attention)
 
 
 def qat_attention(query, key, value, *arguments, recipe="nvfp4-v1", rows=None, **keywords):

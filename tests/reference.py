@@ -137,7 +137,18 @@ def attention(
 
 
 def varlen_attention(
-    query, key, value, cu_seqlens_q, cu_seqlens_k, _max_q, _max_k, *, key_lengths=None, alibi_slopes=None, **keywords
+    query,
+    key,
+    value,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    _max_q,
+    _max_k,
+    *,
+    key_lengths=None,
+    alibi_slopes=None,
+    attention=attention,
+    **keywords,
 ):
     """The same for packed (tokens, heads, size) inputs, a sequence at a time. Rows of no sequence see no key."""
     tokens, heads, _ = query.shape

@@ -165,11 +165,12 @@ FEW = [
     *EMULATED_90.targets(*_MAIN),
     *EMULATED_86.targets("exact-bf16", "fp8-bf16"),
     *EMULATED_89.targets("fp8-bf16"),
-    *EMULATED_120.targets("exact-f32", "int8-f16"),
+    *EMULATED_120.targets("exact-f32", "int8-f16", "fp4-bf16"),
     *GPU_TORCH.targets("exact-bf16"),
     *GPU_WGMMA.targets(*_MAIN),
     *GPU_MMA.targets("exact-bf16", "exact-f32", "fp8-bf16"),
     *POSED_86.targets("int8-f16", "fp8-bf16"),
+    *POSED_120.targets("fp4-bf16"),
 ]
 """Each arithmetic of each family once. For tests that need a kernel variant of their own."""
 
@@ -197,7 +198,7 @@ EVERY = [
     *EMULATED_120.targets("int8-f32", "fp8-f32"),
     *EMULATED_80.targets("exact-bf16", "int8-bf16", "fp8-f16"),
     *EMULATED_90_MMA.targets("int8-bf16", "fp8-bf16"),
-    *EMULATED_121.targets("fp8-bf16"),
+    *EMULATED_121.targets("fp8-bf16", "fp4-f16"),
     *EMULATED_121_OLD_NVRTC.targets("fp8-bf16"),
     *GPU_TORCH.targets("exact-f16"),
     *GPU_AUTOMATIC.targets("exact-bf16", "fp16-f32", "int8-f16"),
@@ -205,6 +206,6 @@ EVERY = [
     *GPU_MMA.targets("exact-f16", "fp16-f32", "int8-bf16", "fp8-f32"),
     *POSED_80.targets("exact-bf16", "int8-bf16"),
     *POSED_89.targets("int8-f32"),
-    *POSED_120.targets("exact-f16", "int8-bf16"),
+    *POSED_120.targets("exact-f16", "int8-bf16", "fp4-f16", "fp4-f32"),
 ]
 """Each precision with each dtype, and the rarer cards. For tests of the number formats."""

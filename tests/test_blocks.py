@@ -19,9 +19,11 @@ FAMILIES = [
     *targets.CPU_TORCH.targets("exact-f32"),
     *targets.EMULATED_90.targets("exact-bf16", "fp8-bf16"),
     *targets.EMULATED_121.targets("exact-bf16", "fp8-bf16"),
+    *targets.EMULATED_120.targets("fp4-bf16"),
     *targets.GPU_TORCH.targets("exact-bf16"),
     *targets.GPU_WGMMA.targets("exact-bf16", "fp8-bf16"),
     *targets.GPU_MMA.targets("exact-bf16", "fp8-bf16"),
+    *targets.POSED_120.targets("fp4-bf16"),
 ]
 """Each family with and without quantizing. For tests that need kernels of their own."""
 
