@@ -31,6 +31,7 @@ class Caller:
         self.device = torch.device("cuda" if place.on_gpu else "cpu")
         self.lossy = not limits.runs_exact(precision, dtype)
         self.limit = limits.fixed_limit(precision, dtype)
+        self.largest_size = 128 if precision == "fp4" else 256
         self.generator = torch.Generator(self.device).manual_seed(0)
 
     def randn(self, *shape, dtype=None):

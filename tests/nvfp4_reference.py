@@ -71,10 +71,10 @@ def _to_e4m3(magnitude, least_exponent):
 
 
 def _to_e2m1(x):
-    codes = x.signbit().to(torch.uint8) * 8
+    codes, magnitude = x.signbit().to(torch.uint8) * 8, x.abs()
     for below in range(7):
         tie = (E2M1[below] + E2M1[below + 1]) / 2
-        codes += x.abs() >= tie if below % 2 else x.abs() > tie
+        codes += magnitude >= tie if below % 2 else magnitude > tie
     return codes
 
 
@@ -174,8 +174,11 @@ def seen_keys(query, key, *arguments, **keywords):
 # Attention
 
 
-def attention(query, key, value, *arguments, rows=None, **keywords):
+def attention(query, key, value, attn_mask=None, is_causal=False, *, rows=None, **keywords):
     """The output and the LSE that `precision="fp4"` serves, for the arguments of `reference.attention`."""
+    if attn_mask is not None and attn_mask.is_floating_point():
+        attn_mask = attn_mask.masked_fill(attn_mask == torch.finfo(attn_mask.dtype).min, -math.inf)
+    arguments = attn_mask, is_causal
     if key.shape[2] == 0:
         return reference.attention(query, key, value, *arguments, rows=rows, **keywords)
     heads = math.lcm(key.shape[1], value.shape[1])

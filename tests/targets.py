@@ -94,6 +94,13 @@ class PosedDevice:
         return getattr(self.real, name)
 
 
+@contextlib.contextmanager
+def chosen_at_any_size():
+    """The automatic route, to which a call of 512 tokens is work enough for quantizing."""
+    with mock.patch("anyattn._core.choice._LEAST_WORK", 0), anyattn.settings(route="auto"):
+        yield
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     name: str
@@ -133,6 +140,15 @@ def gpu_kernels(target):
 def cheap_shapes(target):
     """cuDNN takes a large part of a second to plan each new shape, so sweeps leave it out."""
     return kernels(target) or not gpu(target)
+
+
+def cheap_work(target):
+    """In fp4 a few queries cost a whole tile in each head, and each result a second reference. A GPU does not mind."""
+    return gpu(target) or target.precision != "fp4"
+
+
+def cheap_shapes_and_work(target):
+    return cheap_shapes(target) and cheap_work(target)
 
 
 def wide_range(target):
@@ -206,6 +222,6 @@ EVERY = [
     *GPU_MMA.targets("exact-f16", "fp16-f32", "int8-bf16", "fp8-f32"),
     *POSED_80.targets("exact-bf16", "int8-bf16"),
     *POSED_89.targets("int8-f32"),
-    *POSED_120.targets("exact-f16", "int8-bf16", "fp4-f16", "fp4-f32"),
+    *POSED_120.targets("exact-f16", "int8-bf16"),
 ]
 """Each precision with each dtype, and the rarer cards. For tests of the number formats."""

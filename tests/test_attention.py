@@ -168,7 +168,7 @@ def test_a_full_card(target, is_causal):
 @on(FEW, where=kernels)
 def test_a_forced_route_refuses_what_it_cannot_run(target):
     with pytest.raises(ValueError, match="fp4"):
-        anyattn.attention(*target.inputs(), precision="fp4")
+        anyattn.attention(*target.inputs(size=136), precision="fp4")
     with pytest.raises(ValueError, match="384"):
         target.attention(*target.inputs(size=384))
     with pytest.raises(ValueError, match="dropout"):

@@ -153,6 +153,17 @@ def test_info_tabulates_the_chosen_card(install, info, device, route):
         assert f"{gap['reason']}\n    Remedy: {gap['remedy']}" in text
 
 
+def test_info_says_which_cards_have_fp4(install, info):
+    install(Card("Mock RTX 5090", (12, 0), 170, (12, 8)), RTX_4090)
+    features = info()[1]["features"]
+    for row in ("bf16 inputs", "fp32 inputs", "bool mask", "blocks", "packed", "head size 64"):
+        assert features[row]["fp4"] == {"route": "mma", "precision": "fp4", "gap": None}
+    older = info("--device", "cuda:1")[1]["features"]
+    for cell, why in ((features["head size 256"]["fp4"], "up to 128"), (older["bf16 inputs"]["fp4"], "12.0 or 12.1")):
+        assert cell["precision"] == "fp8"
+        assert why in cell["gap"]["reason"]
+
+
 def test_info_says_how_to_force_a_kernel_that_is_not_chosen(install, info):
     install(RTX_4090)
     cell = info()[1]["features"]["bf16 inputs"]["exact"]

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import anyattn
 from anyattn.cli import arguments, main, plot, rivals, timing
 from anyattn.cli.shapes import DEFAULT_PRESETS, Shape
+from emulator import emulate
 
 CPU = torch.device("cpu")
 SMALL = ("--shape", "2x4x300x16", "--dtype", "fp32", "--precision", "exact")
@@ -139,6 +140,20 @@ def test_a_route_that_refuses_is_a_failure(bench):
     results = by_library(bench(*SMALL, "--route", "wgmma", status=1))
     assert "wgmma" in results["anyattn"]["failure"]
     assert results["torch"]["milliseconds"] > 0
+
+
+@pytest.mark.parametrize(("card", "size", "has_fp4"), [("12.0", 64, True), ("12.0", 160, False), ("8.9", 64, False)])
+def test_fp4_is_among_the_defaults_where_it_has_a_kernel(bench, card, size, has_fp4):
+    with emulate(card):
+        results = bench("--shape", f"1x1x8x{size}", "--route", "torch")["benchmarks"][0]["results"]
+    assert ("fp4" in [result["precision_asked"] for result in results]) == has_fp4
+
+
+def test_fp4_is_measured_on_its_kernel(bench):
+    with emulate("12.0"):
+        result = by_library(bench("--shape", "1x2x128x64", "--route", "mma", "--precision", "fp4"))["anyattn"]
+    assert (result["route"], result["precision"]) == ("mma", "fp4")
+    assert 0.05 < result["relative_l2"] < 0.21
 
 
 def test_a_shape_that_does_not_fit_spares_the_next(bench):

@@ -45,12 +45,18 @@ def test_the_torch_route_passes(verify):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
-def test_a_card_is_verified_on_the_routes_that_it_has(verify):
-    with emulate("8.9"):
-        status, report = verify("--precision", "fp8", "--dtype", "bf16")
+@pytest.mark.parametrize(("card", "precision", "least_error"), [("8.9", "fp8", 0.005), ("12.0", "fp4", 0.05)])
+def test_a_card_is_verified_on_the_routes_that_it_has(verify, card, precision, least_error):
+    with emulate(card):
+        status, report = verify("--precision", precision, "--dtype", "bf16")
     assert (status, len(report["checks"])) == (0, len(CASES))
-    assert {(check["route"], check["precision"]) for check in report["checks"]} == {("mma", "fp8")}
-    assert all(check["relative_l2"] > 0.005 for check in report["checks"]), "exact arithmetic stood in"
+    assert {(check["route"], check["precision"]) for check in report["checks"]} == {("mma", precision)}
+    assert all(check["relative_l2"] > least_error for check in report["checks"]), "finer arithmetic stood in"
+
+
+def test_fp4_does_not_take_the_features_from_fp8():
+    made = list(checks.checks_for(("exact", "int8", "fp8", "fp4"), ("fp16", "bf16")))
+    assert {check.precision for check in made if check.case == "masked"} == {"exact", "fp8", "fp4"}
 
 
 def test_a_slightly_wrong_result_fails(monkeypatch, capsys):

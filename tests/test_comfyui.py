@@ -99,6 +99,14 @@ def test_each_layout_with_shared_heads_a_scale_and_a_mask(patch, apart, output_a
     assert [call.precision for call in seen.ran] == ["fp4"]
 
 
+@targets.on([*targets.EMULATED_120.targets("fp4-bf16"), *targets.POSED_120.targets("fp4-bf16")])
+def test_fp4_reaches_its_kernel(patch, target):
+    tensors = target.inputs(512, 512, batch=1, heads=2)
+    with targets.chosen_at_any_size():
+        got = patch(Model(), "fp4").attend(*tensors, 2, skip_reshape=True, skip_output_reshape=True)
+    target.judge_by_recipe(got, *tensors)
+
+
 @pytest.mark.parametrize("shape", [(9, 13), (1, 13), (2, 1, 1, 13), (1, 4, 9, 13)])
 def test_no_mask_is_dropped(patch, shape):
     tensors = inputs()

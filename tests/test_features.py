@@ -10,7 +10,7 @@ import limits
 import reference
 from caller import Sweep
 from layouts import laid_out
-from targets import FEW, MAIN, cheap_shapes, gpu_kernels, on
+from targets import FEW, MAIN, cheap_shapes, cheap_shapes_and_work, cheap_work, gpu_kernels, on
 
 # Rows of 272 keys start at multiples of 16 bytes in every dtype.
 QUERIES, KEYS = 150, 272
@@ -25,7 +25,7 @@ def mask_of(target, kind, visible):
     return visible if kind == "bool" else additive(target, visible, torch.float32 if kind == "fp32" else None)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 def test_mask_of_each_broadcast_shape(target, kind):
     inputs = target.inputs(QUERIES, KEYS)
@@ -165,7 +165,7 @@ def test_alibi(target):
                 target.check(*target.inputs(queries, keys), alibi_slopes=slopes, **keywords)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 def test_alibi_far_along_the_diagonal(target):
     # A bias made as slope * key - slope * query, in place of from the distance, loses its low bits here.
     inputs = target.inputs(90, 20000)
@@ -204,7 +204,7 @@ def test_everything_at_once(target, keywords):
     target.check(*inputs, attn_mask=mask, **every_feature(target, 4, [400, 133]), **keywords)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize(
     ("queries", "keys", "batch", "heads", "key_heads"),
     [
@@ -223,7 +223,7 @@ def test_decoding(target, queries, keys, batch, heads, key_heads):
     target.check(query, key, value, enable_gqa=True, is_causal=queries > 3, align="bottom_right")
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 def test_decoding_merges_parts_of_the_keys_that_are_empty_or_unequal(target):
     query, key, value = target.inputs(8, 6000, batch=4, heads=16, key_heads=2)
     lengths = {"key_lengths": target.integers([6000, 0, 70, 3333]), "enable_gqa": True, "align": "bottom_right"}
@@ -238,7 +238,7 @@ def test_decoding_merges_parts_of_the_keys_that_are_empty_or_unequal(target):
             limits.assert_same_bits(*(target.attention(query, key, value, **lengths) for _ in range(2)))
 
 
-@on(FEW)
+@on(FEW, where=cheap_work)
 def test_decoding_with_everything_at_once(target):
     inputs = target.inputs(11, 3008, heads=24, key_heads=4)
     mask = target.chance(0.7, 2, 24, 11, 3008)

@@ -5,13 +5,16 @@ import hashlib
 import pytest
 import torch
 
+import anyattn
 import fp4_scratch
 import limits
 import nvfp4_reference as nvfp4
-from caller import Sweep
-from targets import EMULATED_120, EMULATED_121, POSED_120, gpu, on
+import software_blackwell
+from anyattn._jit import devices
+from caller import Caller, Sweep
+from emulator import CARDS, EmulatedDevice
+from targets import EMULATED_89, EMULATED_90_MMA, EMULATED_120, EMULATED_121, EMULATED_121_OLD_NVRTC, POSED_120, gpu, on
 
-AGREEMENT = 0.01
 BF16 = [*EMULATED_120.targets("fp4-bf16"), *POSED_120.targets("fp4-bf16")]
 FP32 = [*EMULATED_121.targets("fp4-f32"), *POSED_120.targets("fp4-f32")]
 
@@ -112,15 +115,6 @@ def test_the_recipe_never_changes(target, size, checksum):
 # Outputs
 
 
-def check_recipe(target, *arguments, rows=None, **keywords):
-    output, lse = target.attention(*arguments, return_lse=True, **keywords)
-    want, want_lse = nvfp4.attention(*arguments, rows=rows, **keywords)
-    chosen = slice(None) if rows is None else rows
-    limits.assert_output_within(output[:, :, chosen], want, AGREEMENT)
-    limits.assert_lse_within(lse[:, :, chosen], want_lse, AGREEMENT)
-    return output
-
-
 @on([*BF16, *FP32])
 @pytest.mark.parametrize("size", [64, 128])
 def test_the_output_is_the_recipes(target, size):
@@ -135,19 +129,44 @@ def test_the_output_is_the_recipes(target, size):
     with Sweep() as sweep:
         for name, (inputs, keywords) in cases.items():
             with sweep.case(name):
-                check_recipe(target, *inputs, enable_gqa=True, **keywords)
+                result = target.attention(*inputs, enable_gqa=True, return_lse=True, **keywords)
+                target.judge_by_recipe(result, *inputs, enable_gqa=True, **keywords)
 
 
 @on(BF16)
 @pytest.mark.parametrize("factor", [1e-3, 1e-2, 1, 30, 1e3])
 def test_any_magnitude_is_within_the_limit(target, factor):
-    inputs, scale = [x * factor for x in target.inputs()], 0.125 / factor**2
-    target.judge(check_recipe(target, *inputs, scale=scale), *inputs, scale=scale)
+    target.check(*(x * factor for x in target.inputs()), scale=0.125 / factor**2)
 
 
 @on([*BF16, *FP32], where=gpu)
 @pytest.mark.parametrize("is_causal", [False, True], ids=["plain", "causal"])
 def test_full_size(target, is_causal):
     inputs, rows = target.inputs(31200, 31200, batch=1, heads=2, size=128), target.spread_rows(31200)
-    output = check_recipe(target, *inputs, is_causal=is_causal, rows=rows)
-    target.judge(output, *inputs, is_causal=is_causal, rows=rows)
+    target.check(*inputs, is_causal=is_causal, rows=rows)
+
+
+def test_the_software_instructions_serve_the_recipe():
+    """What a Hopper card runs when it poses as 12.0."""
+    target = Caller("software", EMULATED_120, "fp4", torch.bfloat16, [])
+    hopper = EmulatedDevice(CARDS["9.0"], edit=software_blackwell.edit)
+    with EMULATED_120.entered(), anyattn.settings(route="mma", strict=True):
+        devices.device_for(target.device).prepare = hopper.prepare
+        target.check(*target.inputs(128, 100, batch=1, heads=4))
+    assert hopper.launched
+
+
+@on(
+    [
+        *EMULATED_89.targets("fp4-bf16"),
+        *EMULATED_90_MMA.targets("fp4-bf16"),
+        *EMULATED_121_OLD_NVRTC.targets("fp4-bf16"),
+    ]
+)
+def test_other_cards_refuse_it_or_give_8_bits(target):
+    with pytest.raises(ValueError, match=r"fp4 .*needs"):
+        target.attention(*target.inputs())
+    with anyattn.settings(route="auto"):
+        choice = anyattn.explain(*[target.randn(1, 1, 1, 128).expand(1, 8, 8192, 128)] * 3, precision="fp4")
+    assert choice.precision == "fp8"
+    assert "8-bit" in choice.reason

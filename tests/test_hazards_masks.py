@@ -7,7 +7,7 @@ import torch
 
 import limits
 from caller import Sweep
-from targets import FEW, MAIN, cheap_shapes, kernels, on
+from targets import FEW, MAIN, cheap_shapes_and_work, kernels, on
 
 QUERIES, KEYS = 150, 272
 
@@ -97,7 +97,7 @@ def test_padding_past_key_lengths(target):
     assert_padding_is_ignored(target, target.inputs(100, batch=4), padding, (math.nan, math.inf), key_lengths=lengths)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 def test_padding_past_key_lengths_in_decoding(target):
     lengths = target.integers([70, 2001])
     padding = target.positions(3000)[:, None] >= lengths.view(2, 1, 1, 1)

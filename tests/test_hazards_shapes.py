@@ -9,7 +9,19 @@ import anyattn
 import limits
 from caller import Sweep
 from layouts import LAYOUTS, laid_out
-from targets import CPU_TORCH, FEW, GPU_AUTOMATIC, GPU_TORCH, MAIN, cheap_shapes, gpu, gpu_kernels, kernels, on
+from targets import (
+    CPU_TORCH,
+    FEW,
+    GPU_AUTOMATIC,
+    GPU_TORCH,
+    MAIN,
+    cheap_shapes,
+    cheap_work,
+    gpu,
+    gpu_kernels,
+    kernels,
+    on,
+)
 
 AROUND_TILES = [tile + step for tile in (16, 32, 64, 96, 128, 192, 256) for step in (-1, 0, 1)]
 
@@ -26,7 +38,7 @@ def test_tails(target, queries, keys):
     check_between_nans(target, queries, keys)
 
 
-@on(FEW)
+@on(FEW, where=cheap_work)
 def test_tails_of_one_query(target):
     inputs = target.inputs(1, 503, batch=8, heads=64, key_heads=2)
     target.check(*(laid_out(x, "padded") for x in inputs), enable_gqa=True)
@@ -78,7 +90,11 @@ def check_size(target, size, value_size):
     [(1, 3), (5, 5), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (160, 160), (256, 256), (192, 128), (24, 200)],
 )
 def test_head_size(target, size, value_size):
-    check_size(target, size, value_size)
+    if max(size, value_size) <= target.largest_size:
+        check_size(target, size, value_size)
+    else:
+        with pytest.raises(ValueError, match=f"up to {target.largest_size}, not {max(size, value_size)}"):
+            check_size(target, size, value_size)
 
 
 @on([*CPU_TORCH.targets("exact-bf16"), *GPU_TORCH.targets("exact-f32"), *GPU_AUTOMATIC.targets("exact-bf16")])

@@ -38,11 +38,12 @@ class Variant:
     block_size: int | None
 
 
-def draw_variant(draw):
+def draw_variant(draw, largest_size):
     size = draw.choice([32, 64, 64, 96, 128, 128, 160, 192, 224, 256])
     packed = draw.random() < 0.25
+    value_size = size if draw.random() < 0.7 else draw.randrange(32, 257, 32)
     return Variant(
-        padded_sizes=(size, size if draw.random() < 0.7 else draw.randrange(32, 257, 32)),
+        padded_sizes=(min(size, largest_size), min(value_size, largest_size)),
         mask=None if packed else draw.choice([None, None, "bool", "bool", "additive", "fp32"]),
         mask_aligned=draw.random() < 0.5,
         softcap=draw.random() < 0.3,
@@ -174,7 +175,7 @@ def test_drawn_cases(target, gpu_kernels_used):
     variants, cases = counts(target)
     with Sweep() as sweep:
         for variant_index in range(variants):
-            variant = draw_variant(random.Random(f"{SEED} {target.name} {variant_index}"))
+            variant = draw_variant(random.Random(f"{SEED} {target.name} {variant_index}"), target.largest_size)
             for case_index in range(cases):
                 name = f"{variant_index}.{case_index}"
                 if REPLAY not in (None, name):

@@ -143,3 +143,11 @@ def test_a_masked_call_runs_the_kernels(target, sageattn):
     assert anyattn.explain(*tensors, mask, precision="fp8").route == "wgmma"
     got = sageattn(*tensors, attn_mask=mask)
     assert target.judge(got, *tensors, mask) > 0.01  # Rounding to 16 bits alone would be less.
+
+
+@targets.on([*targets.EMULATED_120.targets("fp4-bf16"), *targets.POSED_120.targets("fp4-bf16")])
+def test_version_3_reaches_the_fp4_kernel(target):
+    tensors, mask = target.inputs(512, 512, batch=1, heads=1), target.chance(0.6, 512, 512)
+    with targets.chosen_at_any_size():
+        got = pkgutil.resolve_name("sageattn3:sageattn3_blackwell")(*tensors, attn_mask=mask)
+    target.judge_by_recipe(got, *tensors, mask)

@@ -85,7 +85,7 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key-heads", type=_positive, metavar="N", help="key and value heads, for grouped attention")
     parser.add_argument("--dtype", choices=DTYPES, help="the inputs' type (default: the preset's, or bf16)")
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
-    _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, and fp16 for fp32 inputs")
+    _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it")
     parser.add_argument("--route", choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import anyattn
-from anyattn.cli import accuracy, display, flex, machine, plot, rivals, timing
+from anyattn.cli import accuracy, coverage, display, flex, machine, plot, rivals, timing
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.inputs import gaussians, random_blocks
 from anyattn.cli.shapes import DEFAULT_PRESETS, PLOTTED, PRESETS, Shape
@@ -70,7 +70,7 @@ def run(arguments: Namespace) -> int:
         with_flex = "none" not in (arguments.rival or ())
         for preset, shape in shapes:
             step(f"compiling and timing {preset or shape}")
-            precisions = list(dict.fromkeys(arguments.precision or _default_precisions(shape)))
+            precisions = list(dict.fromkeys(arguments.precision or _default_precisions(shape, device)))
             try:
                 results = _measure(shape, precisions, loaded, with_flex, device, arguments.rounds)
                 benchmarks.append(Benchmark(preset, shape, results))
@@ -116,8 +116,10 @@ def _scaled_down(shape: Shape) -> Shape:
     return replace(shape.shrunk(), queries=shape.queries // 128, keys=shape.keys // 128)
 
 
-def _default_precisions(shape: Shape) -> tuple[str, ...]:
-    return ("exact", "fp16", "int8", "fp8") if shape.dtype == "fp32" else ("exact", "int8", "fp8")
+def _default_precisions(shape: Shape, device: torch.device) -> tuple[str, ...]:
+    everywhere = ("exact", "fp16", "int8", "fp8") if shape.dtype == "fp32" else ("exact", "int8", "fp8")
+    lacks_fp4 = shape.size > 128 or coverage.typical_refusal(device, machine.card_of(device), "mma", "fp4")
+    return everywhere if lacks_fp4 else (*everywhere, "fp4")
 
 
 def _load_rivals(asked: Sequence[str] | None) -> tuple[dict[str, rivals.Attend], dict[str, str]]:

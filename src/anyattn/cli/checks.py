@@ -41,8 +41,10 @@ def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Che
         yield Check("causal", precision, Shape.of(1, 4, 601, size, dtype, causal=True))
         yield Check("odd lengths", precision, Shape.of(1, 4, 333, size, dtype, keys=1013, key_heads=2))
         yield Check("large values", precision, Shape.of(2, 2, 384, size, dtype))
-    # The features run at both ends of the list: the finest precision and the coarsest.
-    for precision, dtype in dict.fromkeys(pairs[:1] + pairs[-1:]):
+    # The features run at both ends of the list: the finest precision and the coarsest. fp4 shares too little with
+    # the others to stand for them.
+    others = [pair for pair in pairs if pair[0] != "fp4"]
+    for precision, dtype in dict.fromkeys(pairs[:1] + others[-1:] + pairs[-1:]):
         yield Check("masked", precision, Shape.of(2, 2, 401, 128, dtype, keys=700))
         yield Check("packed", precision, Shape.of(1, 4, sum(_PACKED_LENGTHS), 64, dtype))
         yield Check("decoding", precision, Shape.of(4, 16, 4, 128, dtype, keys=2500, key_heads=2))
