@@ -209,6 +209,30 @@ def test_the_kernels_lossy_and_with_gradients(ranks, route, precision):
     ranks.run(emulated, route, precision)
 
 
+def kernels_of_rings_backward_pass():
+    problem = Problem(heads=1, batch=1, queries=200, size=64, dtype=torch.bfloat16)
+    *shards, upstream = (problem.shard(tensor) for tensor in problem.tensors())
+    ran = set()
+    with emulate("9.0") as device:
+        prepare = device.prepare
+
+        def watched_prepare(launches):
+            launch = prepare(launches)
+            return lambda tensors: ran.update(each.program.name for each in launches) or launch(tensors)
+
+        device.prepare = watched_prepare
+        with anyattn.settings(route="wgmma"):
+            output = ring_attention(*leaves(shards))
+        ran.clear()
+        with anyattn.settings(route="torch"):
+            output.backward(upstream)
+    return ran
+
+
+def test_rings_backward_pass_keeps_the_route_and_repeats_no_forward_pass(ranks):
+    assert ranks.run(kernels_of_rings_backward_pass) == [{"row_statistics", "backward_wgmma"}] * 3
+
+
 def lossy_training(method):
     problem = Problem()
     shards = [problem.shard(tensor) for tensor in problem.tensors()]
@@ -261,14 +285,17 @@ def ring_events(is_causal):
         events.append(name)
         return lambda: events.append(name) or arrival()
 
-    def watched_attention(query, key, value, **keywords):
-        seen = torch.ones(query.shape[2], key.shape[2])
-        events.append(int((seen.tril() if keywords["is_causal"] else seen).sum()))
-        return anyattn.attention(query, key, value, **keywords)
+    def watched(step):
+        def run(ring, meeting, *arguments):
+            seen = torch.ones(len(meeting.queries), len(meeting.keys))
+            events.append(int((seen.tril() if meeting.is_causal else seen).sum()))
+            return step(ring, meeting, *arguments)
+
+        return run
 
     with (
         mock.patch.object(_ranks.Ranks, "pass_on", watched_pass_on),
-        mock.patch.object(_laps, "attention", watched_attention),
+        mock.patch.multiple(_laps, _attend=watched(_laps._attend), _gradients=watched(_laps._gradients)),
     ):
         results_of(ring_attention, [problem.shard(tensor) for tensor in problem.tensors()], is_causal=is_causal)
     return events

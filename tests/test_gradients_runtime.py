@@ -34,8 +34,7 @@ WINDOW = {"window": (50, 20), "align": "top_left"}
 @pytest.fixture(autouse=True)
 def _fresh_compiler(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(op_gradients, "_latest_route", {})
-    monkeypatch.setattr(op_gradients, "_ever_without_lse", set())
+    monkeypatch.setattr(op_gradients, "_histories", {})
 
 
 def case_for(target, **keywords):

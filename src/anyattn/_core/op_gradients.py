@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from anyattn._core import describe, plans, self_check
-from anyattn._core.choice import choose
+from anyattn._core import backward, describe
 from anyattn._core.options import Options
-from anyattn._jit import devices
-from anyattn._jit.program import KernelError
-from anyattn._routes import kernel_route, torch_route
-from anyattn._routes.kernel_route import training
+from anyattn._routes import torch_route
 from anyattn._spec import settings
-from anyattn._spec.call import Call, Runner, Tensors
+from anyattn._spec.call import Call, Result, Runner, Tensors
 
 Gradients = Sequence["torch.Tensor | None"]
 """One for each field of `Tensors`."""
 
+
+class _History(NamedTuple):
+    latest_route: str | None
+    always_gave_lse: bool
+
+
 # A compiled graph passes only tensors from one pass to the other, and reading a flag from one would synchronize. So
 # the forward pass leaves word here, by kind of call.
-_latest_route: dict[Hashable, str | None] = {}
-_ever_without_lse: set[Hashable] = set()
+_histories: dict[Hashable, _History] = {}
 
 _MASK, _SLOPES, _SINKS = map(Tensors._fields.index, ("mask", "alibi_slopes", "sinks"))
 
@@ -39,11 +40,10 @@ def forward_runner(call: Call, tensors: Tensors, options: Options) -> Runner:
     if describe.choice_for(call, options.precision).route != "torch":
         call = dataclasses.replace(call, return_lse=True)
     runner, kind, route = describe.runner_for(call, options.precision), _kind(tensors, options), settings.current.route
-    if not call.return_lse:
-        _ever_without_lse.add(kind)
 
-    def run(tensors: Tensors) -> Any:
-        _latest_route[kind] = route
+    def run(tensors: Tensors) -> Result:
+        earlier = _histories.get(kind)
+        _histories[kind] = _History(route, call.return_lse and (earlier is None or earlier.always_gave_lse))
         return runner(tensors)
 
     return run
@@ -59,13 +59,9 @@ def gradients(
 ) -> Gradients:
     """By the route of the forward pass, as in an eager call, even if its `settings` block has ended."""
     if seed is None and not needs_torch(wanted):
-        kind = _kind(tensors, options)
-        route = _latest_route.get(kind, settings.current.route)
-        key = plans.key_of(tensors, ("backward op", route, *options))
-        by_kernels = plans.find(key) or _kernels(tensors, options, route, key)
-        if by_kernels is not None:
-            saved = None if kind in _ever_without_lse or kind not in _latest_route else results
-            found: Gradients = by_kernels((tensors, saved, upstream, wanted[_SINKS]))
+        route, has_lse = _histories.get(_kind(tensors, options), (settings.current.route, False))
+        found = backward.by_kernels(tensors, options, route, results if has_lse else None, upstream, wanted[_SINKS])
+        if found is not None:
             return [gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)]
     return torch_route.gradients(describe.describe(tensors, options, True), tensors, seed, wanted, *upstream)
 
@@ -76,34 +72,3 @@ def _kind(tensors: Tensors, options: Options) -> Hashable:
     heads = tuple((x.shape[1], x.shape[3]) for x in tensors[:3])
     features = (options.left is None, options.right is None, options.softcap is None, options.return_lse)
     return (tensors.query.device, *shapes, heads, features, options.precision)
-
-
-def _kernels(tensors: Tensors, options: Options, route: str | None, key: Hashable) -> Callable[[Any], Tensors] | None:
-    """None where torch is to serve. The forward pass has already warned of a kernel that fails."""
-    call = dataclasses.replace(describe.describe(tensors, options, True), needs_torchs_grad=False)
-    device = devices.device_for(call.device)
-    if device is None or describe.is_empty(call):
-        return None
-    choice = choose(call, device.card, options.precision, route)
-    if choice.route == "torch":
-        return None
-    variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
-    plan = training.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
-    if device.is_capturing() and self_check.is_due(plan.programs, device):
-        return None
-    try:
-        forward, backward = plan.runner(device), plan.backward(device)
-        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
-    except KernelError:
-        if route is not None:
-            raise
-        return None
-
-    def run(arguments: Any) -> Tensors:
-        tensors, saved, upstream, with_sinks = arguments
-        output, lse = saved or forward(tensors)
-        assert lse is not None
-        return training.gradients(backward, tensors, output, lse, upstream[0], upstream[1], with_sinks)
-
-    plans.keep(key, run, call.device)
-    return run

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn._core import backward
 from anyattn._core.api import attention
+from anyattn._core.describe import describe
 from anyattn._core.normalize import empty_in_order_of
+from anyattn._core.options import Keywords, check_options
+from anyattn._routes.torch_route.merged import gradients as merged_gradients
+from anyattn._spec.call import Tensors
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._operands import Operands, needs_grad
 from anyattn.distributed._ranks import Arrival, Ranks
@@ -24,6 +29,8 @@ class Ring(NamedTuple):
     schedule: Schedule
     scale: float | None
     precision: str
+    route: str | None
+    """The setting, which the backward pass follows even if its block has ended."""
 
 
 def go_round(ring: Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -36,7 +43,7 @@ class _Laps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, trains: bool, *operands: Tensor) -> Tensor:
         output, lse = _forward(ring, Operands(*operands), trains)
-        ctx.ring = ring._replace(precision="exact")
+        ctx.ring = ring
         ctx.save_for_backward(*operands, output, lse)
         return output
 
@@ -103,14 +110,13 @@ def _forward(ring: Ring, own: Operands, trains: bool) -> tuple[Tensor, Tensor]:
     for source, operands in _shards(ring, own):
         for meeting in ring.schedule.meetings(ring.ranks.rank, source):
             with agreement.deferring_errors():
-                # With `trains` the call gets the route and the precision of one that needs gradients.
-                part, part_lse = (result.detach() for result in _attend(ring, meeting, operands, trains)[1])
+                part, part_lse = _attend(ring, meeting, operands, trains)
                 so_far, lse_so_far = _rows(output, meeting.queries), _rows(lse, meeting.queries)
                 lead = (part_lse - lse_so_far).masked_fill_(part_lse == -math.inf, -math.inf)
                 so_far.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
                 lse_so_far.copy_(torch.logaddexp(lse_so_far, part_lse.to(lse.dtype)))
     agreement.settle()
-    return output.to(query.dtype), lse
+    return output.to(query.dtype), lse[..., 0]
 
 
 def _backward(ring: Ring, own: Operands, merged: _Merged) -> list[Tensor]:
@@ -142,34 +148,37 @@ def _backward(ring: Ring, own: Operands, merged: _Merged) -> list[Tensor]:
     return [total.to(own.query.dtype) for total in (grad_query, *parcels.open(at_home, rank))]
 
 
-def _gradients(ring: Ring, meeting: Meeting, operands: Operands, merged: _Merged) -> tuple[Tensor, ...]:
-    """The meeting's result enters the output with the weight `exp(its LSE - the merged LSE)`."""
-    inputs, (part, part_lse) = _attend(ring, meeting, operands, trains=True)
+def _gradients(ring: Ring, meeting: Meeting, operands: Operands, merged: _Merged) -> Sequence[Tensor]:
+    """With the merged LSE a meeting's weights are those of the whole sequence, so no forward pass runs again."""
+    tensors = Tensors(*_met(meeting, operands))
     output, lse, grad_output = (_rows(tensor, meeting.queries) for tensor in merged)
-    weight = (part_lse - lse).exp_().masked_fill_(part_lse == -math.inf, 0)
-    grad_part = (grad_output * weight).to(part.dtype)
-    # From the rounded gradient, so that the terms in `part` cancel in the call's own backward.
-    grad_lse = (part.to(lse.dtype) - output).mul_(grad_part).sum(3, keepdim=True)
-    return torch.autograd.grad((part, part_lse), inputs, (grad_part, grad_lse.to(part_lse.dtype)))
+    keywords = Keywords(None, 0.0, meeting.is_causal, ring.scale, True, "exact", None, None, None, True, None)
+    options = check_options(keywords, len(meeting.queries), len(meeting.keys), has_slopes=False)
+    found = backward.by_kernels(tensors, options, ring.route, (output, lse), (grad_output, None))
+    return (found or merged_gradients(describe(tensors, options, True), tensors, output, lse, grad_output))[:3]
 
 
-def _attend(ring: Ring, meeting: Meeting, operands: Operands, trains: bool) -> tuple[list[Tensor], list[Tensor]]:
-    """The inputs as leaves of a graph of their own; the output, and the LSE with a last dimension of 1."""
-    runs = (meeting.queries, meeting.keys, meeting.keys)
-    inputs = [_rows(tensor, run).detach().requires_grad_(trains) for tensor, run in zip(operands, runs, strict=True)]
-    # That graph ends with the step, so the caller's hooks must not offload or recompute what it saves.
+def _attend(ring: Ring, meeting: Meeting, operands: Operands, trains: bool) -> tuple[Tensor, Tensor]:
+    """The output, and the LSE with a last dimension of 1."""
+    # With `trains` the call gets the route, the precision and the warnings of one that needs gradients.
+    query, key, value = (tensor.detach().requires_grad_(trains) for tensor in _met(meeting, operands))
+    # Its graph is dropped at once, so the caller's hooks must not offload or recompute what it saves.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         output, lse = attention(
-            inputs[0],
-            inputs[1],
-            inputs[2],
+            query,
+            key,
+            value,
             is_causal=meeting.is_causal,
             scale=ring.scale,
             enable_gqa=True,
             precision=ring.precision,
             return_lse=True,
         )
-        return inputs, [output, lse[..., None]]
+    return output.detach(), lse.detach()[..., None]
+
+
+def _met(meeting: Meeting, operands: Operands) -> Operands:
+    return Operands(*map(_rows, operands, (meeting.queries, meeting.keys, meeting.keys)))
 
 
 def _rows(tensor: Tensor, run: range) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyattn._core.options import Keywords, check_options
+from anyattn._spec import settings
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Holding, Move, by_tokens, exchange
 from anyattn.distributed._laps import Ring, go_round
@@ -66,7 +67,7 @@ def _ring(query: Tensor, key: Tensor, value: Tensor, group: Any, keywords: Keywo
     queries, keys = agreement.settle()
 
     schedule = Schedule.of(queries, keys, keywords.is_causal)
-    ring = Ring(ranks, schedule, options.scale, options.precision)
+    ring = Ring(ranks, schedule, options.scale, options.precision, settings.current.route)
     if not schedule.is_causal:
         return go_round(ring, *operands)
     query_move, key_move = (

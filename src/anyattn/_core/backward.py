@@ -1,0 +1,68 @@
+"""The backward kernels, for callers that hold a forward pass's results but no autograd graph of it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from anyattn._core import describe, dispatch, plans, self_check
+from anyattn._core.options import Options
+from anyattn._jit import devices
+from anyattn._jit.program import KernelError
+from anyattn._routes import kernel_route
+from anyattn._routes.kernel_route import training
+from anyattn._spec.call import Call, Runner, Tensors
+from anyattn._spec.settings import Settings
+
+Passes = tuple[Runner, training.Backward]
+
+_known: dict[object, Passes] = plans.new_table()
+
+
+def by_kernels(
+    tensors: Tensors,
+    options: Options,
+    route: str | None,
+    results: tuple[torch.Tensor, torch.Tensor] | None,
+    upstream: tuple[torch.Tensor, torch.Tensor | None],
+    with_sinks: bool = False,
+) -> Tensors | None:
+    """The gradients, or None where torch is to serve. `route` is the setting that the forward pass had.
+
+    `results` are the output and the LSE; without them the forward kernel runs again. If they are those of more keys
+    than `tensors` has, the gradients are these keys' share.
+    """
+    key = plans.key_of(tensors, (route, *options))
+    if (passes := _known.get(key)) is None:
+        call = dataclasses.replace(describe.describe(tensors, options, True), needs_torchs_grad=False)
+        if (passes := _checked_passes(call, options.precision, route)) is None:
+            return None
+        if key is not None:
+            plans.put(_known, key, passes)
+    forward, backward = passes
+    output, lse = results or forward(tensors)
+    assert lse is not None
+    return training.gradients(backward, tensors, output, lse, *upstream, with_sinks)
+
+
+def _checked_passes(call: Call, precision: str, route: str | None) -> Passes | None:
+    """It warns of nothing, since the forward pass has."""
+    device = devices.device_for(call.device)
+    if device is None or describe.is_empty(call):
+        return None
+    choice = dispatch.choice_for(call, precision, Settings(route=route))
+    if choice.route == "torch":
+        return None
+    variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
+    plan = training.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
+    if device.is_capturing() and self_check.is_due(plan.programs, device):
+        return None
+    try:
+        passes = plan.runner(device), plan.backward(device)
+        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
+    except KernelError:
+        if route is not None:
+            raise
+        return None
+    return passes
