@@ -175,6 +175,29 @@ def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash
     return Case([ours, partial(step, ours)], measure)
 
 
+def qat_cost(stage: Stage, shape: Shape) -> Case:
+    """The time of `qat_attention` over that of torch's exact attention, for a forward and a backward pass together."""
+    leaves = tuple(tensor.detach().requires_grad_() for tensor in stage.tensors(shape))
+    upstream = stage.tensors(shape)[2].flip(2)
+
+    def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        output = forward(*leaves)
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream)
+
+    ours, rival = partial(step, anyattn.qat_attention), partial(step, scaled_dot_product_attention)
+
+    def measure() -> tuple[float, str]:
+        our_ms, rival_ms = stage.times(ours, rival)
+        errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in zip(ours(), rival(), strict=True)]
+        detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}, results and gradients {display.percent(max(errors))} apart"
+        # The gradients for queries and keys pass through more roundings than the output.
+        if not all(error <= 1.25 * ERROR_LIMITS["fp4"] for error in errors):
+            raise RuntimeError(f"wrong result: {detail}")
+        return our_ms / rival_ms, detail
+
+    return Case([ours], measure)
+
+
 def share_of_dense_time(stage: Stage, shape: Shape, **keywords: object) -> Case:
     ours, dense = stage.ours(shape, **keywords), stage.ours(shape)
 
@@ -356,6 +379,7 @@ TARGETS = [
     at_least(0.953, "training/auto-padding", None, training_speedup, MEDIUM, key_padding),
     at_least(0.953, "training/auto-bool", None, training_speedup, MEDIUM, random_bool),
     at_least(0.953, "training/auto-sdxl", None, training_speedup, PRESETS["sdxl"]),
+    at_most(1.8, "qat/31200", "wgmma", qat_cost, Shape.of(1, 6, 31200, 128)),
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),
     at_most(512, "memory/wan-14b-fp8", "wgmma", scratch_mib, PRESETS["wan-14b"], "fp8"),

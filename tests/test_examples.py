@@ -36,6 +36,11 @@ def test_transformers_generate(printed_by):
     assert "modeling_gpt2.py" in printed
 
 
+def test_qat(printed_by):
+    first, *_, served = (float(line.split()[-1]) for line in printed_by("qat.py").splitlines())
+    assert served < 0.7 * first
+
+
 def test_diffusers_apply(printed_by):
     pytest.importorskip("diffusers")
     assert "transformer_wan.py" in printed_by("diffusers_apply.py")

@@ -19,6 +19,7 @@ __all__ = [
     "explain",
     "hosts",
     "patch",
+    "qat_attention",
     "settings",
     "sparse",
     "stand_in",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from anyattn import distributed, sparse
     from anyattn._core.api import attention, explain, varlen_attention
     from anyattn._core.audit import audit
+    from anyattn._core.qat import qat_attention
     from anyattn._spec.blocks import Blocks
     from anyattn.hosts._patch import patch
     from anyattn.hosts.stand_ins import stand_in
@@ -39,6 +41,7 @@ else:
         "audit": "_core.audit",
         "explain": "_core.api",
         "patch": "hosts._patch",
+        "qat_attention": "_core.qat",
         "stand_in": "hosts.stand_ins",
         "varlen_attention": "_core.api",
     }

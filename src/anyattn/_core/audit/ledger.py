@@ -117,5 +117,6 @@ def _features(call: Call) -> tuple[str, ...]:
         "sinks": call.has_sinks,
         "dropout": call.dropout_p > 0,
         "gradients": call.needs_grad,
+        f"qat {call.recipe}": call.recipe is not None,
     }
     return tuple(name for name, used in present.items() if used)
