@@ -1,4 +1,4 @@
-"""Runs FastVideo's sparse backends in a spawned worker, as FastVideo does, and prints their errors."""
+"""Runs FastVideo's sparse and Attn-QAT backends in a spawned worker, as FastVideo does, and prints their errors."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import torch
 
 import anyattn
 import fastvideo_reference as reference
+import nvfp4_reference
 from limits import relative_error
 
 GRID, HEADS, SIZE, CPU = (5, 10, 13), 2, 64, torch.device("cpu")
@@ -65,6 +66,34 @@ def h3(tile, forward_only=False):
     return [relative_error(got, want)] if forward_only else errors(got, want, inputs)
 
 
+def as_blackwell():
+    """FastVideo's Attn-QAT backends ask torch which card it has."""
+    return mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: (12, 0))
+
+
+def qat_train(causal):
+    from fastvideo.attention.backends.attn_qat_train import AttnQatTrainBackend
+
+    inputs = torch.randn(3, HEADS, 150, 128, requires_grad=True)
+    layer = AttnQatTrainBackend.get_impl_cls()(HEADS, 128, causal=causal, softmax_scale=0.1)
+    with as_blackwell():
+        got = layer.forward(*inputs.transpose(1, 2).chunk(3), None).transpose(1, 2)
+    want = nvfp4_reference.qat_attention(*inputs.chunk(3), is_causal=causal, scale=0.1, recipe="fastvideo")
+    return errors(got, want, inputs)
+
+
+def qat_infer():
+    """On the CPU, `fp4` runs exact."""
+    from fastvideo.attention.backends.attn_qat_infer import AttnQatInferBackend, is_attn_qat_infer_available
+
+    inputs = torch.randn(3, HEADS, 150, 128)
+    with as_blackwell():
+        assert is_attn_qat_infer_available()
+        layer = AttnQatInferBackend.get_impl_cls()(HEADS, 128, causal=False, softmax_scale=128**-0.5)
+        got = layer.forward(*inputs.transpose(1, 2).chunk(3), None).transpose(1, 2)
+    return [relative_error(got, reference.masked(*inputs.chunk(3), torch.ones(150, 150, dtype=torch.bool))[0])]
+
+
 def work():
     from fastvideo.attention.backends import video_sparse_attn
     from fastvideo.utils import is_vsa_available
@@ -79,6 +108,9 @@ def work():
         "h3 64": h3((4, 4, 4)),
         "h3 256": h3((4, 8, 8)),
         "h3 sm100a": h3((4, 4, 4), forward_only=True),
+        "qat": qat_train(causal=False),
+        "qat causal": qat_train(causal=True),
+        "qat infer": qat_infer(),
     }
     print(f"\nSEEN {json.dumps(seen)}")
 

@@ -18,6 +18,7 @@ PACKAGES = (
     "flash_attn_3",
     "flash_attn_interface",
     "fastvideo_kernel",
+    "attn_qat_infer",
 )
 
 

@@ -44,6 +44,8 @@ def test_a_spawned_worker_finds_the_stand_in(run):
         assert complaint not in run["log"]
 
 
-@pytest.mark.parametrize("case", ["vsa 64", "vsa 256", "vsa bf16", "h3 64", "h3 256", "h3 sm100a"])
+@pytest.mark.parametrize(
+    "case", ["vsa 64", "vsa 256", "vsa bf16", "h3 64", "h3 256", "h3 sm100a", "qat", "qat causal", "qat infer"]
+)
 def test_its_backends_give_the_references_output_and_gradients(run, case):
     assert all(error < (0.01 if "bf16" in case else 1e-5) for error in run[case]), run[case]

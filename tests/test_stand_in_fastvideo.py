@@ -8,6 +8,7 @@ import torch
 
 import anyattn
 import fastvideo_reference as reference
+import nvfp4_reference
 import standing_in
 import targets
 import watch
@@ -203,12 +204,14 @@ def test_every_entry_compiles_whole():
     by_map, by_lists = entry("block_sparse_attn_256:block_sparse_attn_128"), entry("block_sparse_attn_sm100a")
     vsa, sliding = entry(":video_sparse_attn"), entry(":sliding_tile_attention")
     tile_to_bhsd = entry("triton_kernels.vsa_tile_layout:tile_to_bhsd")
+    qat, flags = entry(QAT_TRAIN), tuple(QAT_FLAGS.values())
 
     def model():
         return (
             by_map(*tensors, block_map, sizes)[0],
             vsa(*video, *video_sizes, 2, (4, 4, 4), gate),
             *by_lists(*tensors, *to_index(block_map), sizes),
+            qat(*tokens, False, 0.3, *flags),
             sliding(*tokens, [(1, 1, 1)], 5, True, "6x8x16"),
             tile_to_bhsd(tokens[0], torch.arange(-1, 1), torch.empty(1, 777, 2, 8), 1, 2, 777, 8),
         )
@@ -217,6 +220,55 @@ def test_every_entry_compiles_whole():
     got, want = torch.compile(model, fullgraph=True, backend="aot_eager")(), model()
     torch.testing.assert_close(got, want)
     assert_same_gradients(*(torch.cat(outputs[:2], 2) for outputs in (got, want)), leaves)
+
+
+QAT_TRAIN = "triton_kernels.attn_qat_train:attention"
+QAT_FLAGS = {
+    "use_qat_qkv_backward": True,
+    "smooth_k": False,
+    "warp_specialize": True,
+    "IS_QAT": True,
+    "two_level_quant_P": False,
+    "fake_quant_P": True,
+    "use_high_prec_o": True,
+    "smooth_q": False,
+    "use_global_sf_P": False,
+    "use_global_sf_QKV": False,
+}
+"""As FastVideo passes them."""
+
+
+@pytest.mark.parametrize("changed", [{}, {"warp_specialize": False}, {"smooth_k": True}])
+def test_qat_training_follows_fastvideos_recipe(changed):
+    query, key, value = leaves = [(torch.randn(2, 3, 70, 32) + 1).requires_grad_() for _ in range(3)]
+    with torch.autocast("cpu"):
+        got = entry(QAT_TRAIN)(*leaves, True, 0.3, *(QAT_FLAGS | changed).values())
+    key = key - key.mean((0, 1, 2)) if "smooth_k" in changed else key
+    want = nvfp4_reference.qat_attention(query, key, value, is_causal=True, scale=0.3, recipe="fastvideo")
+    assert_close(got, want)
+    assert_same_gradients(got, want, leaves)
+
+
+def test_qat_training_without_qat_is_exact():
+    tensors = standing_in.inputs(13, 13)
+    got = entry(QAT_TRAIN)(*(x.transpose(1, 2) for x in tensors), True, 0.3, True, False, True, *[False] * 7)
+    assert_close(got.transpose(1, 2), standing_in.expected(*tensors, is_causal=True, scale=0.3)[0])
+
+
+@pytest.mark.parametrize("name", [name for name in QAT_FLAGS if name not in ("smooth_k", "warp_specialize", "IS_QAT")])
+def test_qat_training_refuses_other_recipes(name):
+    with pytest.raises(ValueError, match=f"{name} is {not QAT_FLAGS[name]}.*pass {QAT_FLAGS[name]}"):
+        entry(QAT_TRAIN)(X, X, X, False, 1.0, *(QAT_FLAGS | {name: not QAT_FLAGS[name]}).values())
+
+
+def test_qat_inference_asks_for_fp4():
+    from attn_qat_infer import sageattn_blackwell
+
+    tensors = standing_in.inputs(13, 13)
+    with watch.routes() as seen:
+        got = sageattn_blackwell(*(x.transpose(1, 2) for x in tensors), attn_mask=None, is_causal=True, sm_scale=0.3)
+    assert [request.precision for request in seen.ran] == ["fp4"]
+    assert_close(got.transpose(1, 2), standing_in.expected(*tensors, is_causal=True, scale=0.3)[0])
 
 
 X, SIZES, MAP = torch.zeros(1, 2, 384, 8), torch.full((6,), 64), torch.ones(1, 2, 6, 6, dtype=torch.bool)

@@ -57,6 +57,7 @@ def test_enabling_and_probing_import_no_torch():
         ("flash_attn", "flash_attn_interface", "flash-attn-3", "3.0.0+anyattn"),
         ("flash_attn", "flash_attn_3", "flash-attn-3", "3.0.0+anyattn"),
         ("fastvideo_kernel", "fastvideo_kernel", "fastvideo-kernel", "0.3.2+anyattn"),
+        ("fastvideo_kernel", "attn_qat_infer", "fastvideo-kernel", "0.3.2+anyattn"),
     ],
 )
 def test_each_is_opt_in_and_answers_for_its_distribution(name, package, distribution, version):
@@ -264,11 +265,16 @@ FASTVIDEO = {
     ".block_sparse_attn_ptx_blackwell:block_sparse_attn_ptx_blackwell_from_mask": MAP,
     ".block_sparse_attn_sm121:block_sparse_attn_sm121": LISTS,
     ".block_sparse_attn_sm121:within_launch_limits": "q, num_blocks",
+    ".triton_kernels.attn_qat_train:attention": "q, k, v, causal, sm_scale, use_qat_qkv_backward=True, smooth_k=True, "
+    "warp_specialize=True, IS_QAT=True, two_level_quant_P=True, fake_quant_P=True, use_high_prec_o=False, "
+    "smooth_q=False, use_global_sf_P=True, use_global_sf_QKV=True",
     ".triton_kernels.index:map_to_index": "block_map",
     ".triton_kernels.vsa_tile_layout:tile_to_bhsd": "x, source_index, out, sequence, padded_sequence, heads, head_dim",
 }
 SIGNATURES = {
     **{f"fastvideo_kernel{name}": signature for name, signature in FASTVIDEO.items()},
+    "attn_qat_infer:sageattn_blackwell": "q, k, v, attn_mask=None, is_causal=False, per_block_mean=True, "
+    "single_level_p_quant=True, sm_scale=None, **kwargs",
     "sageattention:sageattn": "q, k, v, tensor_layout='HND', is_causal=False, sm_scale=None, return_lse=False, "
     "attn_mask=None, **kwargs",
     "sageattention:sageattn_qk_int8_pv_fp16_triton": "q, k, v, tensor_layout='HND', quantization_backend='triton', "

@@ -22,8 +22,8 @@ def stand_in(*names: str) -> None:
     before importing the model or its library: most look for these packages once, when they are imported.
 
     Args:
-        names: Any of "sageattention", "sageattn3", "xformers", "fastvideo_kernel" and "flash_attn", which includes
-            `flash_attn_interface`.
+        names: Any of "sageattention", "sageattn3", "xformers", "fastvideo_kernel", which includes `attn_qat_infer`,
+            and "flash_attn", which includes `flash_attn_interface`.
     """
     for name in names:
         check_one_of("the stand-in's name", name, NAMES)

@@ -89,7 +89,7 @@ CATALOGUE = {
         hosts=("diffusers", "transformers", _COMFYUI),
     ),
     "fastvideo_kernel": Entry(
-        (Project("fastvideo-kernel", "0.3.2", ("fastvideo_kernel",)),),
+        (Project("fastvideo-kernel", "0.3.2", ("fastvideo_kernel", "attn_qat_infer")),),
         {
             "fastvideo_kernel": ("fastvideo_ops", *_TILES_OF_64, *_VSA_UTILS),
             "fastvideo_kernel.ops": ("fastvideo_ops",),
@@ -112,8 +112,11 @@ CATALOGUE = {
                 "block_sparse_attn_sm121", "is_supported", "within_launch_limits"
             ),
             "fastvideo_kernel.triton_kernels": (),
+            "fastvideo_kernel.triton_kernels.attn_qat_train": ("fastvideo_qat:attention",),
             "fastvideo_kernel.triton_kernels.index": _block_sparse("map_to_index"),
             "fastvideo_kernel.triton_kernels.vsa_tile_layout": ("fastvideo_layout:tile_to_bhsd",),
+            "attn_qat_infer": ("fastvideo_qat:sageattn_blackwell",),
+            "attn_qat_infer.api": ("fastvideo_qat:sageattn_blackwell",),
         },
         hosts=("fastvideo",),
     ),
