@@ -143,7 +143,7 @@ def cheap_shapes(target):
 
 
 def cheap_work(target):
-    """In fp4 a few queries cost a whole tile in each head, and each result a second reference. A GPU does not mind."""
+    """Large cases run in fp4 on a GPU alone: it has no kernel for decoding, and each result needs two references."""
     return gpu(target) or target.precision != "fp4"
 
 

@@ -38,7 +38,7 @@ def test_mask_of_each_broadcast_shape(target, kind):
                 target.check(*inputs, attn_mask=mask_of(target, kind, visible))
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 def test_mask_of_any_strides(target, kind):
     inputs = target.inputs(QUERIES, 203)
@@ -100,7 +100,7 @@ def test_a_mask_is_read_anew_by_each_call(target):
     target.check(*inputs, attn_mask=mask.logical_not_())
 
 
-@on(MAIN, where=cheap_shapes)
+@on(MAIN, where=cheap_shapes_and_work)
 @pytest.mark.parametrize(
     ("queries", "keys", "align"), [(400, 400, None), (180, 450, "bottom_right"), (450, 180, "top_left")]
 )
@@ -148,7 +148,7 @@ def test_softcap_sees_the_scores_of_uncentred_keys(target):
     target.check(query, key + 2 * target.randn(2, 3, 1, 64), value, softcap=3.0)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 def test_alibi(target):
     for_all, for_each = target.floats(0.01, 0.5, 3), target.floats(0.3, 0.002, 6).view(2, 3)
     cases = {
@@ -322,7 +322,7 @@ def test_no_result_depends_on_max_seqlen(target, longest):
     target.check(*target.packed_inputs(PACKED_QUERIES, PACKED_KEYS)[:5], longest, longest)
 
 
-@on(FEW, where=cheap_shapes)
+@on(FEW, where=cheap_shapes_and_work)
 def test_packed_decoding(target):
     arguments = target.packed_inputs([1, 4, 1, 16, 0, 2], [900, 33, 1, 2100, 50, 128], heads=24, key_heads=3)
     target.check(*arguments, enable_gqa=True, is_causal=True, align="bottom_right", sinks=target.floats(0, 6, 24))

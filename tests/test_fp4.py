@@ -142,7 +142,7 @@ def test_any_magnitude_is_within_the_limit(target, factor):
 @on([*BF16, *FP32], where=gpu)
 @pytest.mark.parametrize("is_causal", [False, True], ids=["plain", "causal"])
 def test_full_size(target, is_causal):
-    inputs, rows = target.inputs(31200, 31200, batch=1, heads=2, size=128), target.spread_rows(31200)
+    inputs, rows = target.inputs(31200, 31200, batch=1, heads=6, size=128), target.spread_rows(31200)
     target.check(*inputs, is_causal=is_causal, rows=rows)
 
 

@@ -137,12 +137,13 @@ def test_a_lossy_call_needs_its_output_and_512_mib(target, much_memory):
 @on(FEW, where=gpu_kernels)
 @pytest.mark.parametrize("kind", ["padding", "bool", "additive", "window"])
 def test_a_masked_call_allocates_nothing_of_queries_by_keys(target, kind):
-    tokens = 16384
-    inputs = target.inputs(tokens, tokens, batch=1, heads=2)
+    # Over so many keys a head's rows share much of their error, and fp4's lies close to its limit.
+    tokens, heads = 16384, 8 if target.precision == "fp4" else 2
+    inputs = target.inputs(tokens, tokens, batch=1, heads=heads)
     keywords = {
         "padding": lambda: {"attn_mask": (target.positions(tokens) < 15000).view(1, tokens), "is_causal": True},
         "bool": lambda: {"attn_mask": target.chance(0.5, 128, tokens).repeat(tokens // 128, 1)},
-        "additive": lambda: {"attn_mask": target.randn(1, tokens).expand(1, 2, tokens, tokens)},
+        "additive": lambda: {"attn_mask": target.randn(1, tokens).expand(1, heads, tokens, tokens)},
         "window": lambda: {"window": (1000, 24)},
     }[kind]()
     output, peak = with_peak_memory(lambda: target.attention(*inputs, **keywords))
