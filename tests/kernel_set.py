@@ -21,6 +21,7 @@ from anyattn._spec.cards import Card
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
 ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), ("fp16", F32)]
+RECIPES = ("nvfp4-v1", "fastvideo")
 SIZES = range(32, 257, 32)
 MASKS = [None, *itertools.product(("keys", "rows"), ("bool", "input", "float"))]
 
@@ -34,6 +35,7 @@ class Features(NamedTuple):
     """A size that leaves rows out of line, for loads and for stores."""
     block: int | None = None
     gradients: bool = False
+    recipe: str | None = None
 
 
 class Case(NamedTuple):
@@ -73,6 +75,7 @@ class Case(NamedTuple):
             softcap=30.0 if features.softcap else None,
             alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
             needs_grad=features.gradients,
+            recipe=features.recipe,
         )
 
     def variant(self, version=(13, 0)):
@@ -88,7 +91,13 @@ def faults(case, found, done):
     card = case.card_with(found.version)
     call = case.call()
     packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
-    for program in kernel_route.plan(packed, card, case.variant(found.version)).programs:
+    if case.precision == "fp4" and kernel_route.refusal(call, card, case.route, "fp4"):
+        return  # 12.1 with an older NVRTC
+    if call.recipe:
+        plan = kernel_route.qat_plan(call, card, case.route)
+    else:
+        plan = kernel_route.plan(packed, card, case.variant(found.version))
+    for program in plan.programs:
         if (program, card.target, found.version) in done:
             continue
         done.add((program, card.target, found.version))
@@ -115,6 +124,10 @@ def every_case(cards):
             yield case
             if case.precision == "exact" and case.dtype != F32 and max(sizes) <= 128:
                 yield case._replace(features=case.features._replace(gradients=True))
+            if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
+                yield case._replace(precision="fp4")
+            if case.precision == "exact" and max(sizes) <= 128 and not any(features[:4]):
+                yield from (case._replace(features=case.features._replace(recipe=recipe)) for recipe in RECIPES)
 
 
 def covering_cases():
@@ -150,6 +163,18 @@ def covering_cases():
         for features, arithmetic in zip(pairs, itertools.cycle(ARITHMETICS)):
             yield Case(*family, *arithmetic, 96, 128, features)
     yield from backward_cases()
+    yield from fp4_cases(light, heavy)
+
+
+def fp4_cases(light, heavy):
+    for card in ("12.0", "12.1"):
+        yield from (Case(card, "mma", "fp4", BF16, size, size, Features()) for size in (64, 128))
+    for features in (light, heavy, Features(block=64), Features(block=128)):
+        yield Case("12.0", "mma", "fp4", BF16, 128, 128, features)
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        yield from (Case(*family, "exact", BF16, 128, 128, Features(recipe=recipe)) for recipe in RECIPES)
+    yield Case("9.0", "wgmma", "exact", F16, 64, 64, Features(block=64, recipe=RECIPES[0]))
+    yield Case("12.0", "mma", "exact", BF16, 128, 128, Features(recipe=RECIPES[0]))
 
 
 def backward_cases():
@@ -158,6 +183,7 @@ def backward_cases():
     usual = [(BF16, 128, 128, plain), (BF16, 128, 128, heavy), (BF16, 128, 128, Features(block=64))]
     others = [
         (F16, 64, 64, plain),
+        (BF16, 128, 128, Features(("rows", "bool"))),
         (BF16, 128, 128, Features(block=128)),
         (BF16, 64, 64, heavy._replace(mask=("rows", "float"))),
         (F16, 96, 128, Features(("keys", "bool"), odd_size=True)),

@@ -30,7 +30,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:anyattn"),
 ]
 
-WRONG = Fault("parts/warps.cuh", "a[s], b[2], b[3]", "a[s], b[3], b[2]")
+WRONG = Fault("parts/warps.cuh", "a[s], b + 2,", "a[s], b,")
 NOT_A_NUMBER = Fault("parts/epilogue.cuh", "if (sequence.bad) sum", "if (row.query == 170) sum")
 WRONG_LSE = Fault("parts/epilogue.cuh", "lse * LN_2", "lse")
 WRONG_EDGE = Fault("parts/hooks.cuh", "p.problem.right + 1", "p.problem.right + 2")

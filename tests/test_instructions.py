@@ -18,7 +18,7 @@ from small_kernels.judge import Judge
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "e4m3": E4M3, "i8": torch.int8, "u8": torch.uint8}
 TYPES |= {"f32": torch.float32, "i32": torch.int32}
-WGMMA_WIDTHS = dict.fromkeys(("f16", "bf16", "e4m3"), (32, 64, 72, 96, 128, 136)) | {"i8": (32, 64, 96, 128)}
+WGMMA_WIDTHS = dict.fromkeys(("f16", "bf16", "e4m3"), (32, 40, 64, 72, 96, 128, 136)) | {"i8": (32, 64, 96, 128)}
 BOX_ROOM, IMAGE_BYTES = 4096, 36 * 1024
 
 SCALARS = SmallKernel("scalars", 256)

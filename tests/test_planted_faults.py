@@ -15,7 +15,7 @@ BARRIERS = {
         Fault("parts/warps.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
     ),
     "mma: copies are not awaited": (EMULATED_86, Fault("parts/warps.cuh", "ptx::wait_copies<0>();", "")),
-    "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(tiles);", "")),
+    "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(steps);", "")),
     "wgmma: products are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<BEHIND>();", "")),
     "wgmma: a buffer is refilled while it is read": (
         EMULATED_90,
@@ -23,10 +23,10 @@ BARRIERS = {
     ),
 }
 FRAGMENTS = {
-    "mma: the keys' registers": (EMULATED_86, Fault("parts/warps.cuh", "a[s], b[2], b[3]", "a[s], b[3], b[2]")),
+    "mma: the keys' registers": (EMULATED_86, Fault("parts/warps.cuh", "a[s], b + 2,", "a[s], b,")),
     "wgmma: the weights' step": (
         EMULATED_90,
-        Fault("forward_wgmma.cu", "weights.words[left][step]", "weights.words[left][step ^ 1]"),
+        Fault("forward_wgmma.cu", "words[left][step]", "words[left][step ^ 1]"),
     ),
 }
 

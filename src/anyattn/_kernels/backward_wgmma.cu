@@ -47,22 +47,22 @@ struct Producer {
     if (walks.walk.done()) return send_no_rows(STORE_ONLY, rows_full);
     ptx::store_shared<int>(shared.order(), ATTEND);
     const int token = sequence.first_query + work.first_query, batch = sequence.batch;
-    copy_tile<RowsTile, ROWS, Key>(shared.rows(), maps.query, token, row_head(work), batch, 0, rows_full);
-    copy_tile<RowValuesTile, ROWS, Key>(shared.row_values(), maps.row_values, token, row_head(work), batch, 0, rows_full);
+    send_tile<RowsTile, ROWS, Key>(shared.rows(), maps.query, token, row_head(work), batch, 0, rows_full);
+    send_tile<RowValuesTile, ROWS, Key>(shared.row_values(), maps.row_values, token, row_head(work), batch, 0,
+                                        rows_full);
 
     const int first = first_key_tile(p.problem, sequence);
     for (; !walks.walk.done(); ++tiles) {
       const KeyTile tile = walks.walk.current();
       const int member = walks.member, head = column_head(work, member);
       walks.advance(p, work_address);
-      const int count = tile.keys(sequence.keys), end = sequence.first_key + tile.index * KEYS + count;
       const u32 full = shared.column_ring.claim(tiles);
       const Stage stage = shared.stage(tiles);
       ptx::store_shared(shared.note(tiles), Note{tile, member, walks.walk.done()});
-      copy_tile<KeysTile, KEYS, Key>(stage.keys(), maps.key, KEYS - count, end, head, batch, full);
-      copy_tile<ValuesTile, KEYS, Key>(stage.values(), maps.value, KEYS - count, end, head, batch, full);
+      send_keys<Key>(stage.keys(), maps.key, sequence, head, tile, full);
+      send_keys<Key>(stage.values(), maps.value, sequence, head, tile, full);
       if constexpr (TRANSPOSED)
-        copy_tile<StatisticsTile, 8, u8>(stage.statistics(), maps.statistics, 0, first + tile.index, head, batch, full);
+        send_tile<StatisticsTile, 8, u8>(stage.statistics(), maps.statistics, 0, first + tile.index, head, batch, full);
     }
   }
 

@@ -87,8 +87,8 @@ extern "C" KERNEL(find_centres, THREADS, 1, Prepare) {
   }
   ptx::sync_block();
   if (thread >= SPAN) return;
-  const float total =
-      sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(shared + SUMS_AT + 4 * (warp * SPAN + thread)); });
+  const u32 sums = shared + SUMS_AT + 4 * thread;
+  const float total = sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * SPAN); });
   ptx::store(at<float>(of_keys ? p.centres : p.query_centres, sequence.number, head) + first_channel + thread,
              total * (SAMPLES / float(greater(samples, 1))));
 }

@@ -1,4 +1,5 @@
 // Attention on every card. A block takes one piece of work, and each of its warps STRIPS strips of 16 query rows.
+#include <parts/copy_engine.cuh>
 #include <parts/epilogue.cuh>
 #include <parts/warps.cuh>
 
@@ -7,8 +8,8 @@ using KeysTile = SharedTile<with_block_scales(KEYS), KEY_ROW_BYTES>;
 using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
 
 constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
-constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work);
-static_assert(SOURCE_AT + 32 <= SHARED_BYTES, "the launch gives too little shared memory");
+constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work), BARRIER_AT = SOURCE_AT + 32;
+static_assert(BARRIER_AT + 8 <= SHARED_BYTES, "the launch gives too little shared memory");
 
 INLINE int key_bytes(const Forward& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.size; }
 
@@ -31,17 +32,43 @@ struct alignas(16) Source {
   INLINE KeysTile keys_tile(int stage) const { return {shared + QueryTile::BYTES + stage * STAGE_BYTES}; }
   INLINE ValuesTile values_tile(int stage) const { return {keys_tile(stage).start + KeysTile::BYTES}; }
 
-  INLINE void copy_keys(const Forward& p, int stage, KeyTile tile) const {
-    const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
-    copy_tile(keys_tile(stage), keys + tile.index * (KeysTile::ROWS * stride), stride,
-              FP4 ? KeysTile::ROWS : tile.keys(count), key_bytes(p));
+  // With COPY_ENGINE one thread asks for a tile, and otherwise each thread copies its share. Asking holds a warp up, so
+  // keys and values have one each.
+  template <class Send> INLINE void send(int warp, Send send) const {
+    if (ptx::thread_index() == 32 * warp) send(ptx::load_shared<Work>(shared + WORK_AT), shared + BARRIER_AT);
   }
-  INLINE void copy_values(const Forward& p, int stage, KeyTile tile) const {
-    const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
-    copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
-              VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count),
-              PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+  INLINE void copy_keys(const MappedForward& maps, int stage, KeyTile tile) const {
+    const Forward& p = maps.forward;
+    if constexpr (COPY_ENGINE) {
+      send(0, [&](const Work& work, u32 full) {
+        send_keys<Key>(keys_tile(stage), maps.key, work.sequence, work.key_head, tile, full);
+      });
+    } else {
+      const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
+      copy_tile(keys_tile(stage), keys + tile.index * (KeysTile::ROWS * stride), stride,
+                FP4 ? KeysTile::ROWS : tile.keys(count), key_bytes(p));
+    }
   }
+  INLINE void copy_values(const MappedForward& maps, int stage, KeyTile tile) const {
+    const Forward& p = maps.forward;
+    if constexpr (COPY_ENGINE) {
+      send(1, [&](const Work& work, u32 full) {
+        const int first = first_key_tile(p.problem, work.sequence);
+        send_values(values_tile(stage), maps.value, work.sequence, work.key_head, first, tile, full);
+      });
+    } else {
+      const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
+      copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
+                VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count),
+                PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+    }
+  }
+  // Waits for the copies, which are the turn's, and for the other warps.
+  INLINE void await(int turn) const {
+    if constexpr (COPY_ENGINE) ptx::barrier_wait(shared + BARRIER_AT, turn), ptx::sync_block();
+    else await_copies();
+  }
+
   INLINE float key_scale(int tile) const {
     return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f;
   }
@@ -90,7 +117,7 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPU
     accumulate<VALUE_SIZE>(weights, values, [&](int i) { return softmax[i / OUTPUTS].out[i % OUTPUTS]; });
   } else {
     UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
-      if (channel > 0 && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
+      if ((channel > 0 || HAS_MASK) && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
       TileSums<T> sums[STRIPS][2];
       UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i)
         multiply_values(weights, values, channel, i, [&](int s, int half) { return sums[s][half].words; });
@@ -111,7 +138,8 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPU
   }
 }
 
-extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
+INLINE void attend(const MappedForward& maps) {
+  const Forward& p = maps.forward;
   const Work work = find_work(p, ptx::block_index(), 0);
   if (work.queries <= 0) return;
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
@@ -120,18 +148,21 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
     ptx::store_shared(source_address, source);
+    if constexpr (COPY_ENGINE) ptx::barrier_init(source.shared + BARRIER_AT, STAGES), ptx::fence_async_proxy();
   }
+  if constexpr (COPY_ENGINE) ptx::sync_block();
 
   Walk walk(p, work);
   if (!walk.done()) {
     copy_rows(p, work, p.query, key_bytes(p), source.query_tile());
     if constexpr (FP4) copy_block_scales(p, work, source.query_tile());
-    source.copy_keys(p, 0, walk.current());
-    if constexpr (STAGES == 2) source.copy_values(p, 0, walk.current());
+    source.copy_keys(maps, 0, walk.current());
+    if constexpr (STAGES == 2) source.copy_values(maps, 0, walk.current());
   }
   Softmax softmax[STRIPS];
   UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row<STRIPS>(s));
-  ptx::sync_block();
+  if constexpr (COPY_ENGINE) await_copies();
+  else ptx::sync_block();
 
   // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
   // next keys during the second.
@@ -141,38 +172,47 @@ extern "C" KERNEL(forward_mma, THREADS, BLOCKS, Forward) {
     const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
     const KeyBias bias(p, work_address, tile);
     walk.advance();
-    await_copies();
+    source.await(stage);
     if constexpr (STAGES == 1) {
-      source.copy_values(p, 0, tile);
+      source.copy_values(maps, 0, tile);
     } else if (!walk.done()) {
-      source.copy_keys(p, stage ^ 1, walk.current());
-      source.copy_values(p, stage ^ 1, walk.current());
+      source.copy_keys(maps, stage ^ 1, walk.current());
+      source.copy_values(maps, stage ^ 1, walk.current());
     }
 
     RawScores raw;
     multiply_keys(p, source.query_tile(), source.keys_tile(stage), raw);
     if constexpr (STAGES == 1) {
-      await_copies();
-      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(p, 0, walk.current());
+      source.await(1);
+      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(maps, 0, walk.current());
     }
 
     if constexpr (HAS_KEY_BIAS)
       bias.add<STRIPS>(raw, [&](int s, int r) { return softmax[s].product_scale(p, key_scale, r); });
+    Scores scores[STRIPS];
+    Step steps[STRIPS];
     Weights weights[STRIPS * OUTPUTS];
     float worth[STRIPS][2];
+    const auto weigh = [&](int s) {
+      steps[s].exponentiate(scores + s, scores + s);
+      steps[s].pack(scores + s, weights + s * OUTPUTS);
+      if constexpr (!OVERLAP) softmax[s].rescale(steps[s]);
+      add_totals(weights[s * OUTPUTS], steps[s], softmax[s]);
+      UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = steps[s].gain[r] * value_scale;
+    };
+    // With OVERLAP all branches come first, so that the exponentials can be scheduled among the second product.
     UNROLL for (int s = 0; s < STRIPS; ++s) {
-      Scores scores;
-      Step step =
-          softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), tile, key_scale, raw[s], scores);
-      step.exponentiate(scores, scores);
-      step.pack(scores, weights + s * OUTPUTS);
-      softmax[s].rescale(step);
-      add_totals(weights[s * OUTPUTS], step, softmax[s]);
-      UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = step.gain[r] * value_scale;
+      steps[s] = softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), {tile, key_scale, LIFT},
+                                                     raw + s, scores + s);
+      if constexpr (OVERLAP) softmax[s].rescale(steps[s]);
+      else weigh(s);
     }
+    UNROLL for (int s = 0; s < STRIPS * OVERLAP; ++s) weigh(s);
     add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
   }
 
   UNROLL for (int s = 0; s < STRIPS; ++s)
     store_rows<FP4>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
 }
+
+extern "C" KERNEL(forward_mma, THREADS, BLOCKS, MappedForward) { attend(p); }

@@ -13,19 +13,34 @@ using QueryTile = SharedTile<ROWS, KEY_ROW_BYTES>;
 using KeysTile = SharedTile<KEYS, KEY_ROW_BYTES>;
 using ValuesTile = SharedTile<VALUE_ROWS + ONES, VALUE_ROW_BYTES, PARTS>;
 
-// What the producer tells the consumers about a key tile. It comes and goes with the tile's keys.
+// The tiles of a step lie one after the other. Their keys make one product, and their values one sum.
+using StepKeys = SharedTile<TILES * KEYS, KEY_ROW_BYTES>;
+constexpr u32 VALUES_PITCH = ValuesTile::PANELS * ValuesTile::PANEL_BYTES;
+constexpr u32 STEP_VALUES_BYTES = ceil_div(TILES * VALUES_PITCH, 1024u) * 1024;
+static_assert(TILES == 1 || (SUM_BY_PRODUCT && KeysTile::PANELS == 1), "these tiles cannot go in pairs");
+
+// That sum has the larger of two scales of values, so the weights of the other tile are lowered, by this many bits at
+// most. Each tile has its ones in every other row, which keeps the sums of their weights apart.
+constexpr float LARGEST_TILT = 3.f;
+INLINE float lowering(float tilt, int t) { return TILES == 1 ? 0.f : ptx::max(t ? -tilt : tilt, 0.f); }
+
+// What the producer tells the consumers about a step. It comes and goes with the step's keys.
 struct alignas(16) Note {
-  Vector<float, 4> key_scales;
+  Vector<float, 4> key_scales[TILES];
   struct alignas(16) Rest {
-    KeyTile tile;
+    KeyTile tile[TILES];
     int last;
-    float value_scale;
+    float values[TILES];
+
+    INLINE float& value_scale() { return values[0]; }
+    // Of a pair: the logarithm of the second tile's scale of values over the first's.
+    INLINE float& tilt() { return values[TILES - 1]; }
   } rest;
 };
 
 struct Shared {
-  static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * KeysTile::BYTES;
-  static constexpr u32 WORK_AT = VALUES_AT + STAGES * ValuesTile::BYTES, NOTES_AT = WORK_AT + 2 * sizeof(Work);
+  static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * StepKeys::BYTES;
+  static constexpr u32 WORK_AT = VALUES_AT + STAGES * STEP_VALUES_BYTES, NOTES_AT = WORK_AT + 2 * sizeof(Work);
   static constexpr u32 ORDER_AT = NOTES_AT + STAGES * sizeof(Note), RINGS_AT = ORDER_AT + 16;
   static constexpr u32 BYTES = RINGS_AT + 16 + 32 * STAGES, PITCH = ceil_div(BYTES, 1024u) * 1024;
   static_assert((TEAMS - 1) * PITCH + BYTES <= SHARED_BYTES, "the launch gives too little shared memory");
@@ -37,8 +52,10 @@ struct Shared {
   Ring<STAGES, false> value_ring{start + RINGS_AT + 16 + 16 * STAGES};
 
   INLINE QueryTile query() const { return {start}; }
-  INLINE KeysTile keys(u32 turn) const { return {start + KEYS_AT + turn % STAGES * KeysTile::BYTES}; }
-  INLINE ValuesTile values(u32 turn) const { return {start + VALUES_AT + turn % STAGES * ValuesTile::BYTES}; }
+  INLINE StepKeys keys(u32 turn) const { return {start + KEYS_AT + turn % STAGES * StepKeys::BYTES}; }
+  INLINE ValuesTile values(u32 turn, int t) const {
+    return {start + VALUES_AT + turn % STAGES * STEP_VALUES_BYTES + t * VALUES_PITCH};
+  }
   INLINE u32 note(u32 turn) const { return start + NOTES_AT + turn % STAGES * u32(sizeof(Note)); }
   // A piece of work is still read after its queries are released, so there is room for two.
   INLINE u32 work(u32 turn) const { return start + WORK_AT + turn % 2 * u32(sizeof(Work)); }
@@ -48,51 +65,70 @@ struct Shared {
 struct Producer {
   const MappedForward& maps;
   const Shared shared;
-  u32 works = 0, tiles = 0;
+  u32 works = 0, steps = 0;
 
-  INLINE void send_work(const Work& work, Order order) {
-    const u32 full = shared.query_ring.claim(works);
-    ptx::store_shared(shared.work(works++), work);
+  INLINE void send_no_queries(Order order, u32 full) const {
     ptx::store_shared<int>(shared.order(), order);
-    if (order != ATTEND) return ptx::barrier_arrive(full);
-    const int token = work.sequence.first_query + work.first_query;
-    copy_tile<QueryTile, ROWS, Key>(shared.query(), maps.query, token, work.first_head, work.sequence.batch, 0, full);
+    ptx::barrier_arrive(full);
+  }
+
+  static INLINE Note take_step(Walk& walk, const TileScales* scales) {
+    const auto key_scales = [&](KeyTile tile) {
+      return ptx::load(reinterpret_cast<const Vector<float, 4>*>(scales[tile.index].key));
+    };
+    const KeyTile tile = walk.current();
+    Note note = {{}, {{tile}}};
+    if constexpr (PREPARED_KEYS) note.key_scales[0] = key_scales(tile);
+    if constexpr (PREPARED_VALUES) note.rest.value_scale() = ptx::load(&scales[tile.index].value);
+    walk.advance();
+    if constexpr (TILES == 2) {
+      const KeyTile next = walk.done() ? tile : walk.current();
+      const float value_scale = ptx::load(&scales[next.index].value);
+      const float tilt = ptx::log2(value_scale * ptx::reciprocal(note.rest.value_scale()));
+      note.key_scales[TILES - 1] = key_scales(next);
+      // A tile that has no partner goes with itself, all as padding.
+      note.rest.tile[TILES - 1] = {tile.index, EDGE | KEYS * PADDING};
+      if (!walk.done() && ptx::abs(tilt) <= LARGEST_TILT) {
+        note.rest.value_scale() = ptx::max(note.rest.value_scale(), value_scale);
+        note.rest.tilt() = tilt;
+        note.rest.tile[TILES - 1] = next;
+        walk.advance();
+      }
+    }
+    note.rest.last = walk.done();
+    return note;
+  }
+
+  INLINE void send_step(Walk& walk, const Work& work) {
+    const Forward& p = maps.forward;
+    const Sequence& sequence = work.sequence;
+    const int head = work.key_head, first = first_key_tile(p.problem, sequence);
+    const Note note = take_step(walk, at<TileScales>(p.tile_scales, sequence.batch, head, first));
+    const u32 keys_full = shared.key_ring.claim(steps);
+    ptx::store_shared(shared.note(steps), note);
+    UNROLL for (int t = 0; t < TILES; ++t) {
+      const KeysTile to = {shared.keys(steps).start + t * KeysTile::BYTES};
+      send_keys<Key>(to, maps.key, sequence, head, note.rest.tile[t], keys_full);
+    }
+    const u32 values_full = shared.value_ring.claim(steps);
+    UNROLL for (int t = 0; t < TILES; ++t)
+      send_values(shared.values(steps, t), maps.value, sequence, head, first, note.rest.tile[t], values_full);
   }
 
   INLINE void send(const Work& work) {
-    const Forward& p = maps.forward;
-    const Sequence& sequence = work.sequence;
-    Walk walk(p, work);
-    if (walk.done()) return send_work(work, STORE_ONLY);
-    send_work(work, ATTEND);
-    const int first = first_key_tile(p.problem, sequence);
-    for (; !walk.done(); ++tiles) {
-      Note note = {{}, {walk.current()}};
-      const int index = note.rest.tile.index;
-      if constexpr (PREPARED_KEYS) {
-        const TileScales* scales = at<TileScales>(p.tile_scales, sequence.batch, work.key_head, first + index);
-        note.key_scales = ptx::load(reinterpret_cast<const Vector<float, 4>*>(scales->key));
-        if constexpr (PREPARED_VALUES) note.rest.value_scale = ptx::load(&scales->value);
-      }
-      walk.advance();
-      note.rest.last = walk.done();
-
-      // The maps have a window of KEYS rows that ends where the third coordinate says. A copy that starts inside the
-      // window runs past its end, so what follows the tile's last valid key is zero, whatever the tensor holds there.
-      const int count = note.rest.tile.keys(sequence.keys), end = sequence.first_key + index * KEYS + count;
-      const u32 keys_full = shared.key_ring.claim(tiles);
-      ptx::store_shared(shared.note(tiles), note);
-      copy_tile<KeysTile, KEYS, Key>(shared.keys(tiles), maps.key, KEYS - count, end, work.key_head,
-                                     sequence.batch, keys_full);
-      copy_tile<ValuesTile, VALUE_ROWS, Value>(shared.values(tiles), maps.value, VALUES_BY_CHANNEL ? 0 : KEYS - count,
-                                               VALUES_BY_CHANNEL ? first + index : end, work.key_head, sequence.batch,
-                                               shared.value_ring.claim(tiles));
-    }
+    const u32 full = shared.query_ring.claim(works);
+    ptx::store_shared(shared.work(works++), work);
+    Walk walk(maps.forward, work);
+    if (walk.done()) return send_no_queries(STORE_ONLY, full);
+    ptx::store_shared<int>(shared.order(), ATTEND);
+    const int token = work.sequence.first_query + work.first_query;
+    send_tile<QueryTile, ROWS, Key>(shared.query(), maps.query, token, work.first_head, work.sequence.batch, 0, full);
+    for (; !walk.done(); ++steps) send_step(walk, work);
   }
 
   INLINE void run() {
     for_each_work(maps.forward, shared.team, [&](const Work& work) { send(work); });
-    send_work({}, STOP);
+    send_no_queries(STOP, shared.query_ring.claim(works));
   }
 };
 
@@ -100,10 +136,10 @@ struct Consumer {
   const Forward& p;
   const Shared shared;
   const int group;
-  u32 works = 0, tiles = 0;
+  u32 works = 0, steps = 0;
   Softmax softmax;
-  Weights weights[OUTPUTS];
-  float gain[2], value_scale;  // of the tile that `weights` belongs to
+  Weights weights[TILES * OUTPUTS];
+  float gain[2], value_scale, tilt;  // of the step that `weights` belongs to
   float tile_sums[ceil_div(VALUE_SIZE, CHUNK)][(CHUNK + ONES) / 2];
 
   // With TAKE_TURNS, warpgroups multiply their keys in turn, so that one's softmax falls into another's products.
@@ -116,14 +152,16 @@ struct Consumer {
 
   template <int FIRST> INLINE void multiply_chunk(u32 turn) {
     constexpr int N = lesser(CHUNK, VALUE_SIZE - FIRST) + (FIRST + CHUNK >= VALUE_SIZE ? ONES : 0);
-    const ValuesTile values = shared.values(turn);
-    UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i) {
+    UNROLL for (int n = 0; n < TILES * TERMS * VALUE_STEPS; ++n) {
+      const int t = n / (TERMS * VALUE_STEPS), i = n % (TERMS * VALUE_STEPS);
+      const ValuesTile values = shared.values(turn, t);
       const int step = i % VALUE_STEPS, left = left_part(i / VALUE_STEPS), right = right_part(i / VALUE_STEPS);
       const u64 b = VALUES_BY_CHANNEL ? values.descriptor(FIRST, 32 * step)
                                       : values.descriptor(16 * step, right * VALUE_PART_BYTES + 2 * FIRST);
-      UNROLL for (int o = 0; o < OUTPUTS; ++o)
-        ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(PREPARED_VALUES ? tile_sums[FIRST / CHUNK] : softmax.out[o] + FIRST / 2,
-                                                 weights[o].words[left][step], b, !PREPARED_VALUES || i > 0);
+      UNROLL for (int o = 0; o < OUTPUTS; ++o) {
+        float* sums = PREPARED_VALUES ? tile_sums[FIRST / CHUNK] : softmax.out[o] + FIRST / 2;
+        ptx::wgmma<Value, N, !VALUES_BY_CHANNEL>(sums, weights[t + o].words[left][step], b, !PREPARED_VALUES || n > 0);
+      }
     }
   }
 
@@ -146,52 +184,61 @@ struct Consumer {
       const float worth[2] = {gain[0] * value_scale, gain[1] * value_scale};
       float* out = softmax.out[0] + FIRST / 2;
       UNROLL for (int i = 0; i < N / 2; ++i) out[i] = ptx::fma(tile_sum[i], worth[i / 2 % 2], out[i]);
-      if constexpr (LAST && SUM_BY_PRODUCT) softmax.add_totals({tile_sum[N / 2], tile_sum[N / 2 + 2]}, gain);
+      UNROLL for (int t = 0; t < TILES * (LAST && SUM_BY_PRODUCT); ++t) {
+        const float raising = TILES == 1 ? 1.f : ptx::exp2(lowering(tilt, t));
+        softmax.add_totals({tile_sum[N / 2 + t], tile_sum[N / 2 + 2 + t]}, {gain[0] * raising, gain[1] * raising});
+      }
     } else {
       pin(softmax.out);
     }
     if constexpr (!LAST) {
-      if (FENCED && never(p, FIRST + 1)) return;
+      if ((FENCED || HAS_MASK) && never(p, FIRST + 1)) return;
       start_values<FIRST + N>(turn);
       finish_values<FIRST + N>(turn);
     }
   }
 
   INLINE void add_values() {
-    shared.value_ring.await(tiles - 1);
-    start_values(tiles - 1);
-    finish_values(tiles - 1);
+    shared.value_ring.await(steps - 1);
+    start_values(steps - 1);
+    finish_values(steps - 1);
   }
 
-  // Takes a tile as far as its weights, and says whether it was the last. If BEHIND, the values of the tile before
+  // Takes a step as far as its weights, and says whether it was the last. If BEHIND, the values of the step before
   // are multiplied meanwhile.
-  template <bool BEHIND> INLINE bool weigh_tile() {
-    Select<SAME<Key, i8>, int, float> raw[2 * ROW_SCORES];
-    shared.key_ring.await(tiles);
-    const auto note = ptx::load_shared<Note::Rest>(shared.note(tiles) + sizeof(Note::key_scales));
-    const float key_scale = PREPARED_KEYS ? ptx::load_shared<float>(shared.note(tiles) + lane_index() % 4 * 4) : 1.f;
-    const KeyBias bias(p, shared.work(works), note.tile);
+  template <bool BEHIND> INLINE bool weigh_step() {
+    Select<SAME<Key, i8>, int, float> raw[TILES][2 * ROW_SCORES];
+    shared.key_ring.await(steps);
+    auto note = ptx::load_shared<Note::Rest>(shared.note(steps) + sizeof(Note::key_scales));
+    StepTiles taken;
+    UNROLL for (int t = 0; t < TILES; ++t) {
+      taken.tile[t] = note.tile[t];
+      taken.key_scale[t] =
+          PREPARED_KEYS ? ptx::load_shared<float>(shared.note(steps) + 16 * t + lane_index() % 4 * 4) : 1.f;
+      taken.lift[t] = LIFT - lowering(note.tilt(), t);
+    }
+    const KeyBias bias(p, shared.work(works), note.tile[0]);
     await_turn();
-    start_products(raw, shared.query(), group, shared.keys(tiles));
+    start_products(raw[0], shared.query(), group, shared.keys(steps));
     if constexpr (BEHIND) {
-      shared.value_ring.await(tiles - 1);
-      start_values(tiles - 1);
+      shared.value_ring.await(steps - 1);
+      start_values(steps - 1);
     }
     ptx::wgmma_wait<BEHIND>();
     pin(raw);
     pass_turn();
-    shared.key_ring.release(tiles);
+    shared.key_ring.release(steps);
     if (note.last) shared.query_ring.release(works);
-    if constexpr (HAS_KEY_BIAS) bias.add<1>(&raw, [&](int, int) { return p.scale; });
+    if constexpr (HAS_KEY_BIAS) bias.add<1>(raw, [&](int, int) { return p.scale; });
 
     // Conversions cost nothing if they fall among the exponentials, with no branch between.
     Step step;
-    bool direct = SAME<Key, i8> && softmax.is_plain(note.tile);
+    bool direct = SAME<Key, i8> && softmax.are_plain(taken);
     if (direct) {
-      step = softmax.plain_step<false>(p, key_scale, raw);
+      step = softmax.plain_step<false>(p, taken, raw);
       direct = !step.any_coarse();
     }
-    Scores scores;
+    Scores scores[TILES];
     const auto weigh = [&](const auto& x) {
       step.exponentiate(x, scores);
       if constexpr (!BEHIND) step.pack(scores, weights);
@@ -199,28 +246,28 @@ struct Consumer {
     if (direct) {
       weigh(raw);
     } else {
-      step = softmax.any_step<false>(p, shared.work(works), first_row(), note.tile, key_scale, raw, scores);
+      step = softmax.any_step<false>(p, shared.work(works), first_row(), taken, raw, scores);
       weigh(scores);
     }
     if constexpr (BEHIND) {
       // The assembler would hoist the wait above the exponentials, and end the overlap, but for this loop between them.
       pin(scores);
-      shared.value_ring.await(tiles - 1);
-      finish_values(tiles - 1);
+      shared.value_ring.await(steps - 1);
+      finish_values(steps - 1);
       step.pack(scores, weights);
     }
     UNROLL for (Weights& each : weights) pin(each.words);
     softmax.rescale(step);
     if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step);
-    gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale;
-    ++tiles;
+    gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale(), tilt = note.tilt();
+    ++steps;
     return note.last;
   }
 
   INLINE void attend() {
-    bool last = OVERLAP && weigh_tile<false>();
+    bool last = OVERLAP && weigh_step<false>();
     while (!last) {
-      last = weigh_tile<OVERLAP>();
+      last = weigh_step<OVERLAP>();
       if constexpr (!OVERLAP) add_values();
     }
     if constexpr (OVERLAP) add_values();
@@ -244,14 +291,17 @@ INLINE void set_up(const Shared& shared) {
   const int thread = ptx::thread_index();
   if (thread == 0) {
     shared.query_ring.init(CONSUMER_WARPS);
-    shared.key_ring.init(CONSUMER_WARPS);
-    shared.value_ring.init(CONSUMER_WARPS);
+    shared.key_ring.init(CONSUMER_WARPS, TILES);
+    shared.value_ring.init(CONSUMER_WARPS, TILES);
   }
   if constexpr (SUM_BY_PRODUCT) {
     constexpr int WORDS = 8 * KEYS / 4;
     const u32 ones = ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f);
-    NO_UNROLL for (int i = thread; i < STAGES * WORDS; i += THREADS)
-      ptx::store_shared(shared.values(i / WORDS).start + VALUE_SIZE * KEYS + i % WORDS * 4, ones);
+    NO_UNROLL for (int i = thread; i < STAGES * TILES * WORDS; i += THREADS) {
+      const int t = i / WORDS % TILES, row = i % WORDS * 4 / KEYS;
+      ptx::store_shared(shared.values(i / WORDS / TILES, t).start + VALUE_SIZE * KEYS + i % WORDS * 4,
+                        row % TILES == t ? ones : 0);
+    }
   }
 }
 

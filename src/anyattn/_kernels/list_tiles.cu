@@ -72,7 +72,8 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
   const Sequence& sequence = work.sequence;
   const int query_block = work.first_query / p.block_size, key_blocks = ceil_div(p.problem.keys, p.block_size);
   const int* indices = at<int>(p.indices, sequence.batch, work.first_head, query_block);
-  const int count = p.problem.transposed ? 0 : ptx::load(at<int>(p.counts, sequence.batch, work.first_head, query_block));
+  const int count =
+      p.problem.transposed ? 0 : ptx::load(at<int>(p.counts, sequence.batch, work.first_head, query_block));
   const int query_size = size_of(p, p.query_sizes, query_block);
 
   bool bad = count < 0 || count > p.width || (query_size < 0 && !p.problem.transposed);
@@ -117,5 +118,6 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
     ptx::sync_warp();
   }
   TileList* list = list_of(p.tile_lists, work);
-  if (lane == 0) ptx::store(list, {bad ? -1 : listed, shown, reinterpret_cast<u8*>(ends) - reinterpret_cast<u8*>(list)});
+  if (lane == 0)
+    ptx::store(list, {bad ? -1 : listed, shown, reinterpret_cast<u8*>(ends) - reinterpret_cast<u8*>(list)});
 }

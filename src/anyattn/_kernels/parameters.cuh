@@ -48,6 +48,7 @@ struct Forward {
   i64 split_bytes;    // between the outputs of two splits
   float scale, softcap;  // both times log2(e)
   int mask_aligned;      // whether the mask can be read 16 bytes at a time
+  int mask_turned;       // or whether it can down its columns
   int units;   // of work: a tile, or a pair of tiles
   int paired;  // whether tile i goes with the i-th from the end, which evens out causal work
 };

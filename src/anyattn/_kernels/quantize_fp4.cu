@@ -1,5 +1,5 @@
 // Rounds queries, keys and values to NVFP4, as docs/nvfp4.md says. For the fp4 kernel it stores codes and scales.
-// For TRAINING it stores what they stand for, in bf16, and gives each query head its own keys and values.
+// For QAT it stores what they stand for, in bf16, and gives each query head its own keys and values.
 #include <parts/nvfp4.cuh>
 #include <parts/preparation.cuh>
 
@@ -30,7 +30,7 @@ struct HalfBlock {
   INLINE float rounded(int i) const { return round_code<true>(ptx::max(codes[i], -LARGEST_E2M1)) * scale; }
 
   INLINE void store(u8* codes_to, u8* scale_to) const {
-    if constexpr (!TRAINING) {
+    if constexpr (!QAT) {
       ptx::store(reinterpret_cast<u32*>(codes_to), ptx::pack_e2m1(codes));
       if (lane_index() % 2 == 0) ptx::store(scale_to, u8(ptx::pack_e4m3(scale, 0.f, 0.f, 0.f)));
     }
@@ -50,20 +50,21 @@ template <int N> INLINE Token<N> rounded(const Token<N>& token, float outer) {
   return result;
 }
 
-template <int N> INLINE void store_for_group(const Prepare& p, const Place& place, const Array& to, const Token<N>& token) {
+template <int N>
+INLINE void store_for_group(const Prepare& p, const Place& place, const Array& to, const Token<N>& token) {
   for (int member = 0; member < p.problem.group && place.exists(); ++member)
     token.template store<bf16, 1>(at(to, place.sequence.batch, place.head * p.problem.group + member, place.key), 1.f);
 }
 
 INLINE void quantize_queries(const Prepare& p, const QueryPlace& place) {
   Token<SIZE> token = place.read(p);
-  const float shift = TRAINING ? 0.f : place.shift(p, token);
+  const float shift = QAT ? 0.f : place.shift(p, token);
   if constexpr (!FASTVIDEO) {
     token.subtract(load_centre(p.query_centres, place.sequence, place.head));
     token.rotate();
   }
   const float outer = outer_scale(largest_magnitude<e2m1, 2>(token.x));
-  if constexpr (TRAINING) {
+  if constexpr (QAT) {
     token = rounded(token, outer);
     if (place.exists) token.store<bf16, 1>(place.in(p.query_out), 1.f);
   } else {
@@ -81,11 +82,12 @@ INLINE void quantize_keys(const Prepare& p, const Place& place) {
   Token<SIZE> token = FASTVIDEO ? place.read<SIZE>(p, p.key, p.problem.size) : place.centred_key(p);
   for (int head = place.head * p.problem.group; head < (place.head + 1) * p.problem.group; ++head) {
     const float bias = FASTVIDEO ? 0.f : token.dot(load_centre(p.query_centres, place.sequence, head)) * p.scale;
-    if (lane_index() % 4 == 0) ptx::store(at<float>(p.key_bias, place.sequence.batch, head) + place.tile * KEYS + own, bias);
+    if (lane_index() % 4 == 0)
+      ptx::store(at<float>(p.key_bias, place.sequence.batch, head) + place.tile * KEYS + own, bias);
   }
   if constexpr (!FASTVIDEO) token.rotate();
   const float outer = outer_scale(largest_in_block<e2m1, 16>(token));
-  if constexpr (TRAINING) {
+  if constexpr (QAT) {
     store_for_group(p, place, p.key_out, rounded(token, outer));
   } else {
     // In these rows a lane's scores are of eight adjacent keys, as the second product wants them.
@@ -137,13 +139,13 @@ INLINE void quantize_values(const Prepare& p, const Place& place) {
     UNROLL for (int i = 0; i < 8; ++i) {
       given_sum = ptx::fma(ptx::abs(block.codes[i]), block.scale, given_sum);
       rounded_sum += ptx::abs(block.rounded(i));
-      if constexpr (TRAINING) ptx::store_shared(value_address(first_key + i, channel), block.rounded(i));
+      if constexpr (QAT) ptx::store_shared(value_address(first_key + i, channel), block.rounded(i));
     }
     u8* tile = place.tile_in<u8>(p.value_out);
     block.store(tile + (channel * KEYS + first_key) / 2, tile + VALUE_SIZE * KEYS / 2 + 4 * channel + first_key / 16);
   }
   const float scale = outer * gain_of_tile(given_sum, rounded_sum);
-  if constexpr (TRAINING) {
+  if constexpr (QAT) {
     UNROLL for (int i = 0; i < token.COUNT; ++i)
       token.x[i] = ptx::load_shared<Vector<float, 4>>(token_address(i / 4 * 4)).at[i % 4] * scale;
     store_for_group(p, place, p.value_out, token);
@@ -152,4 +154,6 @@ INLINE void quantize_values(const Prepare& p, const Place& place) {
   }
 }
 
-extern "C" KERNEL(quantize_fp4, THREADS, BLOCKS, Prepare) { prepare(p, quantize_queries, quantize_keys, quantize_values); }
+extern "C" KERNEL(quantize_fp4, THREADS, BLOCKS, Prepare) {
+  prepare(p, quantize_queries, quantize_keys, quantize_values);
+}

@@ -12,7 +12,8 @@ extern "C" KERNEL(restore_gradient, THREADS, 1, RestoreGradient) {
     part.load<bf16>(at(p.from, batch, member, token), 2, SIZE, true);
     if (p.rotated) part.rotate_back();
     centre.load<float>(at(p.query_centres, batch, member), 4, p.query_centres.data ? SIZE : 0, true);
-    const float factor = p.query_centres.data ? ptx::load(at<float>(p.grad_key_bias, batch, member, token)) * p.scale : 0.f;
+    const float factor =
+        p.query_centres.data ? ptx::load(at<float>(p.grad_key_bias, batch, member, token)) * p.scale : 0.f;
     UNROLL for (int i = 0; i < sum.COUNT; ++i) sum.x[i] += ptx::fma(factor, centre.x[i], part.x[i]);
   }
   if (own >= p.tokens) return;

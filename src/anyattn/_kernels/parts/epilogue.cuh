@@ -23,8 +23,9 @@ INLINE void store_rows(const Forward& p, const Work& work, int first_row, const 
         ptx::store(at<float>(p.lse, sequence.batch, row.head, token, work.split), lse * LN_2);
     }
     const int channels = row.exists ? p.problem.value_size : 0;
-    if constexpr (TRAINING) {
-      store_row<bf16>(at(p.smooth, sequence.batch, row.head, token), p.smooth.channel, channels, softmax.out[1], r, factor);
+    if constexpr (QAT) {
+      store_row<bf16>(at(p.smooth, sequence.batch, row.head, token), p.smooth.channel, channels, softmax.out[1], r,
+                      factor);
       const float rounded_sum = sum_across_lanes<1, 2>(softmax.rounded_sum[r]);
       if (!FASTVIDEO && sum > 0.f) factor = ptx::reciprocal(sum = rounded_sum);
       if (row.exists && first_column() == 0)

@@ -2,14 +2,14 @@
 //
 // The configuration gives Input; Key and Value, the elements that the tensor cores read; PARTS, which is 2 where a
 // number is an f16 and its remainder; PREPARED_VALUES; TileSum, the type in which a tile of prepared values is summed;
-// SIZE and VALUE_SIZE, padded to multiples of 32; KEYS, the keys in a tile; and TRAINING, where bf16 stands for NVFP4,
+// SIZE and VALUE_SIZE, padded to multiples of 32; KEYS, the keys in a tile; and QAT, where bf16 stands for NVFP4,
 // by the recipe of FASTVIDEO or else by nvfp4-v1.
 #pragma once
 #include <parts/elements.cuh>
 #include <config.cuh>
 
 constexpr bool PREPARED_KEYS = !SAME<Key, Input>;  // and queries
-constexpr bool FP4 = SAME<Key, e2m1>, HAS_KEY_BIAS = FP4 || TRAINING;
+constexpr bool FP4 = SAME<Key, e2m1>, HAS_KEY_BIAS = FP4 || QAT;
 
 // A row holds its first parts, and then its second parts.
 constexpr int KEY_PART_BYTES = SIZE * BITS<Key> / 8, KEY_ROW_BYTES = PARTS * KEY_PART_BYTES;

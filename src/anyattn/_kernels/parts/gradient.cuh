@@ -56,9 +56,10 @@ struct GroupWalk {
 // A thread's two rows of the gradients.
 struct Gradient {
   enum Statistic { LSE, DELTA };
+  static constexpr bool BIAS_GRADIENT = QAT && TRANSPOSED && !FASTVIDEO;
   float sums[SIZE / 2], value_sums[VALUE_SIZE / 2];
   float own[2][2];  // the statistics, where they belong to rows
-  // In TRAINING: for rows of keys their bias and its gradient, and for rows of queries their largest weight so far.
+  // In QAT: for rows of keys their bias and its gradient, and for rows of queries their largest weight so far.
   float bias[2], bias_sums[2], peak[2];
   RoundedColumns rounded_columns;
 
@@ -66,14 +67,13 @@ struct Gradient {
     UNROLL for (int i = 0; i < SIZE / 2; ++i) sums[i] = 0.f;
     UNROLL for (int i = 0; i < VALUE_SIZE / 2; ++i) value_sums[i] = 0.f;
     const Sequence& sequence = work.sequence;
-    if constexpr (TRAINING) {
+    if constexpr (QAT) {
       UNROLL for (int r = 0; r < 2; ++r) {
         const int row = first_row + 8 * r;
         bias_sums[r] = peak[r] = 0.f;
         // Padding must stay out of its block's scale.
-        if constexpr (TRANSPOSED)
-          bias[r] = row < work.shown ? ptx::load(at<float>(p.forward.key_bias, sequence.batch, work.first_head) + work.first_query + row)
-                                     : -infinity();
+        const float* own_bias = at<float>(p.forward.key_bias, sequence.batch, work.first_head) + work.first_query + row;
+        if constexpr (TRANSPOSED) bias[r] = row < work.shown ? ptx::load(own_bias) : -infinity();
       }
     }
     if constexpr (TRANSPOSED) return;
@@ -96,19 +96,19 @@ struct Gradient {
 
   // Starts the reads that a tile needs beside its stage.
   INLINE void look_ahead(const Backward& p, u32 work_address, int first_row, KeyTile tile) {
-    if constexpr (TRAINING && TRANSPOSED) rounded_columns.load(p, work_address, first_row, tile);
+    if constexpr (QAT && TRANSPOSED) rounded_columns.load(p, work_address, first_row, tile);
   }
 
   // Turns products into weights. Only with a cap does it touch `changes`, which are dP.
   INLINE void weigh(const Backward& backward, u32 work_address, int first_row, KeyTile tile, int member, Stage stage,
                     const KeyBias& key_bias, Scores& scores, Scores& changes) {
     const Forward& p = backward.forward;
-    if constexpr (TRAINING && TRANSPOSED) {
+    if constexpr (QAT && TRANSPOSED) {
       UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) scores[i] = ptx::fma(scores[i], p.scale, bias[i / 2 % 2]);
-    } else if constexpr (TRAINING) {
+    } else if constexpr (QAT) {
       key_bias.add<1>(&scores, [&](int, int) { return p.scale; });
     }
-    float scale = TRAINING ? 1.f : p.scale;
+    float scale = QAT ? 1.f : p.scale;
     if (!Softmax::is_plain(tile)) {
       UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
         scores[i] = ptx::multiply(scores[i], scale);
@@ -129,7 +129,7 @@ struct Gradient {
 
   // The weights that the values' gradient takes.
   INLINE void pack(const Scores& weights, Weights& packed) const {
-    if constexpr (TRAINING) rounded_columns.pack(weights, packed);
+    if constexpr (QAT) rounded_columns.pack(weights, packed);
     else packed.pack(weights);
   }
 
@@ -141,7 +141,7 @@ struct Gradient {
     if (tile.flags) {
       UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) changes[i] = weights[i] == 0.f ? 0.f : changes[i];
     }
-    if constexpr (TRAINING && TRANSPOSED) {
+    if constexpr (BIAS_GRADIENT) {
       UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) bias_sums[i / 2 % 2] += changes[i];
     }
   }
@@ -157,7 +157,7 @@ struct Gradient {
       };
       store_in(f.out, f.problem.size, sums, f.scale * LN_2);
       if constexpr (TRANSPOSED) store_in(p.value_out, f.problem.value_size, value_sums, 1.f);
-      if constexpr (TRAINING && TRANSPOSED) {
+      if constexpr (BIAS_GRADIENT) {
         const float sum = sum_across_lanes<1, 2>(bias_sums[r]);
         if (row.exists && first_column() == 0)
           ptx::store(at<float>(p.grad_key_bias, work.sequence.batch, row.head, row.query), share == 0.f ? 0.f : sum);

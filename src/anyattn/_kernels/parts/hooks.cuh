@@ -44,7 +44,7 @@ INLINE void apply_hooks(const Forward& p, const Work& work, int first_row, KeyTi
         scores[slot(r, i)] = ptx::fma(slope, ptx::abs(centre - float(column<RUN>(i))), scores[slot(r, i)]);
     }
   }
-  if (tile.flags & MASKED) apply_mask<Mask>(p, work, rows, tile.index * KEYS, scores);
+  if (tile.flags & MASKED) apply_mask<Mask>(p, work, rows, first_row, tile.index * KEYS, scores);
   if (tile.flags & EDGE) {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int end = lesser(diagonal(r) + p.problem.right + 1, tile.keys(work.sequence.keys) - first_column<RUN>());

@@ -76,10 +76,34 @@ INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys
   }
 }
 
+// A turned bool mask has a strip's 16 rows in one packet for each column. A lane reads two, and passes them on as bits.
+INLINE void apply_turned_bits(const Forward& p, const u8* strip, int keys, Scores& scores) {
+  static_assert(!TRANSPOSED || KEYS <= 64, "a word holds two columns");
+  u32 own = 0;
+  UNROLL for (int half = 0; half < lesser(KEYS / 32, 2); ++half) {
+    const auto packet = Packet<bool, 16>::load(strip + lesser(32 * half + lane_index(), keys - 1) * p.mask.channel);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 word = packet.words.at[i], set = ((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) & 0x80808080;
+      own |= set * 0x00204081 >> 28 << (16 * half + 4 * i);
+    }
+  }
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const u32 bits = ptx::shuffle(own, column(i) + first_column()) >> lane_index() / 4;
+    UNROLL for (int row = 0; row < lesser(KEYS / 16, 4); ++row)
+      if (!(bits >> 8 * row & 1)) scores[slot(row % 2, row / 2 * 8 + i)] = -infinity();
+  }
+}
+
 template <class Mask>
-INLINE void apply_mask(const Forward& p, const Work& work, const Row (&rows)[2], int first_key, Scores& scores) {
+INLINE void apply_mask(const Forward& p, const Work& work, const Row (&rows)[2], int first_row, int first_key,
+                       Scores& scores) {
   const auto row = [&](int r) { return at(p.mask, work.sequence.batch, rows[r].head, rows[r].query, first_key); };
   const int keys = p.problem.keys - first_key;
+  if constexpr (TRANSPOSED && MASK_HAS_ROWS && SAME<Mask, bool>) {
+    const int strip = work.first_query + first_row / 16 * 16;
+    if (p.mask_turned && strip + 16 <= p.problem.queries)
+      return apply_turned_bits(p, at(p.mask, work.sequence.batch, work.first_head, strip, first_key), keys, scores);
+  }
   if constexpr (SAME<Mask, void>) return;
   else if constexpr (MASK_HAS_ROWS) apply_to_rows<Mask>(p, {row(0), row(1)}, keys, scores);
   else apply_to_columns<Mask>(p, at(p.mask, work.sequence.batch, work.first_head, 0, first_key), keys, scores);

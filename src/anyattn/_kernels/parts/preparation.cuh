@@ -55,7 +55,9 @@ struct QueryPlace {
     position = sequence.first_query + query;
     exists = query < sequence.queries;
   }
-  template <class T = u8> INLINE T* in(const Array& array) const { return at<T>(array, sequence.batch, head, position); }
+  template <class T = u8> INLINE T* in(const Array& array) const {
+    return at<T>(array, sequence.batch, head, position);
+  }
   INLINE Token<SIZE> read(const Prepare& p) const {
     Token<SIZE> token;
     token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.size, exists);

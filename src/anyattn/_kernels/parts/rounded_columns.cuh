@@ -1,4 +1,4 @@
-// In TRAINING, the values' gradient takes the weights as the forward pass rounded them. With keys for rows, a strip's
+// In QAT, the values' gradient takes the weights as the forward pass rounded them. With keys for rows, a strip's
 // 16 rows are one block of each column. Eight lanes share 8 columns in every 32, and each finds the scale of one.
 #pragma once
 #include <parts/walk.cuh>
@@ -30,10 +30,12 @@ struct RoundedColumns {
     UNROLL for (int i = 0; i < KEYS / 32; ++i) {
       const int query = lesser(tile.index * KEYS + 32 * i + own, work.sequence.keys - 1);
       if constexpr (FASTVIDEO) {
-        unit[i] = ptx::load(at<float>(p.peaks, batch, head, query, work.row(p.forward.tiling, first_row).query / PEAK_KEYS));
-        ratio[i] = 1.f;
+        unit[i] =
+            ptx::load(at<float>(p.peaks, batch, head, query, work.row(p.forward.tiling, first_row).query / PEAK_KEYS));
       } else {
-        const auto lse = [&](int which) { return ptx::multiply(ptx::load(at<float>(p.forward.lse, batch, head, query, which)), LOG2_E); };
+        const auto lse = [&](int which) {
+          return ptx::multiply(ptx::load(at<float>(p.forward.lse, batch, head, query, which)), LOG2_E);
+        };
         unit[i] = ptx::exp2(ptx::ceil(lse(0)) - lse(0));
         ratio[i] = ptx::exp2(lse(0) - lse(1));
       }
@@ -46,7 +48,8 @@ struct RoundedColumns {
       const float largest = largest_of_own_column(w, first), own_unit = unit[first / 8];
       // A column with no weight here may have no unit either.
       const float scale = own_unit * round_scale<FASTVIDEO>(largest * ptx::reciprocal(LARGEST_E2M1 * own_unit));
-      const float inverse = largest > 0.f ? inverse_of(scale) : 0.f, worth = largest > 0.f ? scale * ratio[first / 8] : 0.f;
+      const float inverse = largest > 0.f ? inverse_of(scale) : 0.f;
+      const float worth = largest > 0.f ? scale * (FASTVIDEO ? 1.f : ratio[first / 8]) : 0.f;
       UNROLL for (int i = 0; i < 8; ++i) {
         const int owner = 4 * i + lane_index() % 4;
         const float column_inverse = ptx::shuffle(inverse, owner), column_worth = ptx::shuffle(worth, owner);
@@ -59,7 +62,8 @@ struct RoundedColumns {
 };
 
 // FASTVIDEO rounds relative to the largest weight so far, which only the pass with queries for rows can follow.
-INLINE void note_peaks(const Backward& p, const Work& work, int first_row, KeyTile tile, const Scores& w, float (&peak)[2]) {
+INLINE void note_peaks(const Backward& p, const Work& work, int first_row, KeyTile tile, const Scores& w,
+                       float (&peak)[2]) {
   UNROLL for (int r = 0; r < 2; ++r) {
     const Row row = work.row(p.forward.tiling, first_row + 8 * r);
     UNROLL for (int key = 0; key < KEYS; key += PEAK_KEYS) {

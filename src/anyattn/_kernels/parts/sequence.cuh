@@ -40,7 +40,8 @@ INLINE Sequence sequence_of_tile(const Problem& problem, int batch, int& tile, i
   if (!problem.spans) return sequence_at(problem, batch);
   const auto start = [&](int number) {
     const Span* span = problem.spans + number;
-    return first_tile(problem, number, ptx::load(of_keys != problem.transposed ? &span->first_key : &span->first_query), tile_tokens);
+    const int first_token = ptx::load(of_keys != problem.transposed ? &span->first_key : &span->first_query);
+    return first_tile(problem, number, first_token, tile_tokens);
   };
   int low = 0;
   for (int high = problem.span_count; high - low > 1;) {

@@ -11,40 +11,48 @@
 // `top` follows the largest score only once that has passed it by this much, so the output is seldom rescaled.
 constexpr float SLACK = FASTVIDEO ? 0.f : PREPARED_VALUES ? 12.f : 4.f;
 // From a base that is an integer, how NVFP4 rounds a weight depends on its block alone.
-constexpr bool INTEGER_BASE = FP4 || (TRAINING && !FASTVIDEO);
-// TRAINING sums the values twice: with rounded weights, and then with unrounded ones for the backward pass.
-constexpr int OUTPUTS = TRAINING ? 2 : 1;
+constexpr bool INTEGER_BASE = FP4 || (QAT && !FASTVIDEO);
+// QAT sums the values twice: with rounded weights, and then with unrounded ones for the backward pass.
+constexpr int OUTPUTS = QAT ? 2 : 1;
 // An offset beyond this is rounded too coarsely to cancel the product to which it is added.
 constexpr float LARGEST_OFFSET = 16384.f;
 
-// How a tile's products become weights, and what that does to the sums.
+// A step takes one tile, or where listed tiles are too short to be worth a step each, two.
+struct StepTiles {
+  KeyTile tile[TILES];
+  float key_scale[TILES];
+  float lift[TILES];  // the logarithm of its largest possible weight
+};
+
+// How a step's products become weights, and what that does to the sums.
 struct Step {
-  float scale[2], offset[2];  // a weight is 2^(x scale + offset)
-  float base[2];              // the score whose weight is 2^LIFT
+  float scale[TILES][2], offset[TILES][2];  // a weight is 2^(x scale + offset)
+  float base[2];                            // the score whose weight is 2^lift
   float top[2];
-  float gain[2];   // what the tile's weights are worth
+  float gain[2];                     // what the step's weights are worth
   float total[2], rounded_total[2];  // the sum of this thread's weights
 
   // An offset may be small only because its two terms cancel, so the base counts too.
-  INLINE bool is_coarse(int r) const { return ptx::max(ptx::abs(offset[r]), ptx::abs(base[r])) > LARGEST_OFFSET; }
+  INLINE bool is_coarse(int r) const { return ptx::max(ptx::abs(offset[0][r]), ptx::abs(base[r])) > LARGEST_OFFSET; }
   INLINE bool any_coarse() const { return ptx::any(is_coarse(0) || is_coarse(1)); }
 
-  template <class X> INLINE void exponentiate(const X (&x)[2 * ROW_SCORES], Scores& weights) {
-    UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) {
-      const int r = i / 2 % 2;
-      weights[i] = is_coded(i) ? ptx::fma(float(x[i]), 8.f * scale[r], ptx::fma(8.f, offset[r], CODE_OF_ONE))
-                               : ptx::exp2(ptx::fma(float(x[i]), scale[r], offset[r]));
-      total[r] = i == 2 * r ? weights[i] : total[r] + weights[i];
+  template <class X> INLINE void exponentiate(const X (*x)[2 * ROW_SCORES], Scores* weights) {
+    UNROLL for (int n = 0; n < TILES * 2 * ROW_SCORES; ++n) {
+      const int t = n / (2 * ROW_SCORES), i = n % (2 * ROW_SCORES), r = i / 2 % 2;
+      const float own = float(x[t][i]);
+      weights[t][i] = is_coded(i) ? ptx::fma(own, 8.f * scale[t][r], ptx::fma(8.f, offset[t][r], CODE_OF_ONE))
+                                  : ptx::exp2(ptx::fma(own, scale[t][r], offset[t][r]));
+      total[r] = n == 2 * r ? weights[t][i] : total[r] + weights[t][i];
     }
   }
 
-  // Fills one of `packed` for each of the OUTPUTS.
-  INLINE void pack(Scores& weights, Weights* packed) {
-    if constexpr (TRAINING) {
-      packed[1].pack(weights);
-      round_weights(weights, rounded_total);
+  // Fills one of `packed` for each of the TILES, or for each of the OUTPUTS.
+  INLINE void pack(Scores* weights, Weights* packed) {
+    if constexpr (QAT) {
+      packed[1].pack(weights[0]);
+      round_weights(weights[0], rounded_total);
     }
-    packed[0].pack(weights);
+    UNROLL for (int t = 0; t < TILES; ++t) packed[t].pack(weights[t]);
   }
 };
 
@@ -78,18 +86,27 @@ struct Softmax {
   }
 
   static INLINE bool is_plain(KeyTile tile) { return !HOOKS_EVERY_TILE && !tile.flags; }
+  static INLINE bool are_plain(const StepTiles& tiles) {
+    return is_plain(tiles.tile[0]) && is_plain(tiles.tile[TILES - 1]);
+  }
 
-  // For scores that are (x - zero) scale, where `largest` is the largest x that this thread has in each row.
-  INLINE Step step_for(const float (&largest)[2], float zero, const float (&scale)[2]) const {
+  // For scores that are (x - zero) scale(t, r) in row r of tile t, where this thread's largest x is largest(t, r).
+  template <class Largest, class Scale>
+  INLINE Step step_for(const StepTiles& tiles, Largest largest, float zero, Scale scale) const {
     Step step;
     UNROLL for (int r = 0; r < 2; ++r) {
-      float peak = max_across_lanes<1, 2>(ptx::multiply(largest[r] - zero, scale[r]));
+      float peak = ptx::multiply(largest(0, r) - zero, scale(0, r));
+      if constexpr (TILES == 2) peak = larger(peak, ptx::multiply(largest(1, r) - zero, scale(1, r)));
+      peak = max_across_lanes<1, 2>(peak);
       if constexpr (INTEGER_BASE) peak = ptx::ceil(peak);
       step.top[r] = peak > top[r] + SLACK ? peak : top[r];
       step.base[r] = PREPARED_VALUES ? larger(peak, -LARGEST_FLOAT) : step.top[r];
       step.gain[r] = PREPARED_VALUES ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
-      step.scale[r] = scale[r];
-      step.offset[r] = zero == 0.f ? LIFT - step.base[r] : ptx::fma(-zero, scale[r], LIFT - step.base[r]);
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        const float offset = tiles.lift[t] - step.base[r];
+        step.scale[t][r] = scale(t, r);
+        step.offset[t][r] = zero == 0.f ? offset : ptx::fma(-zero, scale(t, r), offset);
+      }
     }
     return step;
   }
@@ -104,34 +121,40 @@ struct Softmax {
 
   // If BIASED, products are integers added to the bits of INTEGER_BIAS, which spares their conversion.
   template <bool BIASED, class Raw>
-  INLINE Step plain_step(const Forward& p, float key_scale, const Raw (&raw)[2 * ROW_SCORES]) const {
-    return step_for({as_float<BIASED>(largest_of_row(raw, 0)), as_float<BIASED>(largest_of_row(raw, 1))},
-                    BIASED ? INTEGER_BIAS : 0.f, {scale_of(p, key_scale, 0), scale_of(p, key_scale, 1)});
+  INLINE Step plain_step(const Forward& p, const StepTiles& tiles, const Raw (*raw)[2 * ROW_SCORES]) const {
+    return step_for(tiles, [&](int t, int r) { return as_float<BIASED>(largest_of_row(raw[t], r)); },
+                    BIASED ? INTEGER_BIAS : 0.f, [&](int t, int r) { return scale_of(p, tiles.key_scale[t], r); });
   }
 
-  // Takes any tile's products as far as the `x` of its step.
+  // Takes any tiles' products as far as the `x` of their step.
   template <bool BIASED, class Raw>
-  INLINE Step any_step(const Forward& p, u32 work_address, int first_row, KeyTile tile, float key_scale,
-                       const Raw (&raw)[2 * ROW_SCORES], Scores& x) const {
+  INLINE Step any_step(const Forward& p, u32 work_address, int first_row, const StepTiles& tiles,
+                       const Raw (*raw)[2 * ROW_SCORES], Scores* x) const {
     Step step;
     float zero = BIASED ? INTEGER_BIAS : 0.f;
-    if (is_plain(tile)) {
-      step = plain_step<BIASED>(p, key_scale, raw);
-      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) x[i] = as_float<BIASED>(raw[i]);
+    if (are_plain(tiles)) {
+      step = plain_step<BIASED>(p, tiles, raw);
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) x[t][i] = as_float<BIASED>(raw[t][i]);
+      }
     } else {
-      UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
-        x[i] = ptx::multiply(as_float<BIASED>(raw[i]) - zero, scale_of(p, key_scale, i / 2 % 2));
-      apply_hooks(p, ptx::load_shared<Work>(work_address), first_row, tile, x);
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
+          x[t][i] = ptx::multiply(as_float<BIASED>(raw[t][i]) - zero, scale_of(p, tiles.key_scale[t], i / 2 % 2));
+        apply_hooks(p, ptx::load_shared<Work>(work_address), first_row, tiles.tile[t], x[t]);
+      }
       zero = 0.f;
-      step = step_for({largest_of_row(x, 0), largest_of_row(x, 1)}, 0.f, {1.f, 1.f});
+      step = step_for(tiles, [&](int t, int r) { return largest_of_row(x[t], r); }, 0.f, [](int, int) { return 1.f; });
     }
     if (step.any_coarse()) {
       UNROLL for (int r = 0; r < 2; ++r) {
         if (!step.is_coarse(r)) continue;
-        UNROLL for (int i = 0; i < ROW_SCORES; ++i)
-          x[slot(r, i)] = ptx::multiply(x[slot(r, i)] - zero, step.scale[r]) - step.base[r];
-        step.scale[r] = 1.f;
-        step.offset[r] = LIFT;
+        UNROLL for (int t = 0; t < TILES; ++t) {
+          UNROLL for (int i = 0; i < ROW_SCORES; ++i)
+            x[t][slot(r, i)] = ptx::multiply(x[t][slot(r, i)] - zero, step.scale[t][r]) - step.base[r];
+          step.scale[t][r] = 1.f;
+          step.offset[t][r] = tiles.lift[t];
+        }
       }
     }
     return step;
@@ -155,6 +178,6 @@ struct Softmax {
   }
   INLINE void add_totals(const Step& step) {
     add_totals(step.total, step.gain);
-    if constexpr (TRAINING) rounded_sum[0] += step.rounded_total[0], rounded_sum[1] += step.rounded_total[1];
+    if constexpr (QAT) rounded_sum[0] += step.rounded_total[0], rounded_sum[1] += step.rounded_total[1];
   }
 };

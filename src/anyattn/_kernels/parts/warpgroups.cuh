@@ -1,5 +1,6 @@
 // The roles, copies and products of the `wgmma` family.
 #pragma once
+#include <parts/copy_engine.cuh>
 #include <parts/ring.cuh>
 #include <parts/shared_tile.cuh>
 #include <parts/walk.cuh>
@@ -36,15 +37,6 @@ template <class Send> INLINE void for_each_work(const Forward& p, int team, Send
   }
 }
 
-// Each copy is one of the barrier's arrivals.
-template <class Tile, int ROWS_COPIED, class Element>
-INLINE void copy_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
-  ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
-  UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
-    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)),
-                  c1, c2, c3, c4, barrier);
-}
-
 template <class T, int N> INLINE void pin(T (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) {
     if constexpr (sizeof(T) == 4) ptx::pin(registers[i]);
@@ -54,13 +46,13 @@ template <class T, int N> INLINE void pin(T (&registers)[N]) {
 
 // Starts the products of the warpgroup's rows with all those of `keys`.
 template <class Raw, class Rows, class Keys>
-INLINE void start_products(Raw (&raw)[KEYS / 2], Rows rows, int group, Keys keys) {
+INLINE void start_products(Raw* raw, Rows rows, int group, Keys keys) {
   constexpr int PART_BYTES = Keys::ROW_BYTES / PARTS, STEPS = PART_BYTES / 32;
   const int row = GROUPS > 1 ? 64 * ptx::opaque(group) : 0;
   ptx::wgmma_fence();
   UNROLL for (int i = 0; i < TERMS * STEPS; ++i) {
     const int step = i % STEPS, left = left_part(i / STEPS), right = right_part(i / STEPS);
-    ptx::wgmma<Key, KEYS, false>(raw, rows.descriptor(row, left * PART_BYTES + 32 * step),
+    ptx::wgmma<Key, Keys::ROWS, false>(raw, rows.descriptor(row, left * PART_BYTES + 32 * step),
                                  keys.descriptor(0, right * PART_BYTES + 32 * step), i > 0);
   }
   ptx::wgmma_commit();

@@ -96,8 +96,8 @@ INLINE void multiply_values(const Weights (&weights)[N], Values values, int chan
   const u32 b_scales = right_scales(values, step, channel / 32 * 32);
   UNROLL for (int s = 0; s < N; ++s) {
     UNROLL for (int half = 0; half < 2; ++half)
-      multiply<Weight>(sums(s, half), weights[s].words[left_part(term)][step], b + 2 * half, FP4 ? weights[s].scales : 0,
-                       b_scales, channel + 8 * half);
+      multiply<Weight>(sums(s, half), weights[s].words[left_part(term)][step], b + 2 * half,
+                       FP4 ? weights[s].scales : 0, b_scales, channel + 8 * half);
   }
 }
 

@@ -4,10 +4,10 @@
 #include <parts/scores.cuh>
 
 // An e4m3 code is nearly linear in its value's logarithm, so a weight can be had with no exponential. That adds 1.8% of
-// error to the 2.5% of its rounding, so only half the weights are made this way. Between powers of two the line runs
-// above the curve, by 0.458 of a code on average. Codes cannot be added, so the product must sum the weights.
+// error to the 2.5% of its rounding, so only three weights in four are made this way. Between powers of two the line
+// runs above the curve, by 0.458 of a code on average. Codes cannot be added, so the product must sum the weights.
 constexpr float CODE_OF_ONE = 56.f - 0.458f;
-INLINE constexpr bool is_coded(int i) { return SUM_BY_PRODUCT && i / 8 % 2; }
+INLINE constexpr bool is_coded(int i) { return SUM_BY_PRODUCT && i / 8 % 4; }
 
 // Of a block of 16 keys, a thread has so many. They are its scores from `first` on.
 constexpr int BLOCK_SCORES = FP4 ? 8 : 4;
@@ -18,7 +18,7 @@ template <bool BOUNDED> INLINE float scale_of_block(const Scores& w, int r, int 
   return round_scale<BOUNDED>(max_across_lanes<1, 8 / BLOCK_SCORES>(largest) * (1.f / LARGEST_E2M1));
 }
 
-// In TRAINING: replaces weights by what NVFP4 keeps of them, and gives the sums of this thread's.
+// In QAT: replaces weights by what NVFP4 keeps of them, and gives the sums of this thread's.
 INLINE void round_weights(Scores& w, float (&totals)[2]) {
   UNROLL for (int r = 0; r < 2; ++r) {
     totals[r] = 0.f;

@@ -11,8 +11,8 @@ INLINE void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(0x7F7F7F7Fu));
 }
 
-// `mma` of e2m1, 64 deep. A word of scales has an e4m3 for each 16 of that depth. Of each four lanes, the first two give
-// those of their two rows, and lane `b_lane`, which must be a constant, gives those of their column.
+// `mma` of e2m1, 64 deep. A word of scales has an e4m3 for each 16 of that depth. Of each four lanes, the first two
+// give those of their two rows, and lane `b_lane`, which must be a constant, gives those of their column.
 INLINE void mma_fp4(float* d, const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane) {
 #define MMA_FP4(lane)                                                                                             \
   if (b_lane == lane)                                                                                             \

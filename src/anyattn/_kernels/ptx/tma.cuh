@@ -34,11 +34,20 @@ INLINE void barrier_wait(u32 barrier, int parity) {
 // Shows this thread's writes to shared memory to the copy engine and to wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// NVRTC 12.6 lacks the first of these, and on compute capability 12 the second calls into the driver.
+#if __CUDA_ARCH__ >= 1200
+#define DESTINATION "shared::cta"
+#else
+#define DESTINATION "shared::cluster"
+#endif
+
 // Copies one box of a five-dimensional map, innermost coordinate first. What lies outside the map reads as zero.
 INLINE void copy_box(u32 to, const TensorMap& map, int c0, int c1, int c2, int c3, int c4, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  asm volatile("cp.async.bulk.tensor.5d." DESTINATION ".global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
                ::"r"(to), "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4), "r"(barrier) : "memory");
 }
+
+#undef DESTINATION
 
 }  // namespace ptx

@@ -18,7 +18,8 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // Inline assembly wants each accumulator register spelled out, as a placeholder and as an operand.
 #define PLACES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define PLACES_64 PLACES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define PLACES_40 PLACES_32 ",%16,%17,%18,%19"
+#define PLACES_64 PLACES_40 ",%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define PLACES_72 PLACES_64 ",%32,%33,%34,%35"
 #define PLACES_96 PLACES_72 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define PLACES_128 PLACES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -26,6 +27,7 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 #define FOUR(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 #define SIXTEEN(kind, i) FOUR(kind, i), FOUR(kind, i + 4), FOUR(kind, i + 8), FOUR(kind, i + 12)
 #define SUMS_32(kind) SIXTEEN(kind, 0)
+#define SUMS_40(kind) SUMS_32(kind), FOUR(kind, 16)
 #define SUMS_64(kind) SUMS_32(kind), SIXTEEN(kind, 16)
 #define SUMS_72(kind) SUMS_64(kind), FOUR(kind, 32)
 #define SUMS_96(kind) SUMS_64(kind), SIXTEEN(kind, 32)
@@ -53,10 +55,12 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 // `a` is a shared-memory descriptor or four registers, and `b` a descriptor. A TRANSPOSED b has its columns adjacent.
 template <class T, int N, bool TRANSPOSED, class Sum, class A>
 INLINE void wgmma(Sum* d, const A& a, u64 b, bool accumulate) {
-  static_assert(N == 32 || N == 64 || N == 72 || N == 96 || N == 128 || N == 136, "no wrapper for this width");
+  static_assert(N == 32 || N == 40 || N == 64 || N == 72 || N == 96 || N == 128 || N == 136,
+                "no wrapper for this width");
   static_assert(!SAME<T, i8> || N % 16 == 0, "integers have no such width");
   static_assert(!TRANSPOSED || sizeof(T) == 2, "only 16-bit operands can be transposed");
   SHAPE(32, 16, 17, 18, 19, 20, 21, 22)
+  SHAPE(40, 20, 21, 22, 23, 24, 25, 26)
   SHAPE(64, 32, 33, 34, 35, 36, 37, 38)
   SHAPE(72, 36, 37, 38, 39, 40, 41, 42)
   SHAPE(96, 48, 49, 50, 51, 52, 53, 54)

@@ -51,11 +51,8 @@ class ForwardPass(PreparingPass):
         variant = self._variant
         blocks, fields = self._grid(self._tiling)
         fields |= arrays
-        if variant.route == "mma":
-            self._add(programs.forward(variant), blocks, "Forward", **fields)
-        else:
-            maps = self._maps(arrays["query"], arrays["key"], arrays["value"])
-            self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=nested(fields))
+        maps = self._maps(arrays["query"], arrays["key"], arrays["value"]) if variant.tiles.copy_engine else {}
+        self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=nested(fields))
 
     def _maps(self, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
         problem, formats, tiles = self._problem, self._variant.formats, self._variant.tiles
@@ -67,11 +64,10 @@ class ForwardPass(PreparingPass):
         else:
             channels = row_bytes // 2 if formats.prepares_values else problem.value_size
             values = map_of_columns(Operand(value, heads, 2, channels, row_bytes // formats.parts), problem, tiles.keys)
-        return {
-            "query": map_of_rows(Operand(query, heads * problem.group, *row), problem, self._tiling, tiles.rows),
-            "key": map_of_columns(Operand(key, heads, *row), problem, tiles.keys),
-            "value": values,
-        }
+        maps = {"key": map_of_columns(Operand(key, heads, *row), problem, tiles.keys), "value": values}
+        if self._variant.route == "wgmma":
+            maps["query"] = map_of_rows(Operand(query, heads * problem.group, *row), problem, self._tiling, tiles.rows)
+        return maps
 
     def _attend_in_splits(self, arrays: dict[str, Array], results: dict[str, Any]) -> None:
         call, extent, splits = self._call, self._part.extent, self._tiling.splits

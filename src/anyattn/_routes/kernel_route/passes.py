@@ -219,7 +219,9 @@ class Pass:
         )
         if turned_back:
             mask, kinds, aligned = self._oriented(mask), self._oriented(kinds), False
-        return {"mask": mask, "mask_aligned": aligned, "tile_kinds": kinds, "tile_lists": lists}, seen
+        turned = self._problem.transposed and mask.token != 0 and moves_in_packets(self._layout("mask"))
+        fields = {"mask": mask, "mask_aligned": aligned, "mask_turned": turned, "tile_kinds": kinds}
+        return fields | {"tile_lists": lists}, seen
 
     def _in_packets(self, name: str) -> Array:
         """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""

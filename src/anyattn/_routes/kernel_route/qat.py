@@ -128,11 +128,12 @@ class _Rounding(PreparingPass):
             "grad_query": self._scratch.array(*heads, call.queries, 2 * formats.size, 2),
             "grad_key": self._scratch.array(*heads, call.keys, 2 * formats.size, 2),
             "grad_value": self._scratch.array(*heads, call.keys, 2 * formats.value_size, 2),
-            "grad_key_bias": self._scratch.array(*heads, call.keys, 4),
         }
         if call.recipe == "fastvideo":
             peaks = self._scratch.array(*heads, ceil_div(call.keys, FASTVIDEO_KEYS), 4 * call.queries, 4)
             room["peaks"] = peaks._replace(token=peaks.channel, channel=peaks.token)
+        else:
+            room["grad_key_bias"] = self._scratch.array(*heads, call.keys, 4)
         return room
 
     def restore_gradients(self, places: dict[str, Array]) -> list[Launch]:
@@ -148,7 +149,7 @@ class _Rounding(PreparingPass):
                 extent.batch * heads * ceil_div(tokens, program.threads // 4),
                 "RestoreGradient",
                 **{"from": places[f"grad_{name}"], "to": self._given(f"grad_{name}")},
-                grad_key_bias=places["grad_key_bias"],
+                grad_key_bias=places.get("grad_key_bias"),
                 query_centres=places.get("query_centres") if name == "key" else None,
                 scale=self._call.scale,
                 heads=heads,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from anyattn._spec.cards import Card
 
 DECODING_ROWS = 64
 _BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
-_BOOKKEEPING = {"wgmma": 512, "mma": 112}
+_BOOKKEEPING = {"wgmma": 512, "mma": 120}
 # Warps, strips, keys and blocks. Two strips halve the reads of shared memory, and eight warps on a multiprocessor hide
 # each other's softmax.
 _MMA_SHAPES = (
@@ -34,21 +35,26 @@ class Tiles:
     channels: int = 128
     """In one `wgmma` with the values."""
     overlap: bool = False
-    """Whether a warpgroup weighs one tile while the values of the last are multiplied."""
+    """Whether weighing overlaps the product with the values: in `wgmma`, that of the step before."""
     sum_by_product: bool = False
     """Whether rows of ones among the values sum the weights."""
     fenced: bool = True
     """Whether branches keep the assembler from starting loads and products so early that it spills."""
+    at_once: int = 1
+    """The key tiles in a step of `wgmma`."""
+    copy_engine: bool = False
+    """Whether keys and values come by the copy engine, as they always do in `wgmma`."""
 
     @classmethod
     def of_warpgroups(cls, groups: int, keys: int, stages: int, teams: int = 1, **options: Any) -> Tiles:
         """The producer is a warpgroup where it must give its registers away, and otherwise a warp."""
         consumers = groups * teams
-        return cls(64 * groups, keys, 160 if consumers == 1 else 128 * (consumers + 1), stages, teams=teams, **options)
+        threads = 160 if consumers == 1 else 128 * (consumers + 1)
+        return cls(64 * groups, keys, threads, stages, teams=teams, copy_engine=True, **options)
 
     @classmethod
-    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, fenced: bool = True) -> Tiles:
-        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks, fenced=fenced)
+    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, **options: Any) -> Tiles:
+        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks, **options)
 
 
 class Hooks(NamedTuple):
@@ -67,9 +73,10 @@ def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
     value_rows, value_row_bytes = formats.value_tile(tiles.keys)
     value_rows += 8 * tiles.sum_by_product
     queries, keys = (
-        round_up(formats.with_block_scales(rows) * formats.key_row_bytes, 1024) for rows in (tiles.rows, tiles.keys)
+        round_up(formats.with_block_scales(rows) * formats.key_row_bytes, 1024)
+        for rows in (tiles.rows, tiles.at_once * tiles.keys)
     )
-    return _block_bytes(route, tiles, queries, keys + round_up(value_rows * value_row_bytes, 1024))
+    return _block_bytes(route, tiles, queries, keys + round_up(tiles.at_once * value_rows * value_row_bytes, 1024))
 
 
 def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
@@ -105,41 +112,47 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
     """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
     outputs = 2 if formats.recipe else 1
     out, prepared = outputs * formats.value_size // 2, formats.prepares_values
-    channels = 128 if not prepared else 64 if out <= 64 else 32
-    sum_by_product = formats.value == "e4m3" and formats.value_size in (64, 128)
+    sum_by_product = formats.value == "e4m3"
+    roomy = not prepared or (sum_by_product and not any(hooks))
+    channels = 128 if not prepared else 64 if out <= 64 or roomy else 32
     light = outputs == 1 and out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
     # No block has rows for three warpgroups, so each of the three follows a list of its own.
     if block and light and prepared:
         keys = min(block, 128)
+        if block == 64 and formats.size in (64, 128):
+            yield Tiles.of_warpgroups(1, 64, 2, 3, channels=64, sum_by_product=True, at_once=2, fenced=False)
         for stages in (3, 2, 1):
-            yield Tiles.of_warpgroups(1, keys, stages, 3, channels=128 * 64 // keys, sum_by_product=sum_by_product)
+            yield Tiles.of_warpgroups(1, keys, stages, 3, channels=128 * 64 // keys, sum_by_product=True)
     elif block == 64 and light:
         yield Tiles.of_warpgroups(1, 64, 2, teams=3, overlap=True)
         yield Tiles.of_warpgroups(1, 64, 1, blocks=3)
     for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
         scores = keys // 2 + hooks.registers(keys)
         weights = outputs * formats.parts * keys * TYPE_BITS[formats.value] // 64
-        values = weights + prepared * min(channels, out)
+        values = weights + prepared * min(channels, out) // (2 if sum_by_product and out > 64 else 1)
         if groups == 3:
-            fits = light and out > 32
+            fits = light and out > 16
         else:
-            fits = out + max(scores, values) <= (160 if prepared else 192) or groups * keys == 32
+            fits = out + max(scores, values) <= (192 if roomy else 160) or groups * keys == 32
         overlap = (
             groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
         )
-        for stages in (4, 2) if fits else ():
-            yield Tiles.of_warpgroups(
-                groups, keys, stages, channels=channels, overlap=overlap, sum_by_product=sum_by_product
-            )
+        options = {"channels": channels, "overlap": overlap, "sum_by_product": sum_by_product, "fenced": groups < 3}
+        yield from (Tiles.of_warpgroups(groups, keys, stages, **options) for stages in (4, 2) if fits)
 
 
 def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
-    fenced = not (card.measured and formats.key == "i8" and not formats.prepares_values)
-    for warps, strips, keys, blocks in _MMA_SHAPES:
-        outputs = 2 if formats.recipe else 1
+    outputs = 2 if formats.recipe else 1
+    # The copy engine is the faster on Hopper. On 12.x it has never run, so only `anyattn tune` chooses it there.
+    has_engine = card.capability[0] in (9, 12) and formats.parts == outputs == 1 and not (formats.fp4 or any(hooks))
+    engines = (card.measured, not card.measured) if has_engine else (False,)
+    for copy_engine, (warps, strips, keys, blocks) in itertools.product(engines, _MMA_SHAPES):
         registers = strips * outputs * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
-        if registers <= (192 if formats.parts == 1 else 184) or keys == 16:
-            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, fenced) for stages in (2, 1))
+        deep_enough = keys * TYPE_BITS[formats.value] >= 256
+        if deep_enough and (registers <= (192 if formats.parts == 1 else 184) or keys == 16):
+            fenced = not (copy_engine and card.measured and formats.key == "i8")
+            options = {"fenced": fenced, "copy_engine": copy_engine, "overlap": registers <= 128}
+            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, **options) for stages in (2, 1))
 
 
 def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
@@ -152,6 +165,8 @@ def backward_tiles(
     route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
 ) -> tuple[Tiles, ...]:
     if route == "wgmma":
+        # A mask of up to 16 bits finds room beside the scores.
+        hooks = hooks if hooks.arithmetic or hooks.mask_bytes > 2 else Hooks(0, False)
         # Without the values' gradient there are registers for a third warpgroup.
         table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
         shapes = ((2, 1), (1, 2))
@@ -163,7 +178,7 @@ def backward_tiles(
         ]
     else:
         fenced = not card.measured or any(hooks)
-        table = [Tiles.of_warps(*shape[:3], 2, shape[3], fenced) for shape in _MMA_SHAPES[:-1]]
+        table = [Tiles.of_warps(*shape[:3], 2, shape[3], fenced=fenced) for shape in _MMA_SHAPES[:-1]]
 
     def fits(tiles: Tiles) -> bool:
         strips = 1 if route == "wgmma" else 2 * tiles.rows // tiles.threads

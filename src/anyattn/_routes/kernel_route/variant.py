@@ -115,7 +115,7 @@ def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
         "SIZE": formats.size,
         "VALUE_SIZE": formats.value_size,
         "KEYS": keys,
-        "TRAINING": formats.recipe is not None,
+        "QAT": formats.recipe is not None,
         "FASTVIDEO": formats.recipe == "fastvideo",
     }
 
@@ -148,6 +148,8 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         OVERLAP=tiles.overlap,
         SUM_BY_PRODUCT=tiles.sum_by_product,
         ROWS=tiles.rows,
+        TILES=tiles.at_once,
+        COPY_ENGINE=tiles.copy_engine,
         TEAMS=tiles.teams,
         STAGES=tiles.stages,
         BLOCKS=tiles.blocks,
