@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from anyattn._core.estimates import gain_on_hopper, lengths, reuse, work
 from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
@@ -17,9 +18,8 @@ from anyattn._spec.choice import PRECISIONS, Choice
 
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
 _LEAST_WORK = 2**33
-# Quantizing reads and writes each token once. That pays when each query meets this many keys, and each key as many.
-_LEAST_REUSE = {"int8": 8192, "fp8": 2048}
 _LEAST_REUSE_ELSEWHERE = 512
+_SHORTEST_ON_HOPPER = 1024
 _FASTEST = "it is the fastest within the precision"
 _TUNED = "`anyattn tune` found it the fastest within the precision"
 
@@ -82,10 +82,10 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
         return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
     if fused and call.needs_grad and call.mask is None:
         return Choice("torch", "exact", "torch's backward kernel is as fast")
-    if precision in _LEAST_REUSE and _quantizing_pays(call, card, precision):
-        return Choice(route, precision, _FASTEST)
+    if quantized := _quantized(call, card, precision, fused):
+        return Choice(route, quantized, _FASTEST)
     if call.dtype == torch.float32:
-        if fused and (_work(call) < _LEAST_WORK // 32 or kernel_route.is_decoding(call)):
+        if fused and _torch_leads_in_fp32(call, card):
             return Choice("torch", "exact", "torch is faster for so small a call")
         return Choice(route, "exact" if precision == "exact" else "fp16", "it is the fastest for fp32 inputs")
     if fused and (why := _why_torch_leads(call, card)):
@@ -96,7 +96,7 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
     why_not = kernel_route.refusal(call, card, "mma", "fp4")
-    if why_not is None and _quantizing_pays(call, card, "fp8"):
+    if why_not is None and _quantized(call, card, "fp8", fused=False):
         return Choice("mma", "fp4", _FASTEST)
     finer = _fastest(call, card, "fp8", case)
     if why_not and finer.precision in ("int8", "fp8"):
@@ -120,38 +120,35 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     if not card.measured:
         return "torch's exact kernel is the known quantity on this card"
     if call.mask is not None:
-        return "torch is as fast for so small a call" if _work(call) < _LEAST_WORK // 8 else None
-    # A kernel of ours wins at the size that it is tuned for, once its tiles are many and long.
-    fills_card = call.batch * call.heads * call.queries >= 1024 * card.multiprocessors
-    if call.size == call.value_size == 128 and fills_card and min(_lengths(call)) >= 2048:
+        # torch must convert a bool mask, which costs it more than it gains in a forward pass alone.
+        costly = call.mask.shape[2] > 1 and (call.needs_grad or call.mask.dtype != torch.bool)
+        if costly and max(call.size, call.value_size) <= 96:
+            return "torch is faster where reading the mask is most of the work"
+        return "torch is as fast for so small a call" if work(call) < _LEAST_WORK // 8 else None
+    large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_ON_HOPPER
+    if large and call.size == call.value_size and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
         return None
     return "torch's kernel is as fast"
 
 
-def _lengths(call: Call) -> tuple[int, int]:
-    """The queries in a sequence and the keys that each one meets, roughly."""
-    sequences = call.sequences or 1
-    queries, keys = call.queries // sequences, call.keys // sequences
-    if call.blocks is not None:
-        keys = min(keys, call.blocks.width * call.blocks.size)
-    if call.left is not None and call.right is not None:
-        return min(queries, call.left + call.right + 1), min(keys, call.left + call.right + 1)
-    if call.right is not None and not call.bottom_right:
-        keys = min(keys, queries + call.right)
-    halved = (call.left is not None or call.right is not None) and keys <= 2 * queries
-    return (queries // 2, keys // 2) if halved else (queries, keys)
-
-
-def _work(call: Call) -> int:
-    return call.batch * call.heads * call.queries * _lengths(call)[1] * (call.size + call.value_size)
-
-
-def _quantizing_pays(call: Call, card: Card, precision: str) -> bool:
-    queries, keys = _lengths(call)
+def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
+    """Its kernel gives a block all of a head's keys, and puts tokens before heads. Any other order costs a copy."""
     if kernel_route.is_decoding(call):
-        return False
-    reuse = min(queries * call.heads // call.key_heads, keys)
+        return call.keys < 1024 or 2 * call.batch * call.heads > card.multiprocessors
+    in_its_order = call.heads == 1 or call.output.strides[1] < call.output.strides[2]
+    return work(call) < _LEAST_WORK // 32 and (in_its_order or not card.measured)
+
+
+def _quantized(call: Call, card: Card, precision: str, fused: bool) -> str | None:
+    """The 8-bit precision, no coarser than the one asked for, that pays for its passes, if one does."""
+    allowed = PRECISIONS[PRECISIONS.index("int8") : PRECISIONS.index(precision) + 1]
+    if not allowed or kernel_route.is_decoding(call):
+        return None
     if not card.measured:
-        return reuse >= _LEAST_REUSE_ELSEWHERE and _work(call) >= _LEAST_WORK // 4
-    # On Hopper the softmax bounds small heads, and narrower products gain nothing there.
-    return reuse >= _LEAST_REUSE[precision] and _work(call) >= _LEAST_WORK and call.size > 64
+        return precision if reuse(call) >= _LEAST_REUSE_ELSEWHERE and work(call) >= _LEAST_WORK // 4 else None
+    if work(call) < _LEAST_WORK:
+        return None
+    gains = {each: gain_on_hopper(call, card, each) for each in ("exact", *allowed)}
+    torch_competes = fused and call.mask is None and call.dtype != torch.float32
+    best = max(allowed, key=gains.__getitem__)
+    return best if gains[best] >= lookup.LEAST_GAIN * max(gains["exact"], torch_competes) else None
