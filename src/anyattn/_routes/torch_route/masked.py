@@ -77,13 +77,16 @@ def _attend_band(
     empty = mask.amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
     if not call.needs_grad:
         return kernel(query, key, value, mask).masked_fill_(empty, 0)
-    # Opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
-    return kernel(query, key, value, mask.masked_fill_(empty, 0)).masked_fill(empty, 0)
+    # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
+    mask[..., :1].masked_fill_(empty, 0)
+    return torch.where(empty, 0, kernel(query, key, value, mask))
 
 
 def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A new additive mask with aligned rows. torch's own conversion hides keys by a finite value on some GPUs."""
     keys = mask.shape[3]
-    padded = mask.new_full((*mask.shape[:3], keys + -keys % _ROW_ALIGNMENT), -math.inf, dtype=dtype)
+    padded = mask.new_empty((*mask.shape[:3], keys + -keys % _ROW_ALIGNMENT), dtype=dtype)
+    if mask.dtype == torch.bool or padded.shape != mask.shape:
+        padded.fill_(-math.inf)
     additive = padded[..., :keys]
     return additive.masked_fill_(mask, 0) if mask.dtype == torch.bool else additive.copy_(mask.detach())
