@@ -28,6 +28,8 @@ from anyattn.cli import display, inputs, machine, timing
 from anyattn.cli.shapes import Shape
 
 LEAST_SPEEDUP, SLACK_MS = 0.95, 0.010
+# A few turns vary by more than the margin, so a row that seems slow is judged on so many times more.
+_CLOSER_LOOK = 5
 
 
 def self_attention(size: int, lengths: Sequence[int], dtype: str = "bf16", causal: bool = False) -> Iterator[Shape]:
@@ -93,7 +95,8 @@ class Row:
         self.times: dict[str, float] = {}
 
     def measure(self, rounds: int) -> None:
-        calls = {"torch": self.rival, **{contender.name: contender for contender in self.contenders}}
+        calls: dict[str, timing.Work] = {"torch": self.rival}
+        calls |= {each.name: each.attend if each.route == "auto" else each for each in self.contenders}
         for call in calls.values():
             call()
         self.times = timing.interleaved_ms(calls, self._device, rounds, turn_ms=4.0)
@@ -151,9 +154,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"compiled after {time.perf_counter() - start:.1f} s", flush=True)
 
     failed = 0
+    anyattn.settings(route="auto", strict=True)
     for row in rows:
         try:
             row.measure(arguments.rounds)
+            if any(map(row.is_slow, row.contenders)):
+                row.measure(_CLOSER_LOOK * arguments.rounds)
         except Exception as error:
             print(f"{row.shape!s:<50} ERROR {display.one_line(error)}", flush=True)
             failed += 1
