@@ -445,6 +445,17 @@ def test_a_warm_call_still_refuses_a_wrong_type(change):
         anyattn.attention(**warm(scale=1.0) | change)
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state):UserWarning")
+def test_a_tensor_without_strides_may_follow_a_warm_call_of_its_size():
+    arguments = warm()
+    nested = {name: torch.nested.as_nested_tensor(list(tensor)) for name, tensor in arguments.items()}
+    assert_close(torch.stack(anyattn.attention(**nested).unbind()), torch_attention(**arguments))
+    for name, tensor in arguments.items():
+        for other in (nested[name], tensor.to_sparse_csr()):
+            with pytest.raises((TypeError, RuntimeError), match=r"nested|sparse"):
+                anyattn.attention(**arguments | {name: other})
+
+
 def test_a_warm_call_is_traced_as_the_custom_op():
     *operands, scale = warm(scale=0.5).values()
     graph = make_fx(lambda *operands: anyattn.attention(*operands, scale=scale))(*operands)

@@ -35,11 +35,12 @@ def run_plain(
         or is_jit_tracing()
         or type(query) is not Tensor
         or type(key) is not Tensor
+        or type(value) is not Tensor
         # No guard passes a tensor that it is given twice.
         or query is key
         or key is value
         or value is query
-    ):
+    ) and _are_dense_and_aligned(query, key, value):
         sizes = query.numel(), key.numel()
         # The types come first, so that only arguments of a valid type are compared.
         rest = (
@@ -48,8 +49,6 @@ def run_plain(
         )  # fmt: skip
         for known, fits, plan in _shortcuts.get(sizes, ()):
             if known == rest and fits(query, key, value):
-                if query.data_ptr() & 15 or key.data_ptr() & 15 or value.data_ptr() & 15:
-                    break
                 return plan(given)
     keywords = (None, dropout_p, is_causal, scale, enable_gqa, precision, None, None, None, False, None)
     if sizes and (found := _add(sizes, rest, given, keywords)):
@@ -57,14 +56,23 @@ def run_plain(
     return run(given, keywords)
 
 
+def _are_dense_and_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """A guard that is shown a tensor without strides aborts the process."""
+    if query.is_nested or key.is_nested or value.is_nested:
+        return False
+    try:
+        return not (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15
+    except RuntimeError:  # A sparse tensor has no address.
+        return False
+
+
 def _add(sizes: Hashable, rest: object, given: tuple[Any, ...], keywords: tuple[Any, ...]) -> plans.Plan | None:
-    """The plan of an earlier call, if there is one. It gets a shortcut if its tensors are aligned."""
+    """The plan of an earlier call, if there is one. It gets a shortcut."""
     try:
         plan = plans.find(plans.key_of(given, keywords))
     except TypeError:  # The checks will say which argument it was.
         return None
-    operands = given[:3]
-    if plan and not any(operand.data_ptr() & 15 for operand in operands) and (fits := _guard_for(operands)):
+    if plan and (fits := _guard_for(given[:3])):
         others = _shortcuts.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
         plans.put(_shortcuts, sizes, ((rest, fits, plan), *others))
     return plan
