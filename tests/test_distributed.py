@@ -171,8 +171,7 @@ def automatic_route():
     with emulate("9.0"):
         for queries in range(64, 4096, 64):
             problem = Problem(heads=3, batch=1, queries=queries, size=128)
-            tensors = [torch.empty(1, 3, queries, 128)] * 3
-            if anyattn.explain(*tensors).route == "wgmma":
+            if anyattn.explain(*problem.tensors()[:3]).route == "wgmma":
                 break
         own = [tensor[:, :1] for tensor in problem.tensors()[:3]]
         assert anyattn.explain(*own).route == "torch"
@@ -187,11 +186,33 @@ def test_ulysses_takes_the_route_of_the_whole_problem(ranks):
     ranks.run(automatic_route)
 
 
+def route_by_memory_order():
+    """Small fp32 calls go to torch only in its own order. A rank gets that order, unless it has a single head."""
+    problem, routes = Problem(heads=3, batch=1, queries=128, size=64), []
+
+    def attend(*operands):
+        routes.append(anyattn.explain(*operands).route)
+        return operands[0]
+
+    with emulate("9.0"):
+        for arrange, route in ((torch.Tensor.detach, "torch"), (torch.Tensor.contiguous, "wgmma")):
+            whole = [arrange(tensor) for tensor in problem.tensors()[:3]]
+            routes.clear()
+            attend(*whole)
+            for group in groups():
+                ulysses_attention(*(problem.shard(tensor, group) for tensor in whole), group=group, attend=attend)
+            assert set(routes) == {route}
+
+
+def test_ulysses_chooses_by_the_callers_memory_order_on_every_rank(ranks):
+    ranks.run(route_by_memory_order)
+
+
 def test_heads_that_are_folded_into_the_batch_count_for_the_route():
     whole, part = ([torch.empty(batch, 1, 512, 128)] * 3 for batch in (64, 1))
     with emulate("9.0"):
         assert anyattn.explain(*part) != anyattn.explain(*whole)
-        with share.working_on(share.Share(heads=2, key_heads=1, all_heads=128, all_key_heads=64)):
+        with share.working_on(share.Share(2, 1, all_heads=128, all_key_heads=64, tokens_first=False)):
             found = anyattn.explain(*part)
         assert found == anyattn.explain(*whole)
 

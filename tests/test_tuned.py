@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import operator
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -137,7 +138,7 @@ def test_a_share_of_the_heads_gets_the_kernels_of_the_whole(path):
         return dispatch.runner_for(call(8192, batch=1, heads=heads), "fp8", Settings()).variant.tiles
 
     assert tiles(16) == last_tiles(ADA, "mma", "fp8") != tiles(2)
-    with share.working_on(share.Share(2, 2, 16, 16)):
+    with share.working_on(share.Share(2, 2, 16, 16, False)):
         assert tiles(2) == last_tiles(ADA, "mma", "fp8")
 
 
@@ -154,6 +155,14 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
         dispatch.choice_for(call(n, size=64, dtype=torch.float32, right=0), "exact", strict) for n in (1535, 1536)
     ]
     assert [choice.route for choice in routes] == ["torch", "mma"]
+
+
+@pytest.mark.parametrize("capability", ["8.6", "9.0", "12.0"])
+def test_a_shape_names_one_candidate(capability):
+    given = card(capability)
+    for route, size, precision in itertools.product(lookup.routes_of(given), (32, 128, 256), ("exact", "int8", "fp8")):
+        offered = [variant.tiles for variant in kernel_route.candidates(call(size=size), given, route, precision)]
+        assert len(set(map(operator.attrgetter(*lookup.SHAPE), offered))) == len(set(offered)) > 0
 
 
 def test_fields_and_names_of_other_releases_are_passed_over():

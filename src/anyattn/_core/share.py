@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from anyattn._spec.call import Call, Layout
+from anyattn._spec.call import Call, Layout, strides_in_order_of
 
 
 class Share(NamedTuple):
@@ -16,6 +16,8 @@ class Share(NamedTuple):
     key_heads: int
     all_heads: int
     all_key_heads: int
+    tokens_first: bool
+    """Whether the whole query has its tokens outside its heads in memory. A share of one head cannot show that."""
 
 
 class _Thread(threading.local):
@@ -36,7 +38,7 @@ def working_on(share: Share) -> Iterator[None]:
 
 
 def whole(call: Call) -> Call:
-    """The call as it would be with all the heads. It serves for a choice only: the strides stay those of the share."""
+    """The call as it would be with all the heads. It serves for a choice only: no tensor has these strides."""
     share = thread.share
     if share is None:
         return call
@@ -50,4 +52,7 @@ def whole(call: Call) -> Call:
         return layout._replace(shape=(*layout.shape[:axis], count, *layout.shape[axis + 1 :]))
 
     query, key, value = map(grown, (call.query, call.key, call.value), counts)
+    if axis == 1:
+        order = (4, 2, 3, 1) if share.tokens_first else (4, 3, 2, 1)
+        query = query._replace(strides=strides_in_order_of(order, query.shape))
     return dataclasses.replace(call, query=query, key=key, value=value)

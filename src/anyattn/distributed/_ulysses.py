@@ -82,7 +82,7 @@ def _ulysses(
         if text is not None:
             for slot, run in enumerate((own_heads, own_key_heads, own_key_heads)):
                 local[slot] = torch.cat((local[slot], text[slot][:, run.start : run.stop]), dim=2)
-        with working_on(Share(len(own_heads), len(own_key_heads), heads, key_heads)):
+        with working_on(Share(len(own_heads), len(own_key_heads), heads, key_heads, query.stride(1) < query.stride(2))):
             results = _attend_locally(attend, local, _keywords.for_heads(keywords, own_heads))
         agreement.numbers = results[0].requires_grad, results[-1].requires_grad
     differentiable = agreement.settle()

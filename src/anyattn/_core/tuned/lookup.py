@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from anyattn._core.tuned.table import INPUTS, Case, Table
@@ -18,6 +18,9 @@ LEAST_GAIN = 1.02
 
 PRECISIONS = {"16-bit": ("exact", "int8", "fp8"), "fp32": ("exact", "fp16")}
 """Those that are tuned. fp4 is not, since its key tile is part of its arithmetic."""
+
+SHAPE = ("rows", "keys", "threads", "stages", "blocks", "teams", "at_once", "copy_engine")
+"""The fields of `Tiles` that tell candidates apart. The others follow from these, by rules that releases change."""
 
 _MOST_UNEVEN = 4
 
@@ -53,7 +56,7 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
         if (winner.route, winner.precision) == (route, precision):
             for variant in kernel_route.candidates(call, card, route, precision):
                 # Only the fields that both releases have count. A newer one gets the value that is preferred.
-                if all(winner.tiles.get(name, value) == value for name, value in asdict(variant.tiles).items()):
+                if all(winner.tiles[name] == getattr(variant.tiles, name) for name in SHAPE if name in winner.tiles):
                     return Timed(variant.tiles, winner.milliseconds)
     return None
 
