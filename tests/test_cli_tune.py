@@ -9,6 +9,7 @@ import torch
 
 import anyattn
 from anyattn._core.tuned import store
+from anyattn._core.tuned.table import Case, Winner
 from anyattn._jit import compiler, nvrtc
 from anyattn._jit.program import KernelError
 from anyattn._routes import kernel_route, torch_route
@@ -59,7 +60,7 @@ class Rig:
             (schedule, "_MOST_HEADS", 2),
             (contest, "PRECISIONS", {"16-bit": ("exact",)}),
             (contest, "_FINAL_ROUNDS", 1),
-            (candidates, "spill_bytes", lambda program, target: spilled[program]),
+            (compiler, "spill_bytes", lambda program, target: spilled[program]),
             (kernel_route, "candidates", first_three),
             (kernel_route, "plan", kernel_plan),
             (torch_route, "plan", timed_torch),
@@ -126,6 +127,17 @@ def test_the_fastest_tiles_are_saved_used_and_reset(rig):
     assert anyattn.explain(*operands).route == "torch"
     assert json.loads(rig.command("tune", "--reset", "--json").out)["removed"] is False
     assert "`anyattn tune` makes one" in rig.command("info").out
+
+
+def test_info_shows_the_routes_that_the_table_gives(rig):
+    def route_of_plain_calls():
+        return json.loads(rig.command("info", "--json").out)["features"]["bf16 inputs"]["exact"]["route"]
+
+    assert route_of_plain_calls() == "torch"
+    tiles = kernel_route.variant_for(call(), rig.device.card, "mma", "exact").tiles
+    case = Case("16-bit", 128, False, 1024, None, 0, 10.0, (Winner("mma", "exact", dataclasses.asdict(tiles), 5.0),))
+    store.save((case,), rig.device.card, store.path_for(rig.device.card), {})
+    assert route_of_plain_calls() == "mma"
 
 
 def test_the_usual_tiles_keep_a_near_tie(rig):
@@ -202,7 +214,7 @@ def test_a_slow_compiler_leaves_time_for_the_usual_tiles(rig, monkeypatch):
         return 0
 
     monkeypatch.setattr(contest, "_MOST_COMPILERS", 1)
-    monkeypatch.setattr(candidates, "spill_bytes", slow)
+    monkeypatch.setattr(compiler, "spill_bytes", slow)
     report = rig.tune()
     assert report["out_of_time"] == ["some tiles of 16-bit at size 32"]
     assert rig.winners() == [USUAL, USUAL]
@@ -255,9 +267,9 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
 @pytest.mark.skipif(nvrtc.find() is None, reason="needs NVRTC")
 def test_a_candidate_is_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
-    assert candidates.spill_bytes(variant.CLEAR, "sm_86") == 0
+    assert compiler.spill_bytes(variant.CLEAR, "sm_86") == 0
     monkeypatch.setattr(compiler, "compile_program", None)
-    assert candidates.spill_bytes(variant.CLEAR, "sm_86") == 0
+    assert compiler.spill_bytes(variant.CLEAR, "sm_86") == 0
     assert compiler.cubins([variant.CLEAR], "sm_86")[0].startswith(b"\x7fELF")
 
 

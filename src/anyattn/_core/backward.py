@@ -56,13 +56,11 @@ def _checked_passes(call: Call, precision: str, route: str | None) -> Passes | N
         return None
     variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
     plan = training.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
-    if device.is_capturing() and self_check.is_due(plan.programs, device):
+    if self_check.must_wait(plan.programs, device):
         return None
     try:
-        passes = plan.runner(device), plan.backward(device)
-        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
+        return self_check.checked_runner(plan, choice.precision, device), plan.backward(device)
     except KernelError:
         if route is not None:
             raise
         return None
-    return passes

@@ -43,7 +43,7 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
 
     variant = lookup.variant_for(call, device.card, choice, lookup.case_for(whole, table))
     plan = kernel_route.plan(call, device.card, variant)
-    if device.is_capturing() and self_check.is_due(plan.programs, device):
+    if self_check.must_wait(plan.programs, device):
         return _unchecked(plan, choice, device, settings)
     return _checked(plan, choice, device, settings)
 
@@ -54,8 +54,7 @@ def _tuning(device: Device | None, settings: Settings) -> store.Found:
 
 def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     try:
-        runner = plan.runner(device)
-        self_check.require(plan.programs, device, lambda: self_check.examine(plan, choice.precision, device))
+        runner = self_check.checked_runner(plan, choice.precision, device)
     except KernelError as error:
         report_failure(error, settings)
         return _fall_back(plan.call, str(error))
@@ -63,14 +62,13 @@ def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: 
 
 
 def _unchecked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
-    """The check synchronizes, which a capture forbids. So torch serves until this plan runs outside one."""
+    """torch serves until this plan runs outside a capture, where it can be checked."""
     report_unchecked(settings)
     meanwhile = _fall_back(plan.call, _UNCHECKED)
     checked = functools.cache(lambda: _checked(plan, choice, device, settings))
 
     def run(tensors: Tensors) -> Result:
-        waits = device.is_capturing() and self_check.is_due(plan.programs, device)
-        return meanwhile(tensors) if waits else checked()(tensors)
+        return meanwhile(tensors) if self_check.must_wait(plan.programs, device) else checked()(tensors)
 
     return run
 

@@ -46,8 +46,7 @@ def passes_for(tensors: Tensors, options: Options, recipe: str, needs_grad: bool
         return _through_torch(call, choice.reason), True
 
     plan = kernel_route.qat_plan(call, device.card, choice.route)
-    # The check synchronizes, which a capture forbids. The next call outside one runs it.
-    if device.is_capturing() and self_check.is_due(plan.programs, device):
+    if self_check.must_wait(plan.programs, device):
         report_unchecked(current)
         return _through_torch(call, "the kernels are not yet checked on this card"), False
     try:

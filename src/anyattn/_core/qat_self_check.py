@@ -23,8 +23,8 @@ _RESULTS = ("output", "unrounded output", "log-sum-exp", "query's gradient", "ke
 def examine(like: Call, route: str, device: Device) -> str:
     call, tensors = specimen(like)
     found = _results(kernel_route.qat_plan(call, device.card, route).passes(device), tensors)
-    wide = Tensors._make(map(self_check._widened, tensors))
-    truths = _results(by_torch.passes(self_check._described(call, wide)), wide)
+    wide = Tensors._make(map(self_check.widened, tensors))
+    truths = _results(by_torch.passes(self_check.described(call, wide)), wide)
     for name, got, true in zip(_RESULTS, found, truths, strict=True):
         error = float((got.cpu().double() - true.double()).norm() / true.double().norm())
         if not error <= _LIMIT:
@@ -71,5 +71,5 @@ def specimen(like: Call) -> tuple[Call, Tensors]:
             query_sizes=integers(*reversed(sizes[: len(lists)])),
         )
         blocks = blocks._replace(batch=1, heads=1, width=width, has_key_sizes=True, has_query_sizes=True)
-    call = dataclasses.replace(self_check._described(like, tensors), blocks=blocks, scale=like.size**-0.5, right=0)
+    call = dataclasses.replace(self_check.described(like, tensors), blocks=blocks, scale=like.size**-0.5, right=0)
     return call, tensors

@@ -38,6 +38,18 @@ def is_due(programs: Programs, device: Device) -> bool:
     return needed(device.card) and _verdict(programs, device) is None
 
 
+def must_wait(programs: Programs, device: Device) -> bool:
+    """Whether a check is due and cannot run now: it synchronizes, which a capture forbids."""
+    return device.is_capturing() and is_due(programs, device)
+
+
+def checked_runner(plan: kernel_route.Plan, precision: str, device: Device) -> Runner:
+    """Raises `KernelError` unless the plan's kernels compile, load and are right on this card."""
+    runner = plan.runner(device)
+    require(plan.programs, device, lambda: examine(plan, precision, device))
+    return runner
+
+
 def require(programs: Programs, device: Device, examine: Callable[[], str]) -> None:
     """Raises `KernelError` unless these kernels are right on this card. `examine` gives `PASSED`, or the fault."""
     if not needed(device.card):
@@ -64,9 +76,9 @@ def _cache_key(programs: Programs, device: Device) -> str:
 
 def examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
     call, tensors = _specimen(plan)
-    wide = Tensors(*(_widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
+    wide = Tensors(*(widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
     found = _results(kernel_route.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
-    truths = _results(torch_route.plan(_described(call, wide)), wide, call.needs_grad)
+    truths = _results(torch_route.plan(described(call, wide)), wide, call.needs_grad)
 
     limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
     for name, got, true in zip(_RESULTS, found, truths, strict=False):
@@ -94,14 +106,14 @@ def _own_saving() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
-def _widened(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def widened(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """On the CPU and in float64, where no setting of torch's makes a product less exact."""
     if tensor is None:
         return None
     return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
-def _described(call: Call, tensors: Tensors) -> Call:
+def described(call: Call, tensors: Tensors) -> Call:
     return dataclasses.replace(
         call,
         device=tensors.query.device,
@@ -164,7 +176,7 @@ def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
     if like.gathered:
         tensors = tensors._replace(sources=integers(*reversed(range(keys))))
     call = dataclasses.replace(
-        _described(like, tensors),
+        described(like, tensors),
         blocks=blocks,
         scale=like.size**-0.5,
         left=None,

@@ -66,7 +66,7 @@ def fingerprint(program: Program, target: str, nvrtc: Nvrtc | None = None) -> st
 
 def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
     """Each program's cubin from the disk cache, after compiling those that it lacks side by side."""
-    keys = {program: f"cubin {fingerprint(program, target)}" for program in programs}
+    keys = {program: _cubin_key(program, target) for program in programs}
     found = {program: cubin for program, key in keys.items() if (cubin := cache.read(key)) is not None}
 
     def build(program: Program) -> bytes:
@@ -86,6 +86,21 @@ def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
     else:
         found.update({program: build(program) for program in missing})
     return [found[program] for program in programs]
+
+
+def spill_bytes(program: Program, target: str) -> int:
+    """It caches the cubin too, so that loading the program does not compile it again."""
+    key = _cubin_key(program, target)
+    if (stored := cache.read(f"spills of {key}")) is not None:
+        return int(stored)
+    compiled = compile_program(program, target)
+    cache.write(key, compiled.cubin)
+    cache.write(f"spills of {key}", str(compiled.spill_bytes).encode())
+    return compiled.spill_bytes
+
+
+def _cubin_key(program: Program, target: str) -> str:
+    return f"cubin {fingerprint(program, target)}"
 
 
 def _default_nvrtc() -> Nvrtc:

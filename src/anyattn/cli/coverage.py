@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyattn._core.choice import choose, is_lossy
+from anyattn._core.tuned import store
 from anyattn._routes import kernel_route
 from anyattn._spec.call import BlockShape, Call, Layout
 from anyattn._spec.cards import Card
@@ -70,7 +71,7 @@ def _in_effect(call: Call, precision: str) -> str:
 
 
 def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
-    choice = choose(feature.call, card, precision, None)
+    choice = choose(feature.call, card, precision, None, store.load(card).table if card else ())
     if choice.route != "torch" and choice.precision == _in_effect(feature.call, precision):
         return Cell(choice.route, choice.precision, None)
     return Cell(choice.route, choice.precision, _gap(feature, card, precision, choice.reason))

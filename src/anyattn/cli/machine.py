@@ -53,7 +53,7 @@ def tuning(card: Card | None) -> str:
         return "none"
     table, fault = store.load(card)
     if table:
-        return f"{store.path_for(card)} ({len(table)} cases, which overrule the routes below)"
+        return f"{store.path_for(card)} ({len(table)} cases)"
     return fault or "none; `anyattn tune` makes one"
 
 

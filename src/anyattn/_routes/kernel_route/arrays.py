@@ -4,12 +4,28 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from anyattn._jit.launch import Address
 from anyattn._routes.kernel_route.formats import round_up
 from anyattn._spec.call import Layout, Tensors, strides_in_order_of
 
-_GRADIENTS = ("grad_output", "grad_lse", "grad_query", "grad_key", "grad_value")
-SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, "output", "lse", "scratch", *_GRADIENTS, "smooth"))}
+
+class Buffers(NamedTuple):
+    """The tensors that a plan's launches are given after the call's own."""
+
+    output: Tensor
+    lse: Tensor | None
+    scratch: Tensor | None
+    grad_output: Tensor | None = None
+    grad_lse: Tensor | None = None
+    grad_query: Tensor | None = None
+    grad_key: Tensor | None = None
+    grad_value: Tensor | None = None
+    smooth: Tensor | None = None
+
+
+SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, *Buffers._fields))}
 """The order of the tensors that a plan's launches are given."""
 
 

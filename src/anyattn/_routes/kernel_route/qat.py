@@ -13,9 +13,9 @@ import torch
 from anyattn._jit.launch import Device, Launch
 from anyattn._jit.program import Program
 from anyattn._routes.kernel_route import variant as programs
-from anyattn._routes.kernel_route.arrays import Array, Scratch, gradient_layout
+from anyattn._routes.kernel_route.arrays import Array, Buffers, Scratch, gradient_layout
 from anyattn._routes.kernel_route.backward import slice_backward
-from anyattn._routes.kernel_route.formats import FASTVIDEO_KEYS, FP4_KEYS, ceil_div, formats_for
+from anyattn._routes.kernel_route.formats import FASTVIDEO_KEYS, FP4_KEYS, Formats, ceil_div, formats_for
 from anyattn._routes.kernel_route.forward import ForwardPass
 from anyattn._routes.kernel_route.geometry import Extent, Slice
 from anyattn._routes.kernel_route.plans import in_slices
@@ -50,7 +50,7 @@ class QatPlan:
         def forward(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             output, smooth = allocated(call.output, where), allocated(smooth_layout, where)
             lse = torch.empty((2, *output.shape[:3]), dtype=torch.float32, device=where)
-            launch_forward((*tensors, output, lse, scratch(self.forward[1]), *[None] * 5, smooth))
+            launch_forward((*tensors, *Buffers(output, lse, scratch(self.forward[1]), smooth=smooth)))
             return output, smooth, lse
 
         def backward(
@@ -114,8 +114,11 @@ def _ungrouped(part: Slice) -> Slice:
 class _Rounding(PreparingPass):
     """The launches on either side of the loops, for the caller's own tensors."""
 
+    @property
+    def _formats(self) -> Formats:
+        return formats_for(self._call, self._card, self._variant.route, "fp4")
+
     def round_operands(self) -> dict[str, Array]:
-        self._formats = formats_for(self._call, self._card, self._variant.route, "fp4")
         return self._quantize(self._formats, FP4_KEYS, self._list_tiles(mark_seen=True)[1])
 
     def results(self) -> dict[str, Array]:

@@ -61,7 +61,7 @@ def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[t
     lse = tensors.query.new_empty(layout.shape[:3], dtype=torch.float32)
     reach = reach_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, query, key, value in _chunks(call, tensors, reach):
+        for chunk, query, key, value in chunks_of(call, tensors, reach):
             softmax = softmax_of(call, tensors, reach, chunk, query, key)
             if seed is not None:
                 softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
@@ -83,14 +83,14 @@ def backward(
     grad_lse: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
     """One gradient for each field of `Tensors`, None unless wanted."""
-    dtype = _working_dtype(call)
+    dtype = working_dtype(call)
     sums: Any = [
         torch.zeros_like(tensor, dtype=dtype) if needed and tensor is not None else None
         for tensor, needed in zip(tensors, wanted, strict=True)
     ]
     reach = reach_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, *operands in _chunks(call, tensors, reach):
+        for chunk, *operands in chunks_of(call, tensors, reach):
             rows = chunk.row_index()
             upstream = grad_output[rows].to(dtype), None if grad_lse is None else grad_lse[rows][..., None]
             _add_gradients(call, tensors, seed, reach, chunk, operands, upstream, Tensors(*sums))
@@ -156,11 +156,11 @@ def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: AnyChunk, by_row: t
         total[:, chunk.heads].index_add_(0, reach.sequence[0, 0, chunk.rows, 0], by_row[0].T)
 
 
-def _chunks(
+def chunks_of(
     call: Call, tensors: Tensors, reach: Reach
 ) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
-    dtype = _working_dtype(call)
+    dtype = working_dtype(call)
     if reach.lists is not None:
         for chunk in listed.chunks(call, reach.lists):
             yield chunk, *chunk.operands(call, tensors, dtype)
@@ -179,7 +179,7 @@ def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     return operand.index_select(1, walk.shared_heads(call, operand, heads))
 
 
-def _working_dtype(call: Call) -> torch.dtype:
+def working_dtype(call: Call) -> torch.dtype:
     """fp32, unless the inputs or torch's settings call for fp64. Those settings belong to all threads, so they stay."""
     # TF32 holds 16-bit inputs exactly, and the weights as well as a fused kernel does.
     at_risk = call.device.type == "cpu" or (call.device.type == "cuda" and call.dtype == torch.float32)

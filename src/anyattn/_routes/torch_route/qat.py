@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
     def chunks(self) -> Iterator[tuple[AnyChunk, Tensor, Tensor, Tensor]]:
         """Those that have keys."""
-        every = chunked._chunks(self.call, Tensors(*self.rounded[:3]), self.reach)
+        every = chunked.chunks_of(self.call, Tensors(*self.rounded[:3]), self.reach)
         return ((chunk, query, key, value) for chunk, query, key, value in every if key.shape[2])
 
 
@@ -86,7 +86,7 @@ def _backward(call: Call, tensors: Tensors, smooth: Tensor, lse: Tensor, grad_ou
 
 
 def _gradients(part: _Part, grad_output: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    call, rounded, dtype = part.call, part.rounded, chunked._working_dtype(part.call)
+    call, rounded, dtype = part.call, part.rounded, chunked.working_dtype(part.call)
     grad_query, grad_key, grad_value = (operand.new_zeros(operand.shape, dtype=dtype) for operand in rounded[:3])
     grad_bias = grad_key.new_zeros(call.batch, call.heads, 1, call.keys)
     for chunk, query, key, value in part.chunks():
@@ -136,8 +136,8 @@ def _parts(call: Call, tensors: Tensors, whole: Reach) -> Iterator[_Part]:
     group = call.heads // call.key_heads
     elements = (group * call.queries + (group + 1) * call.keys) * max(call.size, call.value_size, 64)
     together = max(1, walk.chunk_elements(call.device) // elements)
-    for batch in walk._slices(call.batch, max(1, together // call.key_heads)):
-        for key_heads in walk._slices(call.key_heads, together):
+    for batch in walk.slices(call.batch, max(1, together // call.key_heads)):
+        for key_heads in walk.slices(call.key_heads, together):
             heads = slice(group * key_heads.start, group * key_heads.stop)
             lists = whole.lists
             if lists is not None:

@@ -65,8 +65,8 @@ def head_groups(call: Call, bands: list[tuple[slice, slice]]) -> Iterator[tuple[
     scores = max((_length(rows) * _length(keys) for rows, keys in bands), default=0)
     operands = (call.keys + max((_length(rows) for rows, _ in bands), default=0)) * (call.size + call.value_size)
     together = max(1, chunk_elements(call.device) // max(scores, operands, 1))
-    for batch in _slices(call.batch, max(1, together // max(call.heads, 1))):
-        for heads in _slices(call.heads, together):
+    for batch in slices(call.batch, max(1, together // max(call.heads, 1))):
+        for heads in slices(call.heads, together):
             yield batch, heads
 
 
@@ -103,7 +103,7 @@ def _keys_reached(call: Call, reach: Reach, rows: slice) -> slice:
     return slice(first, min(max(stop, first), call.keys))
 
 
-def _slices(total: int, step: int) -> Iterator[slice]:
+def slices(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 

@@ -9,9 +9,9 @@ import torch
 
 from anyattn._core import self_check
 from anyattn._core.tuned.lookup import routes_of
-from anyattn._jit import cache, compiler
+from anyattn._jit import compiler
 from anyattn._jit.launch import Device
-from anyattn._jit.program import KernelError, Program
+from anyattn._jit.program import KernelError
 from anyattn._routes import kernel_route
 from anyattn._routes.kernel_route.tiles import Tiles
 from anyattn._spec.call import Call, Layout, Runner
@@ -57,7 +57,8 @@ class Candidate:
             plan = self._plan(call, device.card)
             # The others prepare the operands, and many candidates share them.
             (main_loop,) = (program for program in plan.programs if program.name.startswith("forward"))
-            if (spilled := spill_bytes(main_loop, str(device.card.target))) > MOST_SPILL_BYTES and not self.usual:
+            spilled = compiler.spill_bytes(main_loop, str(device.card.target))
+            if spilled > MOST_SPILL_BYTES and not self.usual:
                 return f"it spills {spilled} bytes"
             plan.runner(device)
         except KernelError as error:
@@ -85,14 +86,3 @@ def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Cand
         for precision in precisions
     ]
     return list(dict.fromkeys(each for rank in itertools.zip_longest(*lists) for each in rank if each is not None))
-
-
-def spill_bytes(program: Program, target: str) -> int:
-    """Leaves the cubin where `compiler.cubins` looks, so that loading it does not compile it again."""
-    fingerprint = compiler.fingerprint(program, target)
-    if (stored := cache.read(f"spills {fingerprint}")) is not None:
-        return int(stored)
-    compiled = compiler.compile_program(program, target)
-    cache.write(f"cubin {fingerprint}", compiled.cubin)
-    cache.write(f"spills {fingerprint}", str(compiled.spill_bytes).encode())
-    return compiled.spill_bytes
