@@ -72,14 +72,24 @@ def _attend_band(
     if call.device.type == "cpu":
         dtype = torch.promote_types(mask.dtype, query.dtype)
         return kernel(query, key, value, _additive(mask, dtype) if convert else mask)
-    if convert:
-        mask = _additive(mask, query.dtype)
-    empty = mask.amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
+    given, mask = mask, _additive(mask, query.dtype) if convert else mask
+    if _is_in_words(call):
+        empty = ~given.view(torch.int64).any(3, keepdim=True)
+    else:
+        empty = mask.amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
     if not call.needs_grad:
         return kernel(query, key, value, mask).masked_fill_(empty, 0)
     # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
     mask[..., :1].masked_fill_(empty, 0)
     return torch.where(empty, 0, kernel(query, key, value, mask))
+
+
+def _is_in_words(call: Call) -> bool:
+    """Whether the mask is bool, and can be searched eight keys at a time."""
+    assert call.mask is not None
+    shape, strides, dtype, aligned = call.mask
+    whole = aligned and strides[3] == 1 and all(count % 8 == 0 for count in (*strides[:3], shape[3]))
+    return whole and dtype == torch.bool and not torch._C._are_functorch_transforms_active()
 
 
 def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
