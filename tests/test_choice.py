@@ -124,6 +124,12 @@ def test_where_fp4_has_no_kernel_fp8_stands_in_and_says_why(given, described, wh
 
 
 @pytest.mark.parametrize("capability", WITH_FP4)
+def test_heads_too_small_for_fp4s_limit_get_fp8(capability):
+    assert chosen(call(9000, size=16), capability, "fp4") == ("mma", "fp8")
+    assert chosen(call(9000, size=32), capability, "fp4") == ("mma", "fp4")
+
+
+@pytest.mark.parametrize("capability", WITH_FP4)
 def test_fp4_pays_where_fp8_does(capability):
     for queries, keys, fields in itertools.product((1, 300, 9000), (77, 600, 9000), ({}, *BEYOND_TORCH.values())):
         described = call(queries, keys, **fields)

@@ -20,6 +20,8 @@ from anyattn._spec.choice import PRECISIONS, Choice
 _LEAST_WORK = 2**33
 _LEAST_REUSE_ELSEWHERE = 512
 _SHORTEST_ON_HOPPER = 1024
+# Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
+_LEAST_FP4_SIZE = 32
 _FASTEST = "it is the fastest within the precision"
 _TUNED = "`anyattn tune` found it the fastest within the precision"
 
@@ -96,6 +98,8 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
     why_not = kernel_route.refusal(call, card, "mma", "fp4")
+    if why_not is None and call.size < _LEAST_FP4_SIZE:
+        why_not = f"fp4 keeps its error limit from head size {_LEAST_FP4_SIZE} on"
     if why_not is None and _quantized(call, card, "fp8", fused=False):
         return Choice("mma", "fp4", _FASTEST)
     finer = _fastest(call, card, "fp8", case)
