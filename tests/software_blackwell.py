@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 REPLACED = "ptx/blackwell.cuh"
 BODY = Path(__file__).with_suffix(".cuh")
+# A second copy made at the same time would be removed under its user.
+_copying = threading.Lock()
 
 
 def edit(path, text):
@@ -16,7 +19,8 @@ def edit(path, text):
 
 
 def in_software(program):
-    return dataclasses.replace(program, root=Path(_copy_of(program.root).name))
+    with _copying:
+        return dataclasses.replace(program, root=Path(_copy_of(program.root).name))
 
 
 class SoftwareDevice:

@@ -92,7 +92,7 @@ def variants(target):
     """The emulator builds three kernels for each, so there the two dtypes share the four kinds between them."""
     for index in range(4 if target.place.on_gpu else 2):
         draw = random.Random(f"{SEED} gradients {target.name} {index}")
-        variant = draw_variant(draw)
+        variant = draw_variant(draw, largest_size=256)
         sizes = tuple((size - 1) % 128 + 1 for size in variant.padded_sizes)
         turn = (2 * (target.dtype == torch.float16) + index) % 4
         fixed = [

@@ -1,12 +1,14 @@
 """The paths that only some tiles or masks take: tiles in pairs, the copy engine in `mma`, and masks read as bits."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
 import torch
 
 import gradients
+import kernel_set
 import limits
 import reference
 import targets
@@ -226,3 +228,13 @@ def test_gradients_under_a_mask_that_is_read_as_bits(target, sparse, read_as_bit
         for other in (odd, laid_out(mask, "shifted")):
             gradients.assert_same_bits(gradients.ours(inputs, keywords | {"attn_mask": other}, upstream), found)
     assert read_as_bits == [True, False] * 2
+
+
+@pytest.mark.parametrize("family", [("9.0", "wgmma"), ("9.0", "mma"), ("12.0", "mma")], ids="-".join)
+def test_every_candidate_has_boxes_that_the_copy_engine_takes(family):
+    for precision, size in itertools.product(("exact", "int8", "fp8"), kernel_set.SIZES):
+        case = kernel_set.Case(*family, precision, torch.bfloat16, size, size, kernel_set.Features())
+        call, card = case.call(), case.card_with((13, 0))
+        for variant in kernel_route.candidates(call, card, case.route, precision):
+            launches = kernel_route.plan(call, card, variant).launches
+            assert all(max(tensor_map.box) <= 256 for launch in launches for _, tensor_map in launch.maps), variant

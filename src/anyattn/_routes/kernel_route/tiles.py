@@ -12,6 +12,7 @@ from anyattn._routes.kernel_route.formats import FASTVIDEO_KEYS, FP4_KEYS, TYPE_
 from anyattn._spec.cards import Card
 
 DECODING_ROWS = 64
+_MOST_COPIED_ROWS = 256  # in one box of the copy engine
 _BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
 _BOOKKEEPING = {"wgmma": 512, "mma": 120}
 # Warps, strips, keys and blocks. Two strips halve the reads of shared memory, and eight warps on a multiprocessor hide
@@ -149,7 +150,8 @@ def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
     for copy_engine, (warps, strips, keys, blocks) in itertools.product(engines, _MMA_SHAPES):
         registers = strips * outputs * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
         deep_enough = keys * TYPE_BITS[formats.value] >= 256
-        if deep_enough and (registers <= (192 if formats.parts == 1 else 184) or keys == 16):
+        copyable = not copy_engine or formats.value_tile(keys)[0] <= _MOST_COPIED_ROWS
+        if deep_enough and copyable and (registers <= (192 if formats.parts == 1 else 184) or keys == 16):
             fenced = not (copy_engine and card.measured and formats.key == "i8")
             options = {"fenced": fenced, "copy_engine": copy_engine, "overlap": registers <= 128}
             yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, **options) for stages in (2, 1))
