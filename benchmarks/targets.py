@@ -390,6 +390,7 @@ TARGETS = [
     at_most(8, "memory/bool", None, scratch_mib, MEDIUM, "exact", random_bool),
     at_most(8, "memory/additive", None, scratch_mib, MEDIUM, "exact", additive),
     at_most(1.3, "host/automatic", None, host_time),
+    at_most(1.3, "host/torch", "torch", host_time),
     at_most(1.3, "host/kernel", "wgmma", host_time),
     at_most(5.0, "start/cold", "wgmma", first_call_seconds, cached=False),
     at_most(0.3, "start/cached", "wgmma", first_call_seconds, cached=True),

@@ -141,7 +141,9 @@ def test_fp4_pays_where_fp8_does(capability):
 @pytest.mark.parametrize("capability", SUPPORTED)
 def test_tiny_calls_and_decoding_are_not_quantized(capability):
     for precision, dtype in itertools.product(FINE_TO_COARSE, (BF16, F32)):
-        assert chosen(call(32, batch=1, heads=1, dtype=dtype), capability, precision) == TORCH
+        host_bound = family(capability) == "wgmma" and dtype == BF16
+        expected = ("wgmma", "exact") if host_bound else TORCH
+        assert chosen(call(32, batch=1, heads=1, dtype=dtype), capability, precision) == expected
     assert chosen(call(1, 32768, key_heads=4, has_sinks=True), capability, "fp8") == (family(capability), "exact")
 
 

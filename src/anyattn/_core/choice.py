@@ -19,7 +19,7 @@ from anyattn._spec.choice import PRECISIONS, Choice
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
 _LEAST_WORK = 2**33
 _LEAST_REUSE_ELSEWHERE = 512
-_SHORTEST_ON_HOPPER = 1024
+_SHORTEST_ON_HOPPER, _LONGEST_HOST_BOUND = 1024, 512
 # Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
 _LEAST_FP4_SIZE = 32
 _FASTEST = "it is the fastest within the precision"
@@ -129,6 +129,9 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
         if costly and max(call.size, call.value_size) <= 96:
             return "torch is faster where reading the mask is most of the work"
         return "torch is as fast for so small a call" if work(call) < _LEAST_WORK // 8 else None
+    # So short a call is over before the host has made the next, and a launch of ours costs the host less than torch's.
+    if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not kernel_route.is_decoding(call):
+        return None
     large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_ON_HOPPER
     if large and call.size == call.value_size and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
         return None
