@@ -265,12 +265,19 @@ def test_the_schemas_that_exported_programs_store():
         "SymInt? right, bool bottom_right, float dropout_p, float? softcap, SymInt? max_seqlen_q, "
         "SymInt? max_seqlen_k, str precision, bool return_lse, int? block_size"
     )
+    qat = (
+        "Tensor query, Tensor key, Tensor value, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
+        "Tensor? query_sizes, float? scale, bool is_causal, int? block_size, str recipe) -> (Tensor, Tensor, Tensor)"
+    )
+    assert callable(anyattn.qat_attention)  # Its first use defines its ops.
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
         f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad) -> (Tensor, Tensor)",
         (
             "anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, "
             f"bool[] wanted, {shared}) -> Tensor[]"
         ),
+        f"anyattn::qat_attention_v1({qat}",
+        f"anyattn::qat_attention_backward_v1(Tensor grad_output, Tensor smooth, Tensor lse, {qat}",
         "anyattn::tile_v1(Tensor x, Tensor sources, SymInt size) -> Tensor",
         "anyattn::untile_v1(Tensor x, Tensor slots) -> Tensor",
         (

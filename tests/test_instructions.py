@@ -110,6 +110,7 @@ def fused(a, b, c):
 # Each with the ulps by which the host's maths library may miss the formula, and those that NVIDIA allows the card.
 FLOAT_FORMULAS = {
     "abs": (lambda a, b, c, d: a.abs(), 0, 0),
+    "ceil": (lambda a, b, c, d: a.ceil(), 0, 0),
     "fma": (lambda a, b, c, d: fused(a, b, c), 0, 0),
     "multiply_then_add": (lambda a, b, c, d: a * b + c, 0, 0),
     "tanh": (lambda a, b, c, d: a.double().tanh().float(), 2, 2),

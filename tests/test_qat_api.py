@@ -203,18 +203,6 @@ def test_opcheck(target):
     torch.library.opcheck(torch.ops.anyattn.qat_attention_v1.default, (*leaves, *rest))
 
 
-def test_the_schemas_are_those_that_exported_programs_hold():
-    shared = (
-        "Tensor query, Tensor key, Tensor value, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
-        "Tensor? query_sizes, float? scale, bool is_causal, int? block_size, str recipe) -> (Tensor, Tensor, Tensor)"
-    )
-    ops = torch.ops.anyattn
-    assert str(ops.qat_attention_v1.default._schema) == f"anyattn::qat_attention_v1({shared}"
-    assert str(ops.qat_attention_backward_v1.default._schema) == (
-        f"anyattn::qat_attention_backward_v1(Tensor grad_output, Tensor smooth, Tensor lse, {shared}"
-    )
-
-
 @pytest.mark.parametrize(("card", "route"), [("9.0", "wgmma"), ("8.6", "mma")])
 def test_the_automatic_route_takes_the_kernels_and_the_audit_says_so(card, route):
     inputs = torch.randn(3, 1, 2, 70, 64).bfloat16()

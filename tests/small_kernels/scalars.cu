@@ -2,7 +2,7 @@
 #include <arguments.cuh>
 
 enum Operation {
-  ABS, FMA, MULTIPLY_THEN_ADD, TANH, LOG2, MAX_INT, MAX, MAX_OR_NAN, EXP2, RECIPROCAL, PERMUTE_BYTES,
+  ABS, CEIL, FMA, MULTIPLY_THEN_ADD, TANH, LOG2, MAX_INT, MAX, MAX_OR_NAN, EXP2, RECIPROCAL, PERMUTE_BYTES,
   PACK_F16, PACK_BF16, PACK_E4M3, PACK_U8, UNPACK_F16, UNPACK_BF16
 };
 
@@ -11,6 +11,7 @@ INLINE u32 result_of(int operation, const u32 (&word)[4]) {
   const float a = as_float(word[0]), b = as_float(word[1]), c = as_float(word[2]), d = as_float(word[3]);
   switch (operation) {
     case ABS: return as_bits(ptx::abs(a));
+    case CEIL: return as_bits(ptx::ceil(a));
     case FMA: return as_bits(ptx::fma(a, b, c));
     case MULTIPLY_THEN_ADD: return as_bits(multiply(a, b) + c);
     case TANH: return as_bits(ptx::tanh(a));
