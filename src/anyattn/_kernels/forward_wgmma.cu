@@ -48,7 +48,7 @@ struct Shared {
   int team;
   u32 start = ptx::shared_start() + team * PITCH;
   Ring<1, true> query_ring{start + RINGS_AT};
-  Ring<STAGES, !TAKE_TURNS> key_ring{start + RINGS_AT + 16};
+  Ring<STAGES, true> key_ring{start + RINGS_AT + 16};
   Ring<STAGES, false> value_ring{start + RINGS_AT + 16 + 16 * STAGES};
 
   INLINE QueryTile query() const { return {start}; }
@@ -261,7 +261,8 @@ struct Consumer {
     if constexpr (!SUM_BY_PRODUCT) softmax.add_totals(step);
     gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale(), tilt = note.tilt();
     ++steps;
-    return note.last;
+    // A vote frees the flag's register, which `fp8` cannot spare. It would slow the other precisions by up to 7%.
+    return SUM_BY_PRODUCT && TAKE_TURNS ? ptx::any(note.last) : note.last;
   }
 
   INLINE void attend() {

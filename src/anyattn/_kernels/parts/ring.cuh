@@ -2,8 +2,8 @@
 #pragma once
 #include <parts/elements.cuh>
 
-// Where lanes read a buffer themselves, EACH_LANE reports. One lane after a warp barrier would do, but the assembler
-// drops that barrier in converged code, and compute-sanitizer then sees a race.
+// Where lanes read a buffer themselves, EACH_LANE reports. One lane after a barrier would do, but compute-sanitizer
+// then sees a race, whether that is a warp barrier or a named one.
 template <int SLOTS, bool EACH_LANE> struct Ring {
   u32 start;  // of 16 bytes for each slot
 
