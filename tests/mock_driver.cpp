@@ -11,8 +11,8 @@
 
 using u64 = uint64_t;
 
-enum Status { SUCCESS, INVALID_VALUE, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT, INVALID_HANDLE = 400,
-              NOT_FOUND = 500 };
+enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT,
+              INVALID_HANDLE = 400, NOT_FOUND = 500 };
 
 struct Config { unsigned grid[3], block[3], shared_bytes; u64 stream; void* attributes; unsigned attribute_count; };
 struct Map { u64 address, type, swizzle, shape[5], strides[4]; uint32_t box[5], unused[3]; };
@@ -28,23 +28,30 @@ static std::vector<Function> functions;
 static std::vector<Record> records;
 static thread_local std::vector<u64> contexts;
 static u64 current() { return contexts.empty() ? 0 : contexts.back(); }
+static std::string starved;
+#define NEEDS_MEMORY if (starved == __func__) return OUT_OF_MEMORY
 
 extern "C" {
 
-std::atomic<int> mock_loads, mock_encodes, mock_replacements;
+std::atomic<int> mock_loads, mock_unloads, mock_encodes, mock_replacements;
 int mock_parameter_bytes, mock_launch_status, mock_launch_microseconds;
 int mock_launches() { return records.size(); }
 const Record* mock_record(int number) { return &records.at(number); }
 u64 mock_context() { return current(); }
+void mock_starve(const char* function) { starved = function; }
 
 int cuGetErrorName(int status, const char** name) {
   *name = status == INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE" : status == NOT_FOUND ? "CUDA_ERROR_NOT_FOUND" : nullptr;
+  if (status == OUT_OF_MEMORY) *name = "CUDA_ERROR_OUT_OF_MEMORY";
   return *name ? SUCCESS : INVALID_VALUE;
 }
-int cuInit(unsigned flags) { return flags ? INVALID_VALUE : SUCCESS; }
+int cuInit(unsigned flags) { NEEDS_MEMORY; return flags ? INVALID_VALUE : SUCCESS; }
 int cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
 int cuDeviceGet(int* device, int index) { return *device = 10 + index, index < 2 ? SUCCESS : INVALID_DEVICE; }
-int cuDevicePrimaryCtxRetain(u64* context, int device) { return *context = CONTEXTS + device - 10, SUCCESS; }
+int cuDevicePrimaryCtxRetain(u64* context, int device) {
+  NEEDS_MEMORY;
+  return *context = CONTEXTS + device - 10, SUCCESS;
+}
 int cuCtxGetCurrent(u64* context) { return *context = current(), SUCCESS; }
 
 int cuCtxPushCurrent_v2(u64 context) {
@@ -59,6 +66,7 @@ int cuCtxPopCurrent_v2(u64* context) {
 }
 
 int cuModuleLoadData(u64* module, const char* image) {
+  NEEDS_MEMORY;
   if (!current()) return INVALID_CONTEXT;
   if (memcmp(image, "\177ELF", 4)) return INVALID_IMAGE;
   std::lock_guard lock(guard);
@@ -69,7 +77,15 @@ int cuModuleLoadData(u64* module, const char* image) {
   mock_loads++;
   return SUCCESS;
 }
+int cuModuleUnload(u64 module) {
+  std::lock_guard lock(guard);
+  if (module - MODULES >= modules.size() || modules[module - MODULES].context != current()) return INVALID_HANDLE;
+  modules[module - MODULES] = {};
+  mock_unloads++;
+  return SUCCESS;
+}
 int cuModuleGetFunction(u64* function, u64 module, const char* name) {
+  NEEDS_MEMORY;
   std::lock_guard lock(guard);
   if (module - MODULES >= modules.size()) return INVALID_HANDLE;
   const Module& owner = modules[module - MODULES];
@@ -79,6 +95,7 @@ int cuModuleGetFunction(u64* function, u64 module, const char* name) {
   return SUCCESS;
 }
 int cuFuncSetAttribute(u64 function, int attribute, int value) {
+  NEEDS_MEMORY;
   std::lock_guard lock(guard);
   if (function - FUNCTIONS >= functions.size()) return INVALID_HANDLE;
   if (attribute != 8 || value > 227 * 1024) return INVALID_VALUE;

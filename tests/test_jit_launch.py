@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ import torch
 
 from anyattn._jit import compiler, devices, driver, nvrtc
 from anyattn._jit.launch import Address, TensorMap
-from anyattn._jit.program import KernelError, Program
+from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._jit.structs import make_launch, structures
 
 pytestmark = pytest.mark.skipif(
@@ -101,9 +102,9 @@ def pretend_card(monkeypatch, major, minor):
 @pytest.fixture
 def rig(built, tmp_path, monkeypatch):
     library = shutil.copy(built / "driver.so", tmp_path)  # a copy has its own state
-    rig, mock = Rig(library, built), driver.Driver(library)
+    rig = Rig(library, built)
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(built / "cache"))
-    monkeypatch.setattr(driver, "load", lambda: mock)
+    monkeypatch.setattr(driver, "load", functools.cache(lambda: driver.Driver(library)))
     monkeypatch.setattr(devices, "_devices", {})
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", rig.current_stream, raising=False)
     pretend_card(monkeypatch, 9, 0)
@@ -246,9 +247,27 @@ def test_threads_compile_different_kernels_at_once(rig, monkeypatch):
     ],
 )
 def test_what_fails_before_a_launch_is_a_kernel_error(rig, program, tensor_map, message):
-    with pytest.raises(KernelError, match=message):
+    with pytest.raises(KernelError, match=message) as caught:
         rig.prepare(rig.launch(1, dataclasses.replace(rig.program, **program), first=tensor_map), index=1)
+    assert not isinstance(caught.value, OutOfMemory)
     assert rig.library.mock_context() == CONTEXTS
+
+
+@pytest.mark.parametrize(
+    "call", ["cuInit", "cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"]
+)
+def test_a_lack_of_memory_is_told_apart_and_leaves_no_trace(rig, call):
+    rig.library.mock_starve(call.encode())
+    device = devices.device_for(torch.device("cuda:1"))
+    assert device.driver_version == (0 if call == "cuInit" else 13000)
+    for _ in range(2):
+        with pytest.raises(OutOfMemory, match=f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY"):
+            device.prepare([rig.launch()])
+    assert rig.variable("loads").value == rig.variable("unloads").value
+    rig.library.mock_starve(b"")
+    device.prepare([rig.launch(3)])([])
+    assert [record.blocks for record in rig.records()] == [3]
+    assert (device.driver_version, rig.library.mock_context()) == (13000, CONTEXTS)
 
 
 def test_a_missing_driver_is_a_kernel_error(rig, monkeypatch, tmp_path):

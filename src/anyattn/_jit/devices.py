@@ -12,17 +12,23 @@ import torch
 from anyattn._jit import compiler, driver, nvrtc
 from anyattn._jit.launch import Device, Launch, Launcher
 from anyattn._jit.launcher import make_launcher
-from anyattn._jit.program import KernelError, Program
+from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._spec.cards import Card
 
 
 class CudaDevice:
     def __init__(self, index: int, card: Card) -> None:
         self.card = card
-        self.driver_version = _driver_version() if card.supported else 0
         self._index = index
         self._functions: dict[Program, c_void_p] = {}
         self._loading = threading.Lock()
+
+    @property
+    def driver_version(self) -> int:
+        try:
+            return self._driver_version if self.card.supported else 0
+        except driver.DriverError:
+            return 0  # `prepare` reports it, and it may pass
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
         target = self._target()
@@ -31,12 +37,18 @@ class CudaDevice:
             with driver.load().inside(self._context):
                 self._load([launch.program for launch in launches], target)
                 return make_launcher(driver.load(), self._index, self._context, launches, self._functions)
+        except driver.DriverOutOfMemory as error:
+            raise OutOfMemory(str(error)) from error
         except driver.DriverError as error:
             raise KernelError(str(error)) from error
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self._index):
             return torch.cuda.is_current_stream_capturing()
+
+    @functools.cached_property
+    def _driver_version(self) -> int:
+        return driver.load().version()
 
     @functools.cached_property
     def _context(self) -> c_void_p:
@@ -78,10 +90,3 @@ def _card(index: int) -> Card:
     found = None if rocm else nvrtc.find()
     capability = (properties.major, properties.minor)
     return Card(properties.name, capability, properties.multi_processor_count, found.version if found else None, rocm)
-
-
-def _driver_version() -> int:
-    try:
-        return driver.load().version()
-    except driver.DriverError:
-        return 0  # `prepare` reports it

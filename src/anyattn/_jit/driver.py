@@ -22,10 +22,12 @@ _ARGUMENTS: dict[str, list[type]] = {
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "cuModuleUnload": [c_void_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint32, c_void_p, _U64S, _U64S, _U32S, _U32S, *[c_int] * 4],
 }
 
+_OUT_OF_MEMORY = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MAP_RANK = 5
 _TYPE_BY_ITEM_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integers: a copy does not look at the bits
@@ -37,6 +39,10 @@ _PLACEHOLDER_ADDRESS = 1 << 32
 
 class DriverError(RuntimeError):
     """The driver is missing, or refused a call."""
+
+
+class DriverOutOfMemory(DriverError):
+    """The driver refused a call for lack of memory."""
 
 
 class LaunchConfig(ctypes.Structure):
@@ -72,7 +78,8 @@ class Driver:
     def error(self, status: int, call: str) -> DriverError:
         name = c_char_p()
         self._library.cuGetErrorName(status, byref(name))
-        return DriverError(f"{call} failed with {(name.value or b'an unknown error').decode()} ({status})")
+        kind = DriverOutOfMemory if status == _OUT_OF_MEMORY else DriverError
+        return kind(f"{call} failed with {(name.value or b'an unknown error').decode()} ({status})")
 
     def version(self) -> int:
         """The newest CUDA that the driver runs, as 1000 times the major version plus 10 times the minor."""
@@ -100,8 +107,13 @@ class Driver:
         """Loads a kernel into the current context, for good: a captured graph may launch it at any later time."""
         module, function = c_void_p(), c_void_p()
         self._call("cuModuleLoadData", byref(module), cubin)
-        self._call("cuModuleGetFunction", byref(function), module, name.encode())
-        self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        try:
+            self._call("cuModuleGetFunction", byref(function), module, name.encode())
+            self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        except DriverError:
+            # With lazy loading it is these that run out of memory, and each new try would leak a module.
+            self._library.cuModuleUnload(module)
+            raise
         return function
 
     def encode_map(self, destination: c_void_p, tensor_map: TensorMap) -> None:

@@ -56,7 +56,10 @@ class Device(Protocol):
     """Something that runs kernels."""
 
     card: Card
-    driver_version: int
+
+    @property
+    def driver_version(self) -> int:
+        """0 if the driver does not answer."""
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
         """Compile and load, or raise `KernelError`. The result runs the launches in order on the current stream."""

@@ -20,3 +20,7 @@ class Program:
 
 class KernelError(RuntimeError):
     """A kernel could not be compiled or loaded. Nothing was launched, so another route may take the call."""
+
+
+class OutOfMemory(KernelError):
+    """There was no memory to compile or load a kernel. It may work later, so nothing may remember this failure."""
