@@ -189,6 +189,55 @@ def test_what_it_cannot_serve_is_reported(apply):
         apply(model)
 
 
+def part(module, name):
+    """Skips where this release of diffusers lacks it."""
+    found = getattr(pytest.importorskip(f"diffusers.models.{module}"), name, None)
+    return found or pytest.skip(f"this diffusers has no {name}")
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_processor_that_needs_flex_keeps_it_and_the_rest_is_served(apply):
+    layer = part("autoencoders.ltx2_diffusion_decoder", "LTX2VideoVaeNeighborhoodAttention")(64, (3, 3, 3))
+    (model, run), video = flux(), torch.randn(1, 3, 4, 4, 64)
+    expected = layer(video)
+    with pytest.warns(RuntimeWarning, match="'s LTX2VideoVaeNeighborhoodAttnProcessor will not use anyattn"):
+        apply(torch.nn.ModuleList([layer, model]), precision="fp8")
+    assert torch.equal(layer(video), expected)
+    assert precisions(run, model) == ["fp8"] * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "backend"),
+    [
+        ("transformer_anyflow_far", "AnyFlowCausalAttnProcessor", "flex"),
+        ("transformer_kandinsky", "Kandinsky5AttnProcessor", "flex"),
+        ("transformer_kandinsky6_sr", "Kandinsky6SRAttnProcessor", None),
+        ("ace_step_transformer", "AceStepAttnProcessor2_0", "flash"),
+    ],
+)
+def test_other_processors_that_need_their_backend_are_named(module, name, backend, apply):
+    layer = torch.nn.Module()
+    layer.processor = part(f"transformers.{module}", name)()
+    layer.processor._attention_backend = backend
+    with pytest.warns(RuntimeWarning, match=f"{name} will not use anyattn"):
+        apply(layer)
+    assert backend is None or layer.processor._attention_backend == backend
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_kandinsky_5_is_served_when_dense_and_can_still_be_sparse(apply):
+    layer, tokens = part("transformers.transformer_kandinsky", "Kandinsky5Attention")(32, 16), torch.randn(1, 128, 32)
+
+    def sparse():
+        with diffusers.attention_backend("flex"):
+            return layer(tokens, sparse_params={"sta_mask": torch.eye(2, dtype=torch.bool), "P": 0.5})
+
+    expected = sparse()
+    apply(layer, precision="fp8")
+    assert torch.equal(sparse(), expected)
+    assert precisions(layer, tokens) == ["fp8"]
+
+
 ON_STAND_INS = """
 import sys, anyattn
 anyattn.stand_in("sageattention", "flash_attn", "xformers")

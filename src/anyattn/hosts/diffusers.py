@@ -22,6 +22,9 @@ __all__ = ["apply"]
 
 _CLAIMS = "_anyattn_claims"
 _BY_HAND = ("AttnProcessor", "AttnAddedKVProcessor", "SlicedAttnProcessor", "SlicedAttnAddedKVProcessor")
+_WITH_OWN_KERNEL = ("Kandinsky6SRAttnProcessor", "LTX2VideoVaeNeighborhoodNattenProcessor")
+# It makes a `BlockMask` if the model is sparse, and leaves it to the user to choose flex.
+_MAY_NEED_FLEX = "Kandinsky5AttnProcessor"
 
 
 class _Claim:
@@ -66,14 +69,14 @@ def apply(model: nn.Module, *, precision: str | None = None, tau: float | None =
         # Each part, since `decode`, a block compiled on its own and a checkpoint's second pass all skip the whole.
         for module in model.modules():
             if module is model or not type(module).__module__.startswith("torch."):
-                _claim(module, claim)
+                _claim(module, claim, model)
                 undoing.callback(_give_up, module, claim)
         return _Handle(undoing.pop_all())
 
 
-def _claim(module: nn.Module, claim: _Claim) -> None:
+def _claim(module: nn.Module, claim: _Claim, model: nn.Module) -> None:
     if _CLAIMS not in vars(module):
-        claims = vars(module)[_CLAIMS] = _Claims(module)
+        claims = vars(module)[_CLAIMS] = _Claims(module, model)
         # Not a hook, which compiled models do not notice and which an interrupt would leave half done.
         wrapper = functools.partial(_forward, claims.held, module.forward)
         claims.wrapper = vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
@@ -100,17 +103,39 @@ def _give_up(module: nn.Module, claim: _Claim) -> None:
 class _Claims:
     """A module's claims, and what to restore when the last has gone."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, model: nn.Module) -> None:
         self.held: list[_Claim] = []
         self.own_forward = vars(module).get("forward")
         self.wrapper: object = None
         self.backend: tuple[Any, object, object] | None = None
         processor: Any = getattr(module, "processor", None)
-        if hasattr(processor, "_attention_backend") and getattr(processor, "_parallel_config", None) is None:
+        if _may_switch(processor, model):
             from diffusers.models.attention_dispatch import AttentionBackendName
 
             self.backend = processor, processor._attention_backend, AttentionBackendName.NATIVE
             processor._attention_backend = AttentionBackendName.NATIVE
+
+
+def _may_switch(processor: Any, model: nn.Module) -> bool:
+    if not hasattr(processor, "_attention_backend") or getattr(processor, "_parallel_config", None) is not None:
+        return False
+    # With no backend of its own it follows `attention_backend("flex")`, which may come later.
+    if type(processor).__name__ == _MAY_NEED_FLEX and processor._attention_backend is None:
+        return False
+    return not _needs_its_backend(processor, model)
+
+
+def _needs_its_backend(processor: Any, model: nn.Module) -> bool:
+    """Whether the native backend would refuse this processor's mask, or lose its window."""
+    name, backend = type(processor).__name__, getattr(processor, "_attention_backend", None) or ""
+    if "native" not in getattr(processor, "_SUPPORTED_BACKENDS", ("native",)):
+        return True
+    if backend == "flex":
+        return name == _MAY_NEED_FLEX or getattr(type(processor), "_attention_backend", None) == "flex"
+    # ACE-Step builds no window mask if its first layer uses flash, so its layers can only switch together.
+    if name.startswith("AceStep") and backend.startswith("flash"):
+        return not any(hasattr(module, "layers") for module in model.modules())
+    return False
 
 
 def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -127,14 +152,25 @@ def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: A
 
 
 def _warn_of_unreachable(model: nn.Module) -> None:
+    reasons = []
     if names := sorted(set(_unreachable(model))):
-        reason = (
+        reasons.append(
             f"this model's {', '.join(names)} will not use anyattn, since it does not call torch's "
             "scaled_dot_product_attention; switch to the default processor and the native backend"
         )
+    if names := sorted(set(_left_alone(model))):
+        reasons.append(f"this model's {', '.join(names)} will not use anyattn, since it needs the backend that it has")
+    if reason := "; and ".join(reasons):
         if settings.current.strict:
             raise RuntimeError(f"anyattn would warn, and strict is set: {reason}")
         warnings.warn(f"anyattn: {reason}", RuntimeWarning, stacklevel=3)
+
+
+def _left_alone(model: nn.Module) -> Iterator[str]:
+    for module in model.modules():
+        processor = getattr(module, "processor", None)
+        if type(processor).__name__ in _WITH_OWN_KERNEL or _needs_its_backend(processor, model):
+            yield type(processor).__name__
 
 
 def _unreachable(model: nn.Module) -> Iterator[str]:
