@@ -85,6 +85,23 @@ def test_packed_sequences_with_and_without_a_mask(is_causal):
         assert_close(sageattn_varlen(*tensors, *packing, is_causal, 0.4, attn_mask=mask), want)
 
 
+@pytest.mark.parametrize("name", ["sageattn3:sageattn3_blackwell", "attn_qat_infer:sageattn_blackwell"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "shift"),
+    [
+        *[(128, 384, 16, 256), (384, 128, 16, -256), (100, 228, 16, 128)],
+        *[(100, 300, 16, 256), (10, 380, 16, 256), (300, 100, 16, -256), (380, 10, 16, -256)],
+        *[(9, 13, 16, 0), (128, 384, 256, 0)],
+    ],
+)
+def test_version_3_is_bottom_right_in_whole_tiles(name, queries, keys, size, shift):
+    tensors, mask = inputs(queries, keys, heads=1, size=size), torch.rand(queries, keys) < 0.8
+    for given in (None, mask):
+        got = pkgutil.resolve_name(name)(*(tensor.transpose(1, 2) for tensor in tensors), given, True)
+        visible = (torch.ones_like(mask) if given is None else mask).tril(shift)
+        assert_close(got.transpose(1, 2), expected(*tensors, visible)[0])
+
+
 def test_torchs_keywords_are_honoured(sageattn):
     tensors = inputs()
     got = sageattn(*tensors, "NHD", scale=0.7, dropout_p=0.0, enable_gqa=False, causal=False, window_size=(-1, -1))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn._spec.blocks import tiles_in
 from anyattn.hosts.stand_ins import calls
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "sageattn_qk_int8_pv_fp16_triton",
     "sageattn_varlen",
 ]
+
+_TILE = 128
 
 # The originals ignore every unknown keyword. These are other libraries' words for something that changes the result.
 _FOREIGN = (
@@ -137,7 +140,7 @@ def sageattn3_blackwell(
 ) -> Tensor:
     calls.refuse("sageattn3_blackwell", "anyattn.attention has it", return_lse=kwargs.get("return_lse") or None)
     layout, extras = kwargs.get("tensor_layout", "HND"), {**kwargs, "attn_mask": attn_mask}
-    output: Tensor = _attend("fp4", q, k, v, layout, is_causal, kwargs.get("sm_scale"), False, extras)
+    output: Tensor = _attend("fp4", q, k, v, layout, is_causal, kwargs.get("sm_scale"), False, extras, padded=True)
     return output.contiguous()
 
 
@@ -151,13 +154,31 @@ def _attend(
     scale: float | None,
     return_lse: bool,
     extras: dict[str, Any],
+    padded: bool = False,
 ) -> Any:
     if not isinstance(layout, str) or layout not in ("HND", "NHD"):
         raise ValueError(f"tensor_layout is {layout!r}; it must be 'HND' or 'NHD'")
     call = calls.heads_first if layout == "HND" else calls.tokens_first
     keywords = _keywords(precision, is_causal, scale, extras)
+    if padded and is_causal:
+        keywords.update(_padded_diagonal(query, key, value, token_axis=2 if layout == "HND" else 1))
     output, lse = call(query, key, value, attn_mask=extras.get("attn_mask"), return_lse=bool(return_lse), **keywords)
     return (output, lse) if return_lse else output
+
+
+def _padded_diagonal(query: Tensor, key: Tensor, value: Tensor, token_axis: int) -> dict[str, Any]:
+    """Version 3's diagonal is bottom-right once it has padded the queries and the keys to whole tiles."""
+    calls.check_ranks(query, key, value, token_axis)
+    queries, keys = query.shape[token_axis], key.shape[token_axis]
+    shift = (tiles_in(keys, _TILE) - tiles_in(queries, _TILE)) * _TILE
+    # From head dim 256 on, the original calls torch, which is top-left.
+    if shift == 0 or query.shape[3] >= 256:
+        return {}
+    reach = max(queries + shift, 0)  # Of the last query, in keys.
+    if reach > keys:
+        return {"align": "bottom_right", "is_causal": False, "window": (None, reach - keys)}
+    lengths = None if reach == keys else torch.full((key.shape[0],), reach, dtype=torch.int32, device=key.device)
+    return {"align": "bottom_right", "key_lengths": lengths}
 
 
 def _keywords(precision: str, is_causal: bool, scale: float | None, extras: dict[str, Any]) -> dict[str, Any]:
