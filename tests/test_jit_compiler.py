@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from anyattn._jit import cache, compiler, nvrtc
-from anyattn._jit.program import KernelError, Program
+from anyattn._jit.program import KernelError, OutOfMemory, Program
 
 pytestmark = pytest.mark.skipif(nvrtc.find() is None, reason="needs NVRTC")
 
@@ -90,6 +90,7 @@ def entries(tmp_path, monkeypatch):
 def compiles(monkeypatch):
     """The name of each file that reaches NVRTC."""
     names, compile_source = [], compiler.compile_source
+    monkeypatch.setattr(compiler, "_rejections", {})
 
     def spy(found, name, *rest):
         names.append(name)
@@ -134,6 +135,105 @@ def test_each_compiler_gives_a_cubin_and_reports_spills(root, found):
 def test_a_failed_compile_says_why(root, changes, target, message):
     with pytest.raises(KernelError, match=message):
         compiler.cubins([fill(root), dataclasses.replace(fill(root), **changes)], target)
+
+
+@pytest.mark.parametrize(
+    ("value", "target"),
+    [("undefined", TARGET), ('1); asm("nonsense;"', TARGET), ("1", "sm_999")],
+    ids=["source", "assembly", "flag"],
+)
+def test_a_rejected_kernel_is_not_compiled_again(root, compiles, value, target):
+    messages = set()
+    for attempt in (lambda program, target: compiler.cubins([program], target), compiler.spill_bytes) * 2:
+        with pytest.raises(KernelError, match="could not compile") as caught:
+            attempt(fill(root, value), target)
+        assert not isinstance(caught.value, OutOfMemory)
+        messages.add(str(caught.value))
+    assert (len(compiles), len(messages)) == (1, 1)
+    assert compiler.cubins([fill(root)], TARGET)[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("status", "log", "kind"),
+    [
+        (1, "", OutOfMemory),
+        # What NVRTC 12.8 and 13.0 say under ever looser limits on memory.
+        (6, "Catastrophic error: out of memory\n", OutOfMemory),
+        (6, "ptx/wgmma.cuh(66): catastrophic error: out of memory\n", OutOfMemory),
+        (6, "", OutOfMemory),
+        (6, "ptxas fatal   : Ptx assembly aborted due to errors\n", OutOfMemory),
+        (7, "nvrtc: error: failed to open libnvrtc-builtins.so.13.0.\n", KernelError),
+    ],
+)
+def test_a_passing_fault_is_not_remembered(root, monkeypatch, status, log, kind):
+    def give_size(program, size):
+        size._obj.value = len(log) + 1
+
+    def give_log(program, buffer):
+        buffer.value = log.encode()
+
+    library = nvrtc._load(nvrtc.find())
+    with monkeypatch.context() as fault:
+        fault.setattr(library, "nvrtcCompileProgram", lambda *_: status)
+        fault.setattr(library, "nvrtcGetProgramLogSize", give_size)
+        fault.setattr(library, "nvrtcGetProgramLog", give_log)
+        with pytest.raises(KernelError) as caught:
+            compiler.cubins([fill(root, 1), fill(root, 2)], TARGET)
+    assert type(caught.value) is kind
+    assert b"".join(compiler.cubins([fill(root, 1), fill(root, 2)], TARGET)) == fresh_cubins(root)
+
+
+LATE = """
+import atexit, os, sys, threading
+from pathlib import Path
+import torch
+
+def compile_two(when):
+    from anyattn._jit import compiler
+    from anyattn._jit.program import Program
+    programs = [Program(Path(sys.argv[1]), "fill", f"#define VALUE {value} // {when}", 32, 0) for value in (1, 2)]
+    print(when, len(set(compiler.cubins(programs, "sm_80"))), flush=True)
+
+def serve():
+    threading.main_thread().join()
+    compile_two("serving")
+
+os.cpu_count = lambda: 2
+atexit.register(compile_two, "exiting")
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_cold_compile_after_the_main_thread_has_ended(root):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", LATE, root]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.stdout.splitlines() == ["serving 2", "exiting 2"], done.stderr
+
+
+@pytest.mark.parametrize("finalizing", [False, True])
+def test_a_cold_compile_where_no_thread_can_start(root, monkeypatch, finalizing):
+    def refuse(thread):
+        assert not finalizing, "this would hang"
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(sys, "is_finalizing", lambda: finalizing)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert b"".join(compiler.cubins([fill(root, 1), fill(root, 2)], TARGET)) == fresh_cubins(root)
+
+
+def test_the_kernels_of_one_call_compile_at_once(root, monkeypatch):
+    both, compile_program = threading.Barrier(2, timeout=20), compiler.compile_program
+
+    def meet_and_compile(*given):
+        both.wait()
+        return compile_program(*given)
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(compiler, "compile_program", meet_and_compile)
+    assert len(set(compiler.cubins([fill(root, 1), fill(root, 2)], TARGET))) == 2
 
 
 def test_a_compiler_that_does_not_load_is_a_kernel_error(root, tmp_path):

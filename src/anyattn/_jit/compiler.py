@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import re
+import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from anyattn._jit import cache
 from anyattn._jit.discovery import Nvrtc
-from anyattn._jit.nvrtc import compile_source, find, remedy
+from anyattn._jit.nvrtc import Rejected, compile_source, find, remedy
 from anyattn._jit.program import KernelError, Program
 
 _building: dict[str, threading.Lock] = {}
+_rejections: dict[str, str] = {}
+"""NVRTC's message for each kernel that it rejected. Not on disk, where a fault misjudged as lasting would stay."""
 
 
 @dataclass(frozen=True)
@@ -69,22 +73,13 @@ def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
     keys = {program: _cubin_key(program, target) for program in programs}
     found = {program: cubin for program, key in keys.items() if (cubin := cache.read(key)) is not None}
 
-    def build(program: Program) -> bytes:
+    def build(program: Program) -> None:
         key = keys[program]
         # A lock for each kernel: threads that want the same one compile it once, and others do not wait.
         with _building.setdefault(key, threading.Lock()):
-            cubin = cache.read(key)
-            if cubin is None:
-                cubin = compile_program(program, target).cubin
-                cache.write(key, cubin)
-        return cubin
+            found[program] = cache.read(key) or _compile_and_keep(program, target, key).cubin
 
-    missing = [program for program in keys if program not in found]
-    if len(missing) > 1:
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            found.update(zip(missing, pool.map(build, missing), strict=True))
-    else:
-        found.update({program: build(program) for program in missing})
+    _side_by_side(build, [program for program in keys if program not in found])
     return [found[program] for program in programs]
 
 
@@ -93,10 +88,59 @@ def spill_bytes(program: Program, target: str) -> int:
     key = _cubin_key(program, target)
     if (stored := cache.read(f"spills of {key}")) is not None:
         return int(stored)
-    compiled = compile_program(program, target)
+    spilled = _compile_and_keep(program, target, key).spill_bytes
+    cache.write(f"spills of {key}", str(spilled).encode())
+    return spilled
+
+
+def _compile_and_keep(program: Program, target: str, key: str) -> Compiled:
+    if key in _rejections:
+        raise Rejected(_rejections[key])
+    try:
+        compiled = compile_program(program, target)
+    except Rejected as error:
+        _rejections[key] = str(error)
+        raise
     cache.write(key, compiled.cubin)
-    cache.write(f"spills of {key}", str(compiled.spill_bytes).encode())
-    return compiled.spill_bytes
+    return compiled
+
+
+def _side_by_side(build: Callable[[Program], None], programs: Sequence[Program]) -> None:
+    """Builds on this thread and on as many more as Python will start, then raises the first program's error, if any.
+
+    A server's threads may outlive the main one. From then on `concurrent.futures` refuses work, and even its import.
+    """
+    waiting = deque(programs)
+    errors: dict[Program, Exception] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                program = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                build(program)
+            except Exception as error:
+                errors[program] = error
+
+    # Before Python 3.12, starting a thread in a finalizer at exit hangs.
+    count = 1 if sys.is_finalizing() else min(len(programs), os.cpu_count() or 1)
+    helpers = []
+    try:
+        with contextlib.suppress(RuntimeError):  # Python 3.12 at shutdown, or the system's limit on threads
+            for _ in range(count - 1):
+                helper = threading.Thread(target=work, name="anyattn compiler")
+                helper.start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()  # after Ctrl+C, start no more
+        for helper in helpers:
+            helper.join()
+    for program in programs:
+        if program in errors:
+            raise errors[program]
 
 
 def _cubin_key(program: Program, target: str) -> str:

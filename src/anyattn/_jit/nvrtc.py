@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 from anyattn._jit import discovery
 from anyattn._jit.discovery import Nvrtc
-from anyattn._jit.program import KernelError
+from anyattn._jit.program import KernelError, OutOfMemory
 
 _ARGUMENTS: dict[str, list[type]] = {
     "nvrtcGetErrorString": [c_int],
@@ -24,6 +25,11 @@ _ARGUMENTS: dict[str, list[type]] = {
     "nvrtcGetCUBIN": [c_void_p, c_char_p],
     "nvrtcDestroyProgram": [POINTER(c_void_p)],
 }
+_OUT_OF_MEMORY, _INVALID_OPTION, _COMPILATION = 1, 5, 6
+
+
+class Rejected(KernelError):
+    """NVRTC found a fault in the source or the flags, and would find it again."""
 
 
 def find_all() -> list[Nvrtc]:
@@ -54,7 +60,7 @@ def compile_source(
         if status:
             error = library.nvrtcGetErrorString(status).decode()
             version = "{}.{}".format(*nvrtc.version)
-            raise KernelError(f"NVRTC {version} could not compile {name} ({error}):\n{log}")
+            raise _kind_of_failure(status, log)(f"NVRTC {version} could not compile {name} ({error}):\n{log}")
 
     def result(kind: str) -> bytes:
         size = c_size_t()
@@ -72,6 +78,14 @@ def compile_source(
         return result("CUBIN"), log
     finally:
         library.nvrtcDestroyProgram(byref(program))
+
+
+def _kind_of_failure(status: int, log: str) -> type[KernelError]:
+    # A lack of memory mostly has the status of a faulty source. The assembler then logs no cause at all.
+    unexplained = status == _COMPILATION and not re.search(r"(error|fatal)[^:\n]*:(?! Ptx assembly aborted)", log)
+    if status == _OUT_OF_MEMORY or unexplained or re.search("out of memory|Memory allocation failure", log):
+        return OutOfMemory
+    return Rejected if status in (_INVALID_OPTION, _COMPILATION) else KernelError
 
 
 def _torch_major() -> int | None:
