@@ -9,11 +9,12 @@ import itertools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from anyattn._jit import compiler, nvrtc
+from anyattn._jit import compiler, discovery, nvrtc
 from anyattn._routes import kernel_route
 from anyattn._spec.call import BlockShape, Call, Layout
 from anyattn._spec.cards import Card
@@ -24,6 +25,9 @@ ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), (
 RECIPES = ("nvfp4-v1", "fastvideo")
 SIZES = range(32, 257, 32)
 MASKS = [None, *itertools.product(("keys", "rows"), ("bool", "input", "float"))]
+
+OLD_NVRTC = "_ANYATTN_OLD_NVRTC"
+"""Names a folder into which pip has put NVRTC 12.6. One environment cannot hold both that and 12.8."""
 
 
 class Features(NamedTuple):
@@ -86,13 +90,22 @@ def _dense(shape, dtype):
     return Layout(shape, tuple(torch.Size(shape[axis + 1 :]).numel() for axis in range(len(shape))), dtype, True)
 
 
+def compilers():
+    """Every NVRTC that is installed, and the one in the folder that `OLD_NVRTC` names."""
+    if not (folder := os.environ.get(OLD_NVRTC)):
+        return nvrtc.find_all()
+    apart = list(discovery.search(discovery.Machine(sys.platform == "win32", [Path(folder)], [], {}), None))
+    assert apart, f"{OLD_NVRTC} is {folder}, which holds no NVRTC"
+    return [*nvrtc.find_all(), *apart]
+
+
 def faults(case, found, done):
     """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
     call = case.call()
     packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
-    if case.precision == "fp4" and kernel_route.refusal(call, card, case.route, "fp4"):
-        return  # 12.1 with an older NVRTC
+    if card.target is None or (case.precision == "fp4" and kernel_route.refusal(call, card, case.route, "fp4")):
+        return  # the NVRTC is too old for the card
     if call.recipe:
         plan = kernel_route.qat_plan(call, card, case.route)
     else:
@@ -200,10 +213,24 @@ def backward_cases():
         yield from (Case(*family, "exact", *kind[:3], kind[3]._replace(gradients=True)) for kind in kinds)
 
 
+def arithmetic_cases():
+    """A small set: each arithmetic of each card, and in each family the features with instructions of their own."""
+    usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
+    for family in [*FAMILIES, ("8.7", "mma")]:
+        yield from (Case(*family, *arithmetic, 64, 64, Features()) for arithmetic in usual)
+    yield Case("12.0", "mma", "fp4", BF16, 64, 64, Features())
+    heavy = Features(("rows", "bool"), softcap=True, slopes=True, odd_size=True, block=64)
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        yield Case(*family, "fp8", BF16, 128, 128, Features())
+        yield Case(*family, "fp16", F32, 64, 64, Features(decoding=True))
+        yield Case(*family, "exact", F16, 64, 64, heavy._replace(gradients=True))
+        yield Case(*family, "exact", BF16, 64, 64, Features(recipe=RECIPES[0]))
+
+
 def compile_all(cases):
     done, count = set(), 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = itertools.product(cases, nvrtc.find_all())
+        jobs = itertools.product(cases, compilers())
         while batch := list(itertools.islice(jobs, 1000)):
             for fault in itertools.chain.from_iterable(pool.map(lambda job: list(faults(*job, done)), batch)):
                 print(fault, flush=True)

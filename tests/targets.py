@@ -159,6 +159,7 @@ CPU_TORCH = Place("cpu-torch", "torch")
 EMULATED_80 = Place("emu8.0-mma", "mma", card="8.0")
 EMULATED_86 = Place("emu8.6-mma", "mma", card="8.6")
 EMULATED_89 = Place("emu8.9-mma", "mma", card="8.9")
+EMULATED_89_OLD_NVRTC = Place("emu8.9nvrtc12.6-mma", "mma", card="8.9", nvrtc=(12, 6))
 EMULATED_90 = Place("emu9.0-wgmma", "wgmma", card="9.0")
 EMULATED_90_MMA = Place("emu9.0-mma", "mma", card="9.0")
 EMULATED_120 = Place("emu12.0-mma", "mma", card="12.0")
@@ -211,6 +212,7 @@ EVERY = [
     *EMULATED_90.targets(*_OTHER),
     *EMULATED_86.targets("exact-f16", "int8-bf16", "fp8-f32"),
     *EMULATED_89.targets("exact-f32", "fp16-f32", "fp8-f16"),
+    *EMULATED_89_OLD_NVRTC.targets("fp8-bf16"),
     *EMULATED_120.targets("int8-f32", "fp8-f32"),
     *EMULATED_80.targets("exact-bf16", "int8-bf16", "fp8-f16"),
     *EMULATED_90_MMA.targets("int8-bf16", "fp8-bf16"),

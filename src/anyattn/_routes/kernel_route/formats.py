@@ -15,6 +15,7 @@ FP4_KEYS = 64
 """The key tile of nvfp4-v1."""
 FASTVIDEO_KEYS = 32
 BLOCK_SCALED_TARGETS = ("sm_120a", "sm_121a")
+_FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3 = (12, 8)
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -96,7 +97,8 @@ def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
         return Formats(*base, "i8", "e4m3", "float")
     if card.target in BLOCK_SCALED_TARGETS:
         return Formats(*base, "i8", "e4m3", "float", unit_scaled=True)
-    if geforce and card.capability >= (8, 9):
+    if geforce and card.capability >= (8, 9) and (card.nvrtc or (0, 0)) >= _FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3:
         return Formats(*base, "i8", "e4m3", "f16")
     # Ampere has no FP8, and in the later data-centre cards `mma.sync` converts it to f16.
+    # On 8.9 an older NVRTC has only fp32 sums of e4m3, which run at half the rate of integers.
     return Formats(*base, "i8", "i8", "int")
