@@ -17,6 +17,7 @@ from anyattn._jit.discovery import Nvrtc
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS
 from anyattn.cli import main
+from anyattn.cli.arguments import make_parser
 
 H100 = Card("Mock H100", (9, 0), 132, (13, 0))
 RTX_4090 = Card("Mock RTX 4090", (8, 9), 128, (12, 8))
@@ -84,6 +85,19 @@ def test_wrong_usage_is_explained(line, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(line.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run --precision FP8 --stand-in xFormers a.py",
+        "verify --precision Exact INT8 --route MMA --dtype BF16",
+        "bench --precision FP4 --route WGMMA --dtype FP16 --preset SDXL --rival SageAttention",
+        "tune --dtype FP32",
+    ],
+)
+def test_names_are_taken_in_any_case(line):
+    assert make_parser().parse_args(line.split()) == make_parser().parse_args(line.lower().split())
 
 
 def test_info_without_a_gpu_or_a_compiler(install, info, monkeypatch):

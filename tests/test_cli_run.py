@@ -2,10 +2,13 @@
 
 import json
 import os
+import py_compile
+import shutil
 import signal
 import subprocess
 import sys
 import venv
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ import pytest
 import anyattn
 
 VIT = Path(__file__).parents[1] / "examples/xformers_vit.py"
+SOURCES = Path(anyattn.__file__).parents[1]
 RUN = (sys.executable, "-m", "anyattn", "run")
 
 
@@ -25,7 +29,7 @@ def folder(tmp_path):
 
 def options(folder, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ANYATTN_")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(anyattn.__file__).parents[1]), str(folder / "packages")])
+    environment["PYTHONPATH"] = os.pathsep.join([str(SOURCES), str(folder / "packages")])
     return {"cwd": folder, "env": environment | variables, "text": True}
 
 
@@ -73,12 +77,138 @@ def test_signals_reach_the_program(folder, sent, status):
         (["-m"], "name a script"),
         (["--stand-in", "sage", "x.py"], "sageattention"),
         (["--tau", "nan", "x.py"], "'nan' is not a number"),
+        (["python", "a.py"], "leave out 'python'"),
+        (["Python3.12.exe", "-m", "a"], "`Python3.12.exe -m anyattn run`"),
+        (["--audit", sys.executable, "a.py"], "takes the place of `python`"),
+        (["torchrun", "a.py"], "use `-m torch.distributed.run`"),
     ],
 )
 def test_wrong_usage(folder, arguments, message):
-    done = finish(folder, *RUN, *arguments)
+    for name in ("torchrun", "torchrun.exe"):
+        write(folder / "bin" / name, "")
+        (folder / "bin" / name).chmod(0o755)
+    done = finish(folder, *RUN, *arguments, PATH=os.pathsep.join([str(folder / "bin"), os.environ["PATH"]]))
     assert done.returncode == 2
     assert message in done.stderr
+    assert "patched" not in done.stderr
+
+
+@pytest.mark.parametrize("file", ["python", "python/__main__.py"])
+def test_a_program_may_be_called_python(folder, file):
+    write(folder / file, "print('ran')")
+    assert finish(folder, *RUN, "python").stdout == "ran\n"
+
+
+@pytest.mark.parametrize("value", ["", ":", ":{}", "{}:", "{}::packages"])
+def test_empty_entries_of_pythonpath_keep_their_meaning(folder, value):
+    write(folder / "scripts/shows.py", "import sys; print(ascii(sys.path))")
+    value = value.replace(":", os.pathsep).format(SOURCES)
+    plain = finish(folder, sys.executable, "scripts/shows.py", PYTHONPATH=value)
+    assert finish(folder, *RUN, "scripts/shows.py", PYTHONPATH=value).stdout == plain.stdout != ""
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere a status has 8 bits")
+@pytest.mark.parametrize("status", [0xC0000005, 0x80000000, 0xFFFFFFFF, 256])
+def test_all_32_bits_of_an_exit_status_come_through(folder, status):
+    write(folder / "dies.py", f"import ctypes; ctypes.windll.kernel32.ExitProcess(ctypes.c_uint({status}))")
+    assert finish(folder, *RUN, "dies.py").returncode == status
+
+
+def test_the_program_prints_its_audit_even_if_it_made_no_call(folder):
+    write(folder / "idle.py", "import os, torch; print(os.getpid())")
+    done = finish(folder, *RUN, "--audit", "idle.py")
+    assert f"audit of process {done.stdout}" in done.stderr
+
+
+def embed(folder, *lines):
+    """A Python whose path is fixed by a `._pth` file, as in ComfyUI's portable build."""
+    home, real = folder / "embedded", Path(sys._base_executable).resolve()
+    home.mkdir()
+    if sys.platform == "win32":
+        python = Path(shutil.copy(real, home / "python.exe"))
+        for library in real.parent.glob("*.dll"):
+            shutil.copy(library, home)
+    elif sys.version_info >= (3, 11):
+        python = home / "python"
+        python.symlink_to(real)
+    else:
+        pytest.skip("before Python 3.11, only Windows reads a ._pth file")
+    write(home / "python._pth", "\n".join([str(SOURCES), *filter(None, sys.path[1:]), *lines]))
+    return [python, "-s"]
+
+
+def hide_our_sitecustomize(folder):
+    """A Python whose `.pth` file imports a sitecustomize of its own."""
+    venv.create(folder / "other", symlinks=sys.platform != "win32")
+    (packages,) = (folder / "other").glob("[Ll]ib/**/site-packages")
+    write(packages / "own/sitecustomize.py", "")
+    write(packages / "own.pth", f"import sys; sys.path.insert(0, {str(packages / 'own')!a})")
+    return [folder / "other" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")]
+
+
+WITHOUT_OUR_SITECUSTOMIZE = {
+    "embedded": embed,
+    "embedded with site": lambda folder: embed(folder, "import site"),
+    "another comes first": hide_our_sitecustomize,
+}
+SEES_MORE = """
+names = sorted(globals())
+import atexit, json, sys
+main = lambda: vars(sys.modules["__main__"]) is globals()
+spec, loader = __spec__ and __spec__.name, type(__loader__).__name__
+atexit.register(lambda: print(json.dumps([names, __file__, spec, loader, main(), sys.argv, sys.path, sys.flags])))
+sys.exit(int(input()))
+"""
+
+
+@pytest.mark.parametrize("kind", WITHOUT_OUR_SITECUSTOMIZE)
+def test_without_our_sitecustomize_the_program_still_sees_what_python_would_show_it(folder, kind):
+    python = WITHOUT_OUR_SITECUSTOMIZE[kind](folder)
+    write(folder / "app/__main__.py", SEES_MORE)
+    zipapp.create_archive(folder / "app", folder / "app.pyz")
+    py_compile.compile(folder / "app/__main__.py", folder / "compiled.pyc")
+    for program in (["app/__main__.py"], ["app"], ["app.pyz"], ["compiled.pyc"], ["-m", "app"], ["absent.py"]):
+        plain = finish(folder, *python, *program, "--", "a b", stdin="7")
+        done = finish(folder, *python, *RUN[1:], *program, "--", "a b", stdin="7")
+        assert (done.returncode, done.stdout) == (plain.returncode, plain.stdout), done.stderr
+        assert done.returncode == 7 or program == ["absent.py"] or "No module named app" in plain.stderr
+        assert "only those of `multiprocessing` are patched" in done.stderr
+
+
+FAMILY = """
+import multiprocessing, anyattn, sageattention, torch
+from torch.nn.functional import scaled_dot_product_attention
+
+def work():
+    scaled_dot_product_attention(*torch.randn(3, 1, 2, 11, 8))
+    print(anyattn.settings().__enter__().precision, sageattention.__version__.split("+")[1], flush=True)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=work)
+    child.start()
+    child.join()
+    work()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["embedded", "-I"])
+def test_a_python_that_ignores_pythonpath_is_patched_and_so_are_its_workers(folder, kind):
+    write(folder / "family.py", FAMILY)
+    python = embed(folder) if kind == "embedded" else [sys.executable, kind]
+    done = finish(folder, *python, *RUN[1:], "--precision=INT8", "--stand-in=SageAttention", "--audit", "family.py")
+    assert done.stdout.splitlines() == ["int8 anyattn"] * 2, done.stderr
+    assert [line.split()[3] for line in done.stderr.splitlines() if " in work " in line] == ["1x2x11x8"] * 2
+
+
+def test_where_the_program_could_not_import_anyattn_it_is_not_run(folder):
+    venv.create(folder / "bare", symlinks=sys.platform != "win32")
+    python = folder / "bare" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    write(folder / "program.py", "print('ran')")
+    done = finish(SOURCES, python, *RUN[1:], folder / "program.py", PYTHONPATH="")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "cannot import anyattn" in done.stderr
+    assert "patched" not in done.stderr
 
 
 def test_the_users_own_sitecustomize_and_settings_are_kept(folder):

@@ -55,11 +55,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     precisions = f"the coarsest arithmetic allowed: {', '.join(PRECISIONS)} (default: ANYATTN_PRECISION, or exact)"
-    parser.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help=precisions)
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, metavar="NAME", help=precisions)
     tau = "approximate long self-attention, skipping more tiles the higher X is; try 1.3 (default: dense)"
     parser.add_argument("--tau", type=_number, metavar="X", help=tau)
     stand_ins = f"serve imports of this package: {', '.join(STAND_INS)}; may be repeated"
-    parser.add_argument("--stand-in", choices=STAND_INS, action="append", default=[], metavar="NAME", help=stand_ins)
+    parser.add_argument(
+        "--stand-in", type=str.lower, choices=STAND_INS, action="append", default=[], metavar="NAME", help=stand_ins
+    )
     parser.add_argument("--audit", action="store_true", help="print at the end which calls ran where")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
@@ -83,10 +85,11 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keys", type=_positive, metavar="N", help="how many keys (default: as many as queries)")
     parser.add_argument("--key-heads", type=_positive, metavar="N", help="key and value heads, for grouped attention")
-    parser.add_argument("--dtype", choices=DTYPES, help="the inputs' type (default: the preset's, or bf16)")
+    dtype = "the inputs' type (default: the preset's, or bf16)"
+    parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=dtype)
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
     _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it")
-    parser.add_argument("--route", choices=ROUTES, help="force this route (default: anyattn chooses)")
+    parser.add_argument("--route", type=str.lower, choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")
     plot = "also draw speed against length, as .png, .svg or .pdf; without shapes, for 1,024 to 65,536 tokens"
@@ -104,7 +107,9 @@ def _add_tune_flags(parser: argparse.ArgumentParser) -> None:
 def _add_names(parser: argparse.ArgumentParser, flag: str, names: Iterable[str], default: str) -> None:
     choices = tuple(names)
     description = f"any of {', '.join(choices)} (default: {default})"
-    parser.add_argument(flag, choices=choices, nargs="+", action="extend", metavar="NAME", help=description)
+    parser.add_argument(
+        flag, type=str.lower, choices=choices, nargs="+", action="extend", metavar="NAME", help=description
+    )
 
 
 def _positive(text: str) -> int:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import anyattn
@@ -14,36 +19,67 @@ from anyattn._spec import settings
 from anyattn.cli import startup
 from anyattn.cli.arguments import UsageError
 
-_SITE = str(Path(__file__).with_name("site"))
+# It leaves no name in `__main__`, which becomes the program's.
+_BOOTSTRAP = "__import__('anyattn.cli.bootstrap').cli.bootstrap.main()"
+_STARTED, _IMPORTABLE = 40, 41
+# The working folder is on the path for `-c`, but not for a script or a sitecustomize.
+_PROBE = f"""
+import os, sys
+sys.path[:] = filter(None, sys.path)
+from anyattn.cli import startup
+os._exit({_STARTED} if startup.started else {_IMPORTABLE})
+"""
+_NO_SITECUSTOMIZE = (
+    "anyattn: this Python does not take its sitecustomize from PYTHONPATH, so of the program's children only those of "
+    "`multiprocessing` are patched. Start others, such as torchrun's workers, with `anyattn run` too"
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = [sys.executable, *_program(arguments)]
+    program = _program(arguments)
     precision = arguments.precision or settings.current.precision
     stand_ins = list(dict.fromkeys(arguments.stand_in))
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
+    # An empty entry means the working folder, but an empty variable means nothing.
+    given = os.environ.get("PYTHONPATH")
+    paths = [path for path in given.split(os.pathsep) if path != startup.SITE] if given else []
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([_SITE, *paths]),
+        "PYTHONPATH": os.pathsep.join([startup.SITE, *paths]),
         "ANYATTN_PRECISION": precision,
         startup.STAND_INS: " ".join(stand_ins),
         startup.TAU: "" if arguments.tau is None else str(arguments.tau),
-        startup.AUDIT: str(os.getpid()) if arguments.audit else "",
+        startup.AUDIT: startup.UNCLAIMED if arguments.audit else "",
     }
+    # An embedded Python ignores PYTHONPATH, and a `.pth` file can put another sitecustomize first. Only a try tells.
+    probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, input=b"", capture_output=True, check=False)
+    if probe.returncode not in (_STARTED, _IMPORTABLE):
+        why = (probe.stderr.decode(errors="replace").strip() or f"exit status {probe.returncode}").splitlines()[-1]
+        remedy = f"Install it with `{sys.executable} -m pip install`"
+        print(f"anyattn run: error: a new Python process cannot import anyattn ({why}). {remedy}", file=sys.stderr)
+        return 1
+
     in_force = ["torch patched", f"precision {precision}"]
     in_force += [] if arguments.tau is None else [f"tau {arguments.tau}"]
     in_force += [f"route {settings.current.route}"] if settings.current.route else []
     in_force += [f"standing in for {' and '.join(stand_ins)}"] if stand_ins else []
     in_force += ["audit on"] if arguments.audit else []
     print(f"anyattn {anyattn.__version__}: {', '.join(in_force)}", file=sys.stderr, flush=True)
+    if probe.returncode == _IMPORTABLE:
+        print(_NO_SITECUSTOMIZE, file=sys.stderr, flush=True)
+        # An embedded Python is started with -s, and ignores the variable that says the same.
+        program = [*(["-s"] if sys.flags.no_user_site else []), "-c", _BOOTSTRAP, *program]
+    return _hand_over([sys.executable, *program], environment)
 
+
+def _hand_over(command: list[str], environment: dict[str, str]) -> int:
     if sys.platform != "win32":
         # The program takes this process over, so its signals and its exit status need no passing on.
         os.execve(sys.executable, command, environment)
     # Windows has no such call. Its console sends Ctrl+C and Ctrl+Break to the program as well, which decides.
     for name in ("SIGINT", "SIGBREAK"):
         signal.signal(getattr(signal, name), lambda *_: None)
-    return subprocess.call(command, env=environment)
+    # `sys.exit` takes a signed 32-bit number there, and would make -1 of a crash's 0xC0000005.
+    return ctypes.c_int32(subprocess.call(command, env=environment)).value
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:
@@ -54,4 +90,33 @@ def _program(arguments: argparse.Namespace) -> list[str]:
     script = rest[1:] if rest[:1] == ["--"] else rest
     if arguments.module is not None or not script:
         raise UsageError("name a script, or a module after -m")
+    _refuse_a_command(script[0])
     return ["--", *script]
+
+
+def _refuse_a_command(name: str) -> None:
+    """Python would say only that it cannot open or decode the file."""
+    path = Path(name)
+    if _is_a_program(path):
+        return
+    if re.fullmatch(r"(py|python|pypy)[\d.]*[tw]?(\.exe)?", path.name, re.IGNORECASE):
+        raise UsageError(
+            f"`anyattn run` takes the place of `python`, so leave out {name!r}. "
+            f"To choose the Python, use `{name} -m anyattn run`"
+        )
+    if shutil.which(name) and not name.lower().endswith((".py", ".pyw", ".pyc", ".pyz")):
+        module = "torch.distributed.run" if path.stem == "torchrun" else "MODULE"
+        raise UsageError(f"{name!r} is a command, not a Python script. For one written in Python, use `-m {module}`")
+
+
+def _is_a_program(path: Path) -> bool:
+    """Whether it is something that Python might run. On Windows a command's `.exe` can be, as it ends in a ZIP file."""
+    try:
+        if not path.is_file():
+            # A pipe must not be read here.
+            return any(path.glob("__main__.py*")) if path.is_dir() else path.exists()
+        with path.open("rb") as file:
+            head = file.read(64)
+    except OSError:
+        return True  # Python says what is wrong
+    return b"\0" not in head or head.startswith(MAGIC_NUMBER) or zipfile.is_zipfile(path)

@@ -7,22 +7,34 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 
 import anyattn
 
+SITE = str(Path(__file__).with_name("site"))
+"""The folder of our sitecustomize."""
 STAND_INS = "_ANYATTN_RUN_STAND_INS"
 TAU = "_ANYATTN_RUN_TAU"
 AUDIT = "_ANYATTN_RUN_AUDIT"
-"""The id of the process that was started, or empty."""
+"""The id of the process that was started, or empty. It is `UNCLAIMED` until that process has put its id there."""
+UNCLAIMED = "unclaimed"
+
+started = False
 
 
 def start() -> None:
+    global started  # noqa: PLW0603
+    if started:
+        return
+    if os.environ.get(AUDIT) == UNCLAIMED:
+        os.environ[AUDIT] = str(os.getpid())
     anyattn.stand_in(*os.environ.get(STAND_INS, "").split())
     if "torch" in sys.modules:
         _switch_on()
     else:
         sys.meta_path.insert(0, _AfterTorch())
+    started = True
 
 
 class _AfterTorch:
