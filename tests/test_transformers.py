@@ -1,6 +1,7 @@
 """Real models of transformers, under the registered name and under `patch`."""
 
 import contextlib
+import inspect
 import os
 
 import pytest
@@ -114,10 +115,26 @@ SMALL = {
 }
 
 
-def small(family, implementation, **options):
+def configured(family, **options):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    return transformers.AutoConfig.for_model(family, **options)
+
+
+def small(family, implementation, kind="AutoModel", **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **options)
-    return transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+    config, kind = configured(family, **options), getattr(transformers, kind)
+    make = getattr(kind, "from_config", None) or kind._from_config
+    return make(config, attn_implementation=implementation).eval()
+
+
+def check_against_eager(family, run, kind="AutoModel", **options):
+    """Gives the audit's entries."""
+    with anyattn.audit() as audit:
+        found, expected = (run(small(family, name, kind, **options)) for name in ("anyattn", "eager"))
+    assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert audit.calls
+    return audit.calls
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -150,6 +167,85 @@ def test_a_model_written_for_eager_attention_alone(padded):
         found, expected = (small("splinter", name, **sizes)(*given).last_hidden_state for name in ("anyattn", "eager"))
     assert_close(found, expected)
     assert audit.calls
+
+
+GEMMA_4 = {**DECODER, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA_4 |= {"vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 8}
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
+@pytest.mark.parametrize("window", [5, 64])
+@pytest.mark.parametrize(("kept", "static"), [(4, False), (4, True), (1, True)])
+def test_layers_that_share_keys_keep_only_the_last_queries(family, window, kept, static):
+    tokens = torch.randint(1, 32, (2, 12))
+
+    def run(model):
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        cache = transformers.StaticCache(model.config, max_cache_len=20) if static else None
+        return model(tokens, logits_to_keep=kept, **{name: cache}).logits
+
+    calls = check_against_eager(family, run, "AutoModelForCausalLM", **GEMMA_4, sliding_window=window)
+    assert static or window == 5 or not any("mask" in entry.features for entry in calls)
+
+
+ENCODER = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+ENCODER |= {"initializer_range": 0.3, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+PEGASUS_X = {"vocab_size": 32, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "block_size": 4}
+PEGASUS_X |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.3}
+TOP_K = {**ENCODER, "num_key_value_heads": 4, "intermediate_size": 32, "kv_lora_rank": 16, "q_lora_rank": 16}
+TOP_K |= {"index_topk": 4}
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        pytest.param("pegasus_x", "AutoModel", PEGASUS_X, id="wrong flag in a decoder"),
+        pytest.param("aimv2_text_model", "Aimv2TextModel", ENCODER, id="wrong flag in a text tower"),
+        pytest.param("videoprism_text_model", "VideoPrismTextModel", ENCODER, id="wrong flag and a cap"),
+        pytest.param("deepseek_v32", "AutoModel", TOP_K, id="top-k mask by name"),
+        pytest.param("gpt2", "AutoModel", {**ENCODER, "reorder_and_upcast_attn": True}, id="own path for eager"),
+    ],
+)
+def test_models_that_treat_implementations_differently_match_eager(family, kind, options, padded):
+    tokens, real = torch.randint(3, 32, (2, 9)), torch.arange(9) < torch.tensor([[9], [9 - 4 * padded]])
+    decoder = {"decoder_input_ids": tokens} if family == "pegasus_x" else {}
+
+    def run(model):
+        output = model(input_ids=tokens, attention_mask=real.long(), **decoder).last_hidden_state
+        return output[:, :9][real]
+
+    check_against_eager(family, run, kind, **options)
+
+
+def test_cross_attention_without_a_flag_or_a_mask_is_not_causal():
+    from transformers.models.mllama.modeling_mllama import MllamaTextConfig, MllamaTextCrossAttention
+
+    config = MllamaTextConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2)
+    layer, text, image = MllamaTextCrossAttention(config, 0), torch.randn(1, 5, 32), torch.randn(1, 7, 32)
+    config._attn_implementation = "eager"
+    expected = layer(text, image)[0]
+    config._attn_implementation = "anyattn"
+    assert_close(layer(text, image)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["bark", "data2vec-vision", "deepseek_ocr2", "git", "gpt_neo", "sam", "sam_hq", "superglue", "unlimited_ocr"],
+)
+def test_a_model_that_looks_its_layers_up_by_name_is_refused(family):
+    config = configured(family)
+    kind = transformers.AutoModelForKeypointMatching if family == "superglue" else transformers.AutoModel
+    with torch.device("meta"), pytest.raises(ValueError, match=r"some layers of .* use anyattn\.patch"):
+        kind.from_config(config, attn_implementation="anyattn")
+
+
+def test_a_model_that_leaves_its_blocks_out_of_the_mask_is_refused():
+    layers = {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2, "rotary_dim": 8}
+    model = small("minimax_m3_vl_text", "anyattn", **DECODER, **layers, index_n_heads=2, dense_intermediate_size=32)
+    with pytest.raises(ValueError, match="block_indices"):
+        model(torch.randint(1, 32, (1, 9)))
 
 
 def registered(*arguments, **keywords):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import math
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +19,14 @@ __all__ = ["register"]
 _NAME = "anyattn"
 _conventions: dict[str, str] = {}
 
+# These claim fused attention, but their causal layers say `is_causal=False`, so only a mask makes them causal.
+_WRONG_FLAGS = ("aimv2", "pegasus_x", "videoprism")
+# These look the class of a layer up by the implementation's name, and raise a bare `KeyError` for a registered one.
+_WITH_TABLES = (
+    *("bark", "data2vec_vision", "deepseek_ocr2", "git", "gpt_neo"),
+    *("sam", "sam_hq", "superglue", "unlimited_ocr"),
+)
+
 
 def register() -> None:
     """Make `attn_implementation="anyattn"` and `model.set_attn_implementation("anyattn")` work."""
@@ -24,6 +35,20 @@ def register() -> None:
     AttentionInterface.register(_NAME, _attend)
     # Without this every mask would be None, and padded batches silently wrong.
     AttentionMaskInterface.register(_NAME, _make_mask)
+    for family in _WITH_TABLES:
+        # A family that this release lacks or cannot import must not stop the others.
+        with contextlib.suppress(Exception):
+            code = importlib.import_module(f"transformers.models.{family.removesuffix('_vision')}.modeling_{family}")
+            for name, table in vars(code).items():
+                if name.endswith("_ATTENTION_CLASSES"):
+                    table[_NAME] = functools.partial(_refuse, f"some layers of {family}")
+
+
+def _refuse(subject: str, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        f'attn_implementation is "{_NAME}", but {subject} do not use transformers\' attention interface; load this '
+        "model without it, and use anyattn.patch()"
+    )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -34,7 +59,10 @@ def _convention(module_name: str) -> str:
     """
     if module_name not in _conventions:
         code = sys.modules.get(module_name.replace(".configuration_", ".modeling_"))
-        _conventions[module_name] = _convention_of(vars(code) if code else {})
+        convention = _convention_of(vars(code) if code else {})
+        if convention == "fused" and module_name.rpartition(".")[0].rpartition(".")[2] in _WRONG_FLAGS:
+            convention = "eager"
+        _conventions[module_name] = convention
     return _conventions[module_name]
 
 
@@ -52,14 +80,21 @@ def _convention_of(names: dict[str, Any]) -> str:
 def _make_mask(*arguments: Any, **keywords: Any) -> Any:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    config = type(keywords.get("config"))
-    convention = _convention(config.__module__)
+    config = keywords.get("config")
+    convention = _convention(type(config).__module__)
     if convention == "own":
-        raise ValueError(
-            f'attn_implementation is "{_NAME}", but the models of {config.__name__} do not use transformers\' '
-            "attention interface; load this one without it, and use anyattn.patch()"
-        )
+        _refuse(f"the models of {type(config).__name__}")
+    if _shares_keys(config) and keywords["q_length"] > 1:
+        # Gemma 4 keeps only the last queries in the layers that share keys, unless the name is "sdpa". With no mask,
+        # `_attend` can place them only if they are causal and end where the keys end.
+        keywords["allow_is_bidirectional_skip"] = False
+        if keywords["q_length"] != keywords["kv_length"]:
+            keywords["allow_is_causal_skip"] = False
     return (sdpa_mask if convention == "fused" else eager_mask)(*arguments, **keywords)
+
+
+def _shares_keys(config: Any) -> bool:
+    return bool(getattr(getattr(config, "text_config", config), "num_kv_shared_layers", 0))
 
 
 def _attend(
@@ -84,7 +119,7 @@ def _attend(
     if _convention(type(module).__module__) == "eager":
         is_causal = False  # Such a model puts causality in its mask, and need not keep the flag right.
     elif is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+        is_causal = getattr(module, "is_causal", "CrossAttention" not in type(module).__name__)  # Mllama's has no flag.
     # A single query is a decoding step, which sees every key. Otherwise the diagonal is top-left, since the unused
     # slots of a static cache lie at the end. A branch, so that tracing settles a symbolic length.
     causal = False
@@ -93,6 +128,8 @@ def _attend(
 
     given = (query, key, value, _with_bias(attention_mask, position_bias, query.dtype), dropout, causal)
     keywords: dict[str, Any] = {"scale": scaling, "enable_gqa": True, "softcap": softcap, "sinks": s_aux}
+    if causal and _shares_keys(getattr(module, "config", None)) and query.shape[2] != key.shape[2]:
+        keywords["align"] = "bottom_right"  # `_make_mask` gives these models a mask for a static cache.
     if sinks is None:
         output = attention(*given, **keywords)
     else:
