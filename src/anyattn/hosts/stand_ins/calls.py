@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,20 @@ def tokens_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> 
 
 
 def packed(*arguments: Any, **keywords: Any) -> Result:
-    return _call(varlen_attention, arguments, keywords)
+    # The longest lengths are hints, so a tensor is left unread.
+    longest = [hint if isinstance(hint, Tensor) else plain("max_seqlen", hint) for hint in arguments[5:]]
+    return _call(varlen_attention, (*arguments[:5], *longest), keywords)
+
+
+def plain(name: str, value: Any) -> Any:
+    """NumPy's and torch's values as Python's. The originals read them on the host too."""
+    if isinstance(value, (tuple, list)):
+        return tuple([plain(name, item) for item in value])
+    if value is None or isinstance(value, (int, float)) or not hasattr(value, "tolist"):
+        return value
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} needs a gradient, which anyattn gives to no number; detach it, or scale the query")
+    return value.item() if math.prod(value.shape) == 1 and len(value.shape) < 2 else plain(name, value.tolist())
 
 
 def refuse(function: str, remedy: str, **arguments: Any) -> None:

@@ -33,6 +33,7 @@ def video_sparse_attn(
     size = _slots_in(block_size, TILE_SIZES)
     query_sizes = _checked_sizes("q_variable_block_sizes", q_variable_block_sizes, "q", q, size)
     key_sizes = _checked_sizes("variable_block_sizes", variable_block_sizes, "k", k, size)
+    topk = calls.plain("topk", topk)
     if not is_integer(topk) or topk < 1:
         raise (ValueError if is_integer(topk) else TypeError)(f"topk is {topk!r}; it must be an integer above 0")
     gate = compress_attn_weight
@@ -71,6 +72,7 @@ def sliding_tile_attention(
     seq_shape: str = "30x48x80",
 ) -> Tensor:
     calls.check_ranks(q, k, v, token_axis=2)
+    window_size, text_length = calls.plain("window_size", window_size), calls.plain("text_length", text_length)
     shape = _grid_of(seq_shape)
     video, tokens = math.prod(shape), q.shape[2]
     if k.shape[2] != tokens or tokens < video or (tokens > video and not has_text):
@@ -90,6 +92,7 @@ def sliding_tile_attention(
 
 def _slots_in(block_size: int | Sequence[int], allowed: tuple[int, ...]) -> int:
     """As in the original, an integer is each of three extents, so the default is refused."""
+    block_size = calls.plain("block_size", block_size)
     slots = math.prod(block_size) if isinstance(block_size, Sequence) else block_size**3
     for size in allowed:
         if slots == size:

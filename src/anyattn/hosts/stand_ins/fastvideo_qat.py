@@ -29,6 +29,7 @@ def attention(
     use_global_sf_QKV: bool = True,
 ) -> Tensor:
     """The defaults are the original's. FastVideo passes other values, and those are the recipe."""
+    sm_scale = calls.plain("sm_scale", sm_scale)
     if not IS_QAT:
         # Nothing is rounded, so the other flags change nothing.
         return calls.heads_first(q, k, v, is_causal=bool(causal), scale=sm_scale)[0]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from anyattn.hosts.stand_ins import flash_cache
-from anyattn.hosts.stand_ins.calls import refuse
+from anyattn.hosts.stand_ins.calls import plain, refuse
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
 
 __all__ = [
@@ -165,6 +165,7 @@ def flash_attn_with_kvcache(
 def _attend(
     tensors: Sequence[Tensor], packing: Sequence[Any], dropout_p: float, slopes: Tensor | None, options: dict[str, Any]
 ) -> Any:
+    dropout_p = plain("dropout_p", dropout_p)
     if options["return_lse"] and dropout_p > 0:
         raise ValueError(
             f"dropout_p is {dropout_p} and the attention probabilities are asked for, but anyattn keeps no record of "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn.hosts.stand_ins.calls import plain
 from anyattn.hosts.stand_ins.flash_calls import attend
 
 UNPAGED = "gather the pages into a (batch, tokens, heads, size) cache"
@@ -33,6 +34,8 @@ class Rotary(NamedTuple):
 def decode(
     query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary, options: dict[str, Any]
 ) -> Any:
+    if not isinstance(cache.lengths, Tensor) or cache.lengths.dim() == 0:
+        cache = cache._replace(lengths=plain("cache_seqlens", cache.lengths))
     _check(query, key, value, cache, rotary)
     batch, lengths = query.shape[0], cache.lengths
     with torch.no_grad():
@@ -68,6 +71,8 @@ def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache
         raise ValueError("rotary_cos is given without new tokens; pass k and v too, or rotate q beforehand")
     if key is not None and cache.lengths is None:
         raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
+    if isinstance(cache.lengths, (tuple, float)):
+        raise TypeError(f"cache_seqlens is {cache.lengths}; it must be an integer, or a tensor on the cache's device")
     batch = query.shape[0]
     if cache.slots is None and cache.keys.shape[0] < batch:
         raise ValueError(f"k_cache has {cache.keys.shape[0]} rows; it must have one for each of {batch} sequences")

@@ -13,9 +13,10 @@ from anyattn.hosts.stand_ins import calls
 def keywords(
     scale: float | None, causal: bool, window: Sequence[int] | None, softcap: float | None, return_lse: bool
 ) -> dict[str, Any]:
+    window, softcap = calls.plain("window_size", window), calls.plain("softcap", softcap)
     sides = [None if side is None or side < 0 else side for side in window or (None, None)]
     return {
-        "scale": scale,
+        "scale": calls.plain("softmax_scale", scale),
         "is_causal": bool(causal),
         "window": None if all(side is None for side in sides) else tuple(sides),
         "align": "bottom_right",

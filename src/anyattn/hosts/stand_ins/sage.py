@@ -184,18 +184,22 @@ def _padded_diagonal(query: Tensor, key: Tensor, value: Tensor, token_axis: int)
 def _keywords(precision: str, is_causal: bool, scale: float | None, extras: dict[str, Any]) -> dict[str, Any]:
     """torch's and flash_attn's names for the scale count too: many programs call Sage as they would call those."""
     for name in extras:
-        if name in _FOREIGN and not _is_neutral(extras[name]):
+        if name in _FOREIGN and not _is_neutral(name, extras[name]):
             calls.refuse("SageAttention", "use attn_mask, is_causal or anyattn.attention", **{name: extras[name]})
+    scale = calls.plain("sm_scale", scale)
     for name in ("scale", "softmax_scale"):
+        other = calls.plain(name, extras.get(name))
         if scale is None:
-            scale = extras.get(name)
-        elif extras.get(name) is not None and extras[name] != scale:
-            raise ValueError(f"{name} is {extras[name]}, but the scale is also given as {scale}; pass only sm_scale")
-    dropout_p = extras.get("dropout_p") or 0.0
+            scale = other
+        elif other is not None and other != scale:
+            raise ValueError(f"{name} is {other}, but the scale is also given as {scale}; pass only sm_scale")
+    dropout_p = calls.plain("dropout_p", extras.get("dropout_p")) or 0.0
     return {"precision": precision, "is_causal": bool(is_causal), "scale": scale, "dropout_p": dropout_p}
 
 
-def _is_neutral(value: Any) -> bool:
+def _is_neutral(name: str, value: Any) -> bool:
+    if name in ("causal", "window", "window_size", "softcap") or not isinstance(value, Tensor):
+        value = calls.plain(name, value)
     if isinstance(value, (tuple, list)):
         return tuple(value) == (-1, -1)
     return not isinstance(value, Tensor) and not value

@@ -83,10 +83,13 @@ def _attend(
     query, key, value = tensors
     _check(query, key, value)
     heads = tuple(query.shape[2:-1])
+    p, scale = calls.plain("p", p), calls.plain("scale", scale)
     keywords: dict[str, Any] = {"dropout_p": p, "scale": scale, "precision": "exact", "return_lse": return_lse}
     if isinstance(bias, AttentionBias):
         left, right, align = bias._band()
-        keywords.update(window=None if left is None and right is None else (left, right), align=align)
+        keywords.update(
+            window=None if left is None and right is None else calls.plain("window", (left, right)), align=align
+        )
     elif bias is not None and not isinstance(bias, Tensor):
         # The original's error for a call that it has no kernel for, which callers catch.
         raise NotImplementedError(f"attn_bias is a {type(bias).__name__}, which anyattn's stand-in does not take")
