@@ -202,6 +202,7 @@ TOP_K |= {"index_topk": 4}
     ("family", "kind", "options"),
     [
         pytest.param("pegasus_x", "AutoModel", PEGASUS_X, id="wrong flag in a decoder"),
+        pytest.param("umt5", "AutoModel", SMALL["t5"], id="wrong flag and a bias"),
         pytest.param("aimv2_text_model", "Aimv2TextModel", ENCODER, id="wrong flag in a text tower"),
         pytest.param("videoprism_text_model", "VideoPrismTextModel", ENCODER, id="wrong flag and a cap"),
         pytest.param("deepseek_v32", "AutoModel", TOP_K, id="top-k mask by name"),
@@ -210,7 +211,7 @@ TOP_K |= {"index_topk": 4}
 )
 def test_models_that_treat_implementations_differently_match_eager(family, kind, options, padded):
     tokens, real = torch.randint(3, 32, (2, 9)), torch.arange(9) < torch.tensor([[9], [9 - 4 * padded]])
-    decoder = {"decoder_input_ids": tokens} if family == "pegasus_x" else {}
+    decoder = {"decoder_input_ids": tokens} if family in ("pegasus_x", "umt5") else {}
 
     def run(model):
         output = model(input_ids=tokens, attention_mask=real.long(), **decoder).last_hidden_state
@@ -242,7 +243,7 @@ def test_a_model_that_looks_its_layers_up_by_name_is_refused(family):
 
 
 def test_a_model_that_leaves_its_blocks_out_of_the_mask_is_refused():
-    layers = {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2, "rotary_dim": 8}
+    layers = {"sparse_attention_config": {"sparse_attention_freq": [1, 1]}, "moe_layer_freq": [0, 0], "rotary_dim": 8}
     model = small("minimax_m3_vl_text", "anyattn", **DECODER, **layers, index_n_heads=2, dense_intermediate_size=32)
     with pytest.raises(ValueError, match="block_indices"):
         model(torch.randint(1, 32, (1, 9)))
@@ -260,6 +261,18 @@ def test_a_sink_for_each_query_and_a_float_mask_with_a_bias():
     assert not registered(query, key, value, None, dropout=1.0).any()
     with pytest.raises(ValueError, match="block_indices"):
         registered(query, key, value, None, block_indices=torch.zeros(1))
+
+
+@pytest.mark.parametrize("kind", ["none", "bool", "float"])
+def test_top_k_keys_that_the_mask_lacks_are_honoured(kind):
+    query, key, value = torch.randn(3, 1, 2, 4, 16)
+    indices, causal = torch.tensor([[[0, 3], [1, -1], [2, 0], [1, 3]]]), torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
+    mask = {"none": None, "bool": causal, "float": causal.float().log()}[kind]
+    visible = torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1]], dtype=torch.bool)
+    expected = F.scaled_dot_product_attention(query, key, value, visible)
+    assert_close(registered(query, key, value, mask, indices=indices), expected)
+    with pytest.raises(ValueError, match="indices has shape"):
+        registered(query, key, value, mask, indices=indices[None])
 
 
 def test_a_model_with_attention_of_its_own_is_refused():

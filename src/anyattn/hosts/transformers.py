@@ -20,10 +20,10 @@ _NAME = "anyattn"
 _conventions: dict[str, str] = {}
 
 # These claim fused attention, but their causal layers say `is_causal=False`, so only a mask makes them causal.
-_WRONG_FLAGS = ("aimv2", "pegasus_x", "videoprism")
+_WRONG_FLAGS = ("aimv2", "pegasus_x", "umt5", "videoprism")  # UMT5's is right in transformers 5.27.
 # These look the class of a layer up by the implementation's name, and raise a bare `KeyError` for a registered one.
 _WITH_TABLES = (
-    *("bark", "data2vec_vision", "deepseek_ocr2", "git", "gpt_neo"),
+    *("bark", "data2vec_vision", "deepseek_ocr2", "falcon", "git", "gpt_neo", "gptj"),
     *("sam", "sam_hq", "superglue", "unlimited_ocr"),
 )
 
@@ -111,8 +111,9 @@ def _attend(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     block_indices: Tensor | None = None,
-    **_: Any,  # Windows, packing and top-k keys are in the mask already.
+    **_: Any,  # Windows and packing are in the mask already.
 ) -> tuple[Tensor, None]:
     if block_indices is not None:
         raise ValueError('block_indices is a tensor, which anyattn does not take; use attn_implementation="sdpa"')
@@ -126,6 +127,8 @@ def _attend(
     if is_causal and attention_mask is None and query.shape[2] > 1:
         causal = True
 
+    if indices is not None and not _masks_top_k(type(module).__module__):
+        attention_mask = _with_top_k(attention_mask, indices, key.shape[2])
     given = (query, key, value, _with_bias(attention_mask, position_bias, query.dtype), dropout, causal)
     keywords: dict[str, Any] = {"scale": scaling, "enable_gqa": True, "softcap": softcap, "sinks": s_aux}
     if causal and _shares_keys(getattr(module, "config", None)) and query.shape[2] != key.shape[2]:
@@ -137,6 +140,23 @@ def _attend(
         output, lse = attention(*given, **keywords, return_lse=True)
         output = (output * torch.sigmoid(lse.unsqueeze(3) - sinks)).to(output.dtype)
     return output.transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _masks_top_k(module_name: str) -> bool:
+    """Older releases put the top-k keys in the mask only under the names "eager" and "sdpa"."""
+    return hasattr(sys.modules.get(module_name), "build_attention_mask_from_topk")
+
+
+def _with_top_k(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
+    """`indices` is (batch, queries, k), and an entry that is out of range chooses nothing."""
+    if indices.dim() != 3:
+        raise ValueError(f'indices has shape {tuple(indices.shape)}, which anyattn does not take; use "eager"')
+    places = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
+    chosen = places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+    if mask is None:
+        return chosen
+    return mask & chosen if mask.dtype == torch.bool else mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
