@@ -126,7 +126,7 @@ def embed(folder, *lines):
     home.mkdir()
     if sys.platform == "win32":
         python = Path(shutil.copy(real, home / "python.exe"))
-        for library in real.parent.glob("*.dll"):
+        for library in (*real.parent.glob("*.dll"), *real.parent.glob("Library/bin/*.dll")):  # the second is conda's
             shutil.copy(library, home)
     elif sys.version_info >= (3, 11):
         python = home / "python"

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import os
 import shutil
 import subprocess
 import sys
@@ -21,9 +22,10 @@ from anyattn._jit.launch import Address, TensorMap
 from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._jit.structs import make_launch, structures
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++") or not nvrtc.find(), reason="needs Linux, g++ and NVRTC"
-)
+PREBUILT = os.environ.get("_ANYATTN_MOCK_DRIVER")
+"""`.ci/windows` cross-compiles the mock."""
+HAS_MOCK = PREBUILT or (sys.platform == "linux" and shutil.which("g++"))
+pytestmark = pytest.mark.skipif(not HAS_MOCK or not nvrtc.find(), reason="needs Linux, g++ and NVRTC")
 
 HEADER = """
 struct View { int rows; const float* data; };
@@ -88,7 +90,10 @@ class Rig:
 def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("driver")
     source = Path(__file__).with_name("mock_driver.cpp")
-    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", source, "-o", root / "driver.so"], check=True)
+    if PREBUILT:
+        shutil.copy(PREBUILT, root / "driver.so")
+    else:
+        subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", source, "-o", root / "driver.so"], check=True)
     (root / "parameters.cuh").write_text(HEADER)
     (root / "kernel.cu").write_text('#include <config.cuh>\nextern "C" __global__ void kernel() {}')
     return root
