@@ -24,11 +24,15 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
+from anyattn._core import plans
+from anyattn._jit import devices
 from anyattn._spec.choice import ERROR_LIMITS
 from anyattn.cli import accuracy, display, flex, inputs, machine, rivals, timing
 from anyattn.cli.shapes import PRESETS, Shape
@@ -173,6 +177,41 @@ def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash
         return rival_ms / our_ms, detail
 
     return Case([ours, partial(step, ours)], measure)
+
+
+def t5_cost(stage: Stage) -> Case:
+    """Our time over torch's for a training step with a learnt bias and dropout."""
+    shape = Shape.of(16, 12, 512, 64)
+    query, _, value = tensors = stage.tensors(shape)
+    bias = torch.randn(1, *query.shape[1:3], query.shape[2], device=stage.device, dtype=query.dtype)
+    leaves, upstream = [tensor.detach().requires_grad_() for tensor in (*tensors, bias)], value.flip(2)
+
+    def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(forward(*leaves, 0.1), leaves, upstream)
+
+    def measure() -> tuple[float, str]:
+        our_ms, rival_ms = stage.times(partial(step, anyattn.attention), partial(step, scaled_dot_product_attention))
+        return our_ms / rival_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
+
+    return Case([partial(anyattn.attention, *leaves, 0.1)], measure)
+
+
+def as_on_windows(stage: Stage, capability: tuple[int, int] | None = None) -> Case:
+    """`speedup` at Flux's shape with torch's FlashAttention and cuDNN off. The GPU may pose as another."""
+    case = speedup(stage, Shape.of(1, 24, 4608, 128), "exact")
+
+    def measure() -> tuple[float, str]:
+        with ExitStack() as stack:
+            stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+            if capability and (real := devices.device_for(stage.device)):
+                posed = mock.Mock(wraps=real, card=replace(real.card, capability=capability), driver_version=0)
+                stack.enter_context(mock.patch.object(devices, "device_for", return_value=posed))
+                stack.callback(plans.clear)
+                plans.clear()
+            figure, detail = case.measure()
+            return figure, f"{choice_of(case)}, {detail}"
+
+    return Case([], measure)
 
 
 def qat_cost(stage: Stage, shape: Shape) -> Case:
@@ -389,6 +428,9 @@ TARGETS = [
     at_most(8, "memory/padding", None, scratch_mib, MEDIUM, "exact", key_padding),
     at_most(8, "memory/bool", None, scratch_mib, MEDIUM, "exact", random_bool),
     at_most(8, "memory/additive", None, scratch_mib, MEDIUM, "exact", additive),
+    at_most(1.25, "training/t5", None, t5_cost),
+    at_least(1.8, "windows/flux", None, as_on_windows),
+    at_least(1.8, "windows/flux-as-8.9", None, as_on_windows, (8, 9)),
     at_most(1.3, "host/automatic", None, host_time),
     at_most(1.3, "host/torch", "torch", host_time),
     at_most(1.3, "host/kernel", "wgmma", host_time),

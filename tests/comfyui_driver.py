@@ -63,8 +63,8 @@ def precisions():
     """The precision that each call asks for. On the CPU they all run exact, so no result would show it."""
     asked, real = [], describe.runner_for
 
-    def runner_for(call, precision):
-        runner = real(call, precision)
+    def runner_for(call, precision, settings):
+        runner = real(call, precision, settings)
         return lambda tensors: asked.append(precision) or runner(tensors)
 
     plans.clear()

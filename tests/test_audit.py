@@ -119,7 +119,7 @@ def test_a_fall_back_is_reported_as_what_ran():
     ):
         anyattn.attention(*given, precision="fp8")
     assert [(entry.route, entry.precision, entry.reason) for entry in audit.calls] == [
-        ("torch", "exact", "it did not compile")
+        ("torch", "exact", "it did not compile; it runs in torch's fused kernel (FlashAttention)")
     ]
 
 

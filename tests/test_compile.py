@@ -257,7 +257,7 @@ def test_opcheck(device, beyond_torch):
 
 
 def test_the_schemas_that_exported_programs_store():
-    """Saved programs outlive releases. To change one of these, add an op with the next version and keep the old."""
+    """Saved programs outlive releases. A schema may gain a last argument with a default, and nothing else."""
     shared = (
         "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, "
         "Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_indices, Tensor? block_counts, "
@@ -271,10 +271,13 @@ def test_the_schemas_that_exported_programs_store():
     )
     assert callable(anyattn.qat_attention)  # Its first use defines its ops.
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
-        f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad) -> (Tensor, Tensor)",
+        (
+            f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False) "
+            "-> (Tensor, Tensor)"
+        ),
         (
             "anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, "
-            f"bool[] wanted, {shared}) -> Tensor[]"
+            f"bool[] wanted, {shared}, bool deterministic=False) -> Tensor[]"
         ),
         f"anyattn::qat_attention_v1({qat}",
         f"anyattn::qat_attention_backward_v1(Tensor grad_output, Tensor smooth, Tensor lse, {qat}",

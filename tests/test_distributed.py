@@ -488,3 +488,24 @@ def test_the_example_runs_under_torchrun():
     ulysses, ring = ([float(loss) for loss in line.split()[2:]] for line in printed.splitlines())
     assert ulysses[-1] < ulysses[0]
     assert ring == pytest.approx(ulysses, abs=2e-4)
+
+
+def second_derivatives():
+    problem = Problem(heads=3, queries=12, keys=12)
+    whole = [tensor.double() for tensor in problem.tensors()[:3]]
+
+    def penalty_gradients(function, tensors):
+        own = [tensor.detach().requires_grad_() for tensor in tensors]
+        first = torch.autograd.grad(function(*own).sum(), own, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), own)
+
+    shards = [problem.shard(tensor) for tensor in whole]
+    want = penalty_gradients(functools.partial(anyattn.attention, softcap=9.0), whole)
+    got = penalty_gradients(functools.partial(ulysses_attention, softcap=9.0), shards)
+    torch.testing.assert_close(got, [problem.shard(tensor) for tensor in want])
+    with pytest.raises(RuntimeError, match="ring_attention has first derivatives only"):
+        penalty_gradients(ring_attention, shards)
+
+
+def test_ulysses_has_second_derivatives_and_a_ring_refuses_them(ranks):
+    ranks.run(second_derivatives)

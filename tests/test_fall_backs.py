@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 import warnings
@@ -17,9 +18,10 @@ import descriptions
 import watch
 from anyattn._core import dispatch, plans, self_check
 from anyattn._jit import devices, nvrtc
-from anyattn._jit.program import KernelError
+from anyattn._jit.program import KernelError, OutOfMemory
 from anyattn._routes.kernel_route.variant import SOURCES
 from anyattn._spec.settings import Settings
+from anyattn.sparse import TileGrid
 from caller import Caller
 from emulator import CARDS, EmulatedDevice
 from planting import Fault
@@ -370,3 +372,44 @@ def test_the_card_that_holds_the_tensors_is_the_one_that_is_asked(monkeypatch):
     assert [device.prepare.call_count for device in both] == [0, 1]
     (launch,) = both[1].prepare.call_args.args[0]
     assert launch.program.name == "forward_wgmma"
+
+
+def qat(*tensors):
+    return anyattn.qat_attention(*tensors)
+
+
+def tiled(*tensors):
+    return TileGrid((2, 5, 15)).tile(tensors[0])
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    "call", [functools.partial(anyattn.attention, softcap=9.0), qat, tiled], ids=["attention", "qat", "step"]
+)
+@pytest.mark.parametrize("where", ["load", "self-check"])
+def test_a_lack_of_memory_is_tried_again(machine, call, where):
+    tensors = machine.caller().inputs(batch=1, heads=1)
+    if where == "load":
+        short = mock.patch.object(machine, "prepare", side_effect=OutOfMemory("no memory"))
+    else:
+        short = mock.patch.object(machine.inner, "prepare", return_value=mock.Mock(side_effect=torch.OutOfMemoryError))
+    with one_warning("until there is memory"), short:
+        meanwhile = [call(*tensors) for _ in range(2)]
+    before = len(machine.runs)
+    for _ in range(2):
+        later = call(*tensors)
+    assert len(machine.runs) > before
+    torch.testing.assert_close(later, meanwhile[0], rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("route", "tokens", "warns"), [("auto", 300, True), ("auto", 200, False), ("torch", 300, False)]
+)
+def test_a_large_call_that_lands_in_the_chunks_warns_once(machine, monkeypatch, route, tokens, warns):
+    monkeypatch.setattr(dispatch, "_MOST_SCORES_IN_SILENCE", 256**2)
+    anyattn.settings(route=route)
+    with one_warning("runs in chunks, many times slower") if warns else contextlib.nullcontext():
+        for count in (tokens, tokens, tokens + 1):
+            tensors = machine.caller().inputs(count, count, batch=1, heads=1)
+            anyattn.attention(*tensors, dropout_p=0.1, softcap=9.0)
+    assert not machine.runs

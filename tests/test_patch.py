@@ -336,3 +336,17 @@ def test_torchscript_and_fx_still_work():
         assert_close(torch.jit.script(model)(tokens), expected)
         assert_close(torch.fx.symbolic_trace(model)(tokens), expected)
         assert_close(torch.export.export(model, (tokens,)).module()(tokens), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("mask_shape", [(), (1,), (7,)])
+@pytest.mark.parametrize("leading", [(), (3,), (2, 3), (2, 2, 3)])
+def test_a_mask_of_few_dimensions(leading, mask_shape, dtype):
+    query, (key, value) = torch.randn(*leading, 5, 8), torch.randn(2, *leading, 7, 8)
+    mask = (torch.arange(1, 1 + math.prod(mask_shape)) % 3).view(mask_shape).to(dtype)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        want = F.scaled_dot_product_attention(query, key, value, mask)
+    with anyattn.patch():
+        assert_close(F.scaled_dot_product_attention(query, key, value, mask), want)
+    if len(leading) != 2:
+        assert_close(anyattn.attention(query, key, value, mask), want)

@@ -1,5 +1,6 @@
 """`tau` in `patch` and in the hook for diffusers: which calls become adaptive, and for how long."""
 
+import json
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.attention.bias import causal_lower_right
 
 import anyattn
+import limits
 import watch
 from anyattn.hosts import _adaptive
 from anyattn.hosts.diffusers import apply
@@ -151,3 +153,28 @@ def test_on_a_gpu_at_the_real_threshold():
     with anyattn.settings(strict=True), anyattn.patch(tau=1.3):
         for run in (Layer(), torch.compile(Layer(), fullgraph=True, backend="aot_eager")):
             assert torch.equal(run(*tensors), adaptive_attention(*tensors, tau=1.3))
+
+
+@pytest.mark.parametrize("device", watch.DEVICES)
+def test_an_audit_measures_the_whole_call_against_dense_attention(device):
+    torch.manual_seed(0)
+    tensors = torch.randn(3, 1, 1, 12288, 64, device=device).unbind()
+    with anyattn.patch(tau=1.3), anyattn.audit(measure_error=True) as audit:
+        output = F.scaled_dot_product_attention(*tensors)
+    (entry,) = audit.calls
+    assert (entry.query, entry.count, entry.features) == ((1, 1, 12288, 64), 1, ("blocks", "adaptive"))
+    assert entry.error == pytest.approx(
+        limits.relative_error(output, F.scaled_dot_product_attention(*tensors)), rel=0.1
+    )
+    # A tenth of Gaussian scores lie over 1.3 deviations, and each tile keeps itself and two neighbours of 192.
+    assert entry.tiles_kept == pytest.approx(0.11, abs=0.01)
+    assert f"{100 * entry.tiles_kept:.3g}%" in str(audit)
+    assert json.loads(audit.to_json())["calls"][0]["tiles_kept"] == entry.tiles_kept
+
+
+def test_an_audit_sees_a_compiled_call_whole_too(short):
+    with anyattn.patch(tau=0.5), anyattn.audit(measure_error=True) as audit:
+        for run in (Layer(), torch.compile(Layer(), fullgraph=True, backend="aot_eager")):
+            run(*short)
+    assert {(entry.features, entry.error > 0.1) for entry in audit.calls} == {(("blocks", "adaptive"), True)}
+    assert sum(entry.count for entry in audit.calls) == 2

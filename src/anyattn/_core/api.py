@@ -10,6 +10,7 @@ from torch import Tensor
 from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import choice_for, run
 from anyattn._core.shortcuts import run_plain
+from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import Tensors
 from anyattn._spec.choice import Choice
@@ -251,4 +252,35 @@ def explain(
     return choice_for(
         Tensors(query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None, *lists),
         Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None),
+        settings.read(),
+    )
+
+
+def deterministic_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *packing: Any,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    precision: str | None = None,
+    window: Window | None = None,
+    align: str | None = None,
+    key_lengths: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """For the stand-ins: `attention` with gradients that repeat bit for bit on every route.
+
+    With `packing`, the two offsets and the two longest lengths, it is `varlen_attention`.
+    """
+    offsets, longest = (packing[:2], packing[2:]) if packing else ((None, None), None)
+    return run(
+        (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, *offsets),
+        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest, True),
     )

@@ -33,10 +33,11 @@ def by_kernels(
     `results` are the output and the LSE; without them the forward kernel runs again. If they are those of more keys
     than `tensors` has, the gradients are these keys' share.
     """
-    key = plans.key_of(tensors, (route, *options))
+    settings = Settings(route=route)
+    key = plans.key_of(tensors, tuple(options), settings)
     if (passes := _known.get(key)) is None:
-        call = dataclasses.replace(describe.describe(tensors, options, True), needs_torchs_grad=False)
-        if (passes := _checked_passes(call, options.precision, route)) is None:
+        call = describe.describe(tensors, options, True, learning=(False, False))
+        if (passes := _checked_passes(call, options.precision, settings)) is None:
             return None
         if key is not None:
             plans.put(_known, key, passes)
@@ -46,12 +47,12 @@ def by_kernels(
     return training.gradients(backward, tensors, output, lse, *upstream, with_sinks)
 
 
-def _checked_passes(call: Call, precision: str, route: str | None) -> Passes | None:
+def _checked_passes(call: Call, precision: str, settings: Settings) -> Passes | None:
     """It warns of nothing, since the forward pass has."""
     device = devices.device_for(call.device)
     if device is None or describe.is_empty(call):
         return None
-    choice = dispatch.choice_for(call, precision, Settings(route=route))
+    choice = dispatch.choice_for(call, precision, settings)
     if choice.route == "torch":
         return None
     variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
@@ -61,6 +62,6 @@ def _checked_passes(call: Call, precision: str, route: str | None) -> Passes | N
     try:
         return self_check.checked_runner(plan, choice.precision, device), plan.backward(device)
     except KernelError:
-        if route is not None:
+        if settings.route is not None:
             raise
         return None

@@ -150,10 +150,10 @@ def _check_mask(mask: torch.Tensor, dtype: torch.dtype, frame: Frame) -> None:
     if cast_dtype(mask, frame.autocast) not in (torch.bool, torch.float32, dtype):
         raise TypeError(f"attn_mask has dtype {mask.dtype}; it must be bool, float32 or the query's, {dtype}")
     scores = (*frame.batch_shape, frame.heads, frame.queries, frame.keys)[-frame.rank :]
-    if not 2 <= mask.dim() <= frame.rank or not _broadcasts_to(tuple(mask.shape), scores):
-        raise ValueError(
-            f"attn_mask has shape {tuple(mask.shape)}; it must have at least two dimensions and broadcast to {scores}"
-        )
+    # As in torch on the CPU, only inputs of four dimensions need a mask of two or more.
+    least = "have at least two dimensions and " if frame.rank == 4 else ""
+    if mask.dim() > frame.rank or (least and mask.dim() < 2) or not _broadcasts_to(tuple(mask.shape), scores):
+        raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must {least}broadcast to {scores}")
 
 
 def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

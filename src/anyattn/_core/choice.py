@@ -12,6 +12,7 @@ from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import kernel_route, torch_route
+from anyattn._routes.torch_route.kernels import EFFICIENT
 from anyattn._spec.call import Call
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS, Choice
@@ -76,7 +77,10 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
     route = lookup.routes_of(card)[0]
     if why := kernel_route.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
-    fused = torch_route.is_fused(call)
+    # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.
+    outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _repays_its_launches(call)
+    direct = torch_route.is_fused(call)
+    fused = direct and not outpaced
     # A case that lacks the likeliest winner would send the call to a slower one.
     if case and lookup.timed(case, call, card, route, precision):
         return _fastest_timed(call, card, precision, case, fused)
@@ -92,8 +96,15 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
         return Choice(route, "exact" if precision == "exact" else "fp16", "it is the fastest for fp32 inputs")
     if fused and (why := _why_torch_leads(call, card)):
         return Choice("torch", "exact", why if precision == "exact" else f"quantizing would not pay, and {why}")
-    reason = "it is faster than torch's kernel" if fused else "torch has no fused kernel for this call"
+    reason = "it is faster than torch's kernel" if direct else "torch has no fused kernel for this call"
     return Choice(route, "exact", reason if precision == "exact" else f"quantizing would not pay, and {reason}")
+
+
+def _repays_its_launches(call: Call) -> bool:
+    """A mask and a backward pass take further launches, which cost the host more than torch's do."""
+    if call.needs_grad:
+        return work(call) >= _LEAST_WORK // 2
+    return call.mask is None or work(call) >= _LEAST_WORK // 8 or (kernel_route.is_decoding(call) and call.keys >= 1024)
 
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:

@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
-from anyattn._core import dispatch, plans
+from anyattn._compat import is_forward_mode, is_transformed, requires_grad
+from anyattn._core import dispatch
 from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
-from anyattn._spec import settings
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.choice import Choice
+from anyattn._spec.memory import PLAIN_TENSORS
+from anyattn._spec.settings import Settings
 
 
 def needs_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and _learns(*tensors)
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
+def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tuple[bool, bool] | None = None) -> Call:
+    """`learning` says whether the mask and the slopes need gradients, inside an op, where `requires_grad` does not."""
+    call = for_plain_operations(tensors, options)
+    if needs_grad:
+        mask_learns, slopes_learn = learning or [
+            x is not None and requires_grad(x) for x in (tensors.mask, tensors.alibi_slopes)
+        ]
+        call = dataclasses.replace(
+            call,
+            needs_grad=True,
+            needs_torchs_grad=is_transformed() or mask_learns or slopes_learn,
+            mask_needs_grad=mask_learns,
+            forward_mode=is_forward_mode(),
+        )
+    if options.deterministic and call.as_in_training:
+        call = dataclasses.replace(call, deterministic=True)
+    return dataclasses.replace(call, torch_kernel=torch_route.kernel_for(call))
+
+
+def for_plain_operations(tensors: Tensors, options: Options) -> Call:
+    """What the call computes, without what only a choice of route needs."""
     query, key, value = (_operand_layout(operand, tensors.sources) for operand in tensors[:3])
     queries, size, keys = query.shape[2], query.shape[3], key.shape[2]
     offsets = tensors.cu_seqlens_q
@@ -40,27 +64,21 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool) -> Call:
         sequences=None if offsets is None else offsets.shape[0] - 1,
         longest=None if offsets is None else longest,
         return_lse=options.return_lse,
-        needs_grad=needs_grad,
-        needs_torchs_grad=needs_grad and (plans.is_transformed() or _learns(tensors.mask, tensors.alibi_slopes)),
         blocks=_block_shape(tensors, options.block_size),
         gathered=tensors.sources is not None,
     )
 
 
-def choice_for(call: Call, precision: str) -> Choice:
+def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     if is_empty(call):
         return Choice("torch", "exact", "the call is empty")
-    return dispatch.choice_for(call, precision, settings.current)
+    return dispatch.choice_for(call, precision, settings)
 
 
-def runner_for(call: Call, precision: str) -> Runner:
+def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     if is_empty(call):
-        return watched(torch_route.plan(call), call, choice_for(call, precision))
-    return dispatch.runner_for(call, precision, settings.current)
-
-
-def _learns(*tensors: torch.Tensor | None) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        return watched(torch_route.plan(call), call, choice_for(call, precision, settings))
+    return dispatch.runner_for(call, precision, settings)
 
 
 def is_empty(call: Call) -> bool:
@@ -68,7 +86,7 @@ def is_empty(call: Call) -> bool:
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
-    if type(tensor) in plans.PLAIN_TENSORS and not plans.is_transformed():
+    if type(tensor) in PLAIN_TENSORS and not is_transformed():
         return Layout.of(tensor)
     # A fake or wrapped tensor has no address; its storage would be aligned.
     aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0

@@ -49,7 +49,7 @@ def empty_in_order_of(query: torch.Tensor, shape: tuple[int, ...], dtype: torch.
 
 def would_copy_mask(mask: torch.Tensor | None, frame: Frame) -> bool:
     """Whether merging the batch dimensions into one would copy something of queries by keys."""
-    if mask is None or frame.rank <= 4 or 0 in frame.batch_shape:
+    if mask is None or frame.rank <= 4 or mask.dim() < 2 or 0 in frame.batch_shape:
         return False
     mask = _without_repeats(mask)
     return mask.shape[-2] != 1 and mask.shape[-1] != 1 and not _batch_merges(mask, frame)

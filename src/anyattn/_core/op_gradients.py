@@ -11,8 +11,9 @@ import torch
 from anyattn._core import backward, describe
 from anyattn._core.options import Options
 from anyattn._routes import torch_route
-from anyattn._spec import settings
 from anyattn._spec.call import Call, Result, Runner, Tensors
+from anyattn._spec.settings import Settings
+from anyattn._spec.settings import read as read_settings
 
 Gradients = Sequence["torch.Tensor | None"]
 """One for each field of `Tensors`."""
@@ -35,11 +36,15 @@ def needs_torch(wanted: Sequence[bool]) -> bool:
     return wanted[_MASK] or wanted[_SLOPES]
 
 
-def forward_runner(call: Call, tensors: Tensors, options: Options) -> Runner:
+def forward_runner(call: Call, tensors: Tensors, options: Options, settings: Settings) -> Runner:
     """For a call that needs gradients. It gives the LSE wherever the kernels take the call."""
-    if describe.choice_for(call, options.precision).route != "torch":
+    if describe.choice_for(call, options.precision, settings).route != "torch":
         call = dataclasses.replace(call, return_lse=True)
-    runner, kind, route = describe.runner_for(call, options.precision), _kind(tensors, options), settings.current.route
+    runner, kind, route = (
+        describe.runner_for(call, options.precision, settings),
+        _kind(tensors, options),
+        settings.route,
+    )
 
     def run(tensors: Tensors) -> Result:
         earlier = _histories.get(kind)
@@ -59,11 +64,12 @@ def gradients(
 ) -> Gradients:
     """By the route of the forward pass, as in an eager call, even if its `settings` block has ended."""
     if seed is None and not needs_torch(wanted):
-        route, has_lse = _histories.get(_kind(tensors, options), (settings.current.route, False))
+        route, has_lse = _histories.get(_kind(tensors, options), (read_settings().route, False))
         found = backward.by_kernels(tensors, options, route, results if has_lse else None, upstream, wanted[_SINKS])
         if found is not None:
             return [gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)]
-    return torch_route.gradients(describe.describe(tensors, options, True), tensors, seed, wanted, *upstream)
+    call = describe.describe(tensors, options, True, learning=(wanted[_MASK], wanted[_SLOPES]))
+    return torch_route.gradients(call, tensors, seed, wanted, *upstream)
 
 
 def _kind(tensors: Tensors, options: Options) -> Hashable:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks, check_tile_size
 from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.settings import Settings, check_one_of
 
 _OPEN_SIDE = 2**31 - 1
 _LARGEST_FP32 = 3.4e38
@@ -31,6 +31,8 @@ class Keywords(NamedTuple):
     return_lse: Any
     longest: Any
     """`(max_seqlen_q, max_seqlen_k)` in a packed call, and otherwise None."""
+    deterministic: Any = False
+    """Whether the gradients must repeat bit for bit, also where torch computes them."""
 
 
 class Options(NamedTuple):
@@ -47,6 +49,7 @@ class Options(NamedTuple):
     precision: str
     return_lse: bool
     block_size: int | None = None
+    deterministic: bool = False
 
 
 def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]:
@@ -56,13 +59,13 @@ def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]
     return (blocks.indices, blocks.counts, blocks.key_sizes, blocks.query_sizes), (blocks.size, blocks._key_tiles)
 
 
-def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool) -> Options:
-    precision = settings.current.precision if keywords.precision is None else keywords.precision
-    settings.check_one_of("precision", precision, PRECISIONS)
+def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool, settings: Settings) -> Options:
+    precision = settings.precision if keywords.precision is None else keywords.precision
+    check_one_of("precision", precision, PRECISIONS)
 
     left, right = _check_window(keywords.window)
     if keywords.align is not None:
-        settings.check_one_of("align", keywords.align, ("top_left", "bottom_right"))
+        check_one_of("align", keywords.align, ("top_left", "bottom_right"))
     elif (left is not None or right is not None or has_slopes) and queries != keys:
         raise ValueError(
             f"align is None, but with {queries} queries and {keys} keys {'alibi_slopes' if has_slopes else 'window'} "
@@ -92,6 +95,7 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool)
         precision,
         check_flag("return_lse", keywords.return_lse),
         None if keywords.tiling is None else check_tile_size(keywords.tiling[0]),
+        keywords.deterministic,
     )
 
 

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from anyattn._compat import dispatch_modes, is_forward_mode, is_jit_tracing, is_transformed
 from anyattn._core import describe, normalize, plans, qat_dispatch, qat_ops
 from anyattn._core.checks import Frame, check_blocks, check_tensors
 from anyattn._core.options import Keywords, Options, check_options, unpack_blocks
-from anyattn._spec import settings
+from anyattn._routes.torch_route.higher_order import first_order_only
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import QatPasses, Tensors
+from anyattn._spec.memory import PLAIN_TENSORS, materialized
+from anyattn._spec.settings import Settings, check_one_of
+from anyattn._spec.settings import read as read_settings
 
 RECIPES = ("nvfp4-v1", "fastvideo")
 _LARGEST_SIZE = 128
@@ -48,29 +52,28 @@ def qat_attention(
     """
     lists, tiling = ((), None) if blocks is None else unpack_blocks(blocks)
     given = Tensors(query, key, value, None, None, None, None, None, None, *lists)
-    traced = is_dynamo_compiling() or bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
-    plan_key = None
+    traced = is_dynamo_compiling() or bool(dispatch_modes()) or is_jit_tracing()
+    plan_key, settings = None, read_settings()
     if not traced:
         try:
-            plan_key = plans.key_of(given, ("qat", is_causal, scale, tiling, recipe))
+            plan_key = plans.key_of(given, ("qat", is_causal, scale, tiling, recipe), settings)
             plan = plans.find(plan_key)
         except TypeError:  # The checks will say which argument it was.
             plan_key = plan = None
         if plan is not None:
             return plan(given)  # type: ignore[no-any-return]
-        if plans.is_transformed():
-            raise RuntimeError("qat_attention does not work under torch.func or forward-mode AD; use torch.autograd")
+    if is_forward_mode() or (is_transformed() and not traced):
+        raise RuntimeError("qat_attention does not work under torch.func or forward-mode AD; use torch.autograd")
 
     keywords = Keywords(None, 0.0, is_causal, scale, True, "exact", None, None, tiling, False, None)
-    frame, options = _check(given, keywords, recipe)
-    tensors = normalize.normalize(given, frame)
-    if traced or query.is_meta or any(x is not None and type(x) not in plans.PLAIN_TENSORS for x in given):
-        return qat_ops.attend(tensors, options, recipe)
-    return _run_and_keep(given, tensors, frame, options, recipe, plan_key)
+    frame, options = _check(given, keywords, recipe, settings)
+    if traced or query.is_meta or any(x is not None and type(x) not in PLAIN_TENSORS for x in given):
+        return qat_ops.attend(normalize.normalize(given, frame), options, recipe)
+    return _run_and_keep(given, frame, options, recipe, settings, plan_key)
 
 
-def _check(given: Tensors, keywords: Keywords, recipe: str) -> tuple[Frame, Options]:
-    settings.check_one_of("recipe", recipe, RECIPES)
+def _check(given: Tensors, keywords: Keywords, recipe: str, settings: Settings) -> tuple[Frame, Options]:
+    check_one_of("recipe", recipe, RECIPES)
     frame = check_tensors(given, packed=False, enable_gqa=True)
     for name, tensor in (("query", given.query), ("key", given.key), ("value", given.value)):
         if tensor.dim() != 4:
@@ -86,17 +89,18 @@ def _check(given: Tensors, keywords: Keywords, recipe: str) -> tuple[Frame, Opti
             )
     if given.value.shape[1] != given.key.shape[1]:
         raise ValueError(f"value has {given.value.shape[1]} heads; it must have as many as key, {given.key.shape[1]}")
-    options = check_options(keywords, frame.queries, frame.keys, has_slopes=False)
+    options = check_options(keywords, frame.queries, frame.keys, has_slopes=False, settings=settings)
     if options.block_size is not None:
         check_blocks(given, frame, options.block_size, keywords.tiling[1])
     return frame, options
 
 
 def _run_and_keep(
-    given: Tensors, tensors: Tensors, frame: Frame, options: Options, recipe: str, plan_key: Hashable
+    given: Tensors, frame: Frame, options: Options, recipe: str, settings: Settings, plan_key: Hashable
 ) -> Tensor:
+    tensors = normalize.normalize(Tensors(*map(materialized, given)), frame)
     needs_grad = describe.needs_grad(tensors)
-    passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad)
+    passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad, settings)
     converts = any(before is not after for before, after in zip(given, tensors, strict=True))
 
     def run(tensors: Tensors) -> Tensor:
@@ -119,7 +123,10 @@ class _Differentiable(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Any:
         smooth, lse, *saved = ctx.saved_tensors
-        return None, *Tensors(*ctx.run_backward(Tensors(*saved), smooth, lse, grad_output))
+
+        def compute(upstream: Tensor, *tensors: Any) -> Tensors:
+            return Tensors(*ctx.run_backward(Tensors(*tensors), smooth, lse, upstream))
+
+        return None, *first_order_only("qat_attention", compute, grad_output, *saved)

@@ -7,17 +7,17 @@ from typing import Any
 
 from anyattn._core import describe, qat_self_check, self_check
 from anyattn._core.choice import missing
-from anyattn._core.dispatch import report_failure, report_unchecked, warn_once
+from anyattn._core.dispatch import on_torch, report_chunks, report_failure, report_unchecked, warn_once
 from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._jit import devices
-from anyattn._jit.program import KernelError
+from anyattn._jit.program import KernelError, OutOfMemory
 from anyattn._routes import kernel_route
 from anyattn._routes.torch_route import qat as by_torch
-from anyattn._spec import settings
 from anyattn._spec.call import Call, QatPasses, Tensors
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import Choice
+from anyattn._spec.settings import Settings
 
 
 def choose(call: Call, card: Card | None, route: str | None) -> Choice:
@@ -35,14 +35,18 @@ def choose(call: Call, card: Card | None, route: str | None) -> Choice:
     return Choice(family, "fp4", f'the settings say route="{route}"' if route else "torch has no kernel for a recipe")
 
 
-def passes_for(tensors: Tensors, options: Options, recipe: str, needs_grad: bool) -> tuple[QatPasses, bool]:
+def passes_for(
+    tensors: Tensors, options: Options, recipe: str, needs_grad: bool, current: Settings
+) -> tuple[QatPasses, bool]:
     """The passes, and whether later calls may have them too."""
     call = dataclasses.replace(describe.describe(tensors, options, needs_grad), recipe=recipe)
-    device, current = devices.device_for(call.device), settings.current
+    device = devices.device_for(call.device)
     choice = choose(call, device.card if device else None, current.route)
     if device is None or choice.route == "torch":
         if device and device.card.supported and choice.reason == missing(device.card):
             warn_once(f"{choice.reason}. Calls run through torch", current)
+        elif device:
+            report_chunks(call, choice.reason, current)
         return _through_torch(call, choice.reason), True
 
     plan = kernel_route.qat_plan(call, device.card, choice.route)
@@ -54,12 +58,12 @@ def passes_for(tensors: Tensors, options: Options, recipe: str, needs_grad: bool
         self_check.require(plan.programs, device, lambda: qat_self_check.examine(call, choice.route, device))
     except KernelError as error:
         report_failure(error, current)
-        return _through_torch(call, str(error)), True
+        return _through_torch(call, str(error)), not isinstance(error, OutOfMemory)
     return _watched(passes, call, choice), True
 
 
 def _through_torch(call: Call, reason: str) -> QatPasses:
-    return _watched(by_torch.passes(call), call, Choice("torch", "fp4", reason))
+    return _watched(by_torch.passes(call), call, on_torch(call, Choice("torch", "fp4", reason)))
 
 
 def _watched(passes: QatPasses, call: Call, choice: Choice) -> QatPasses:

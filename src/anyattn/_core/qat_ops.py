@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._core import normalize, plans, qat_dispatch
+from anyattn._core import flops, normalize, plans, qat_dispatch
 from anyattn._core.options import Options
+from anyattn._routes.torch_route.higher_order import first_order_only, refuse_forward_mode
+from anyattn._spec import settings
 from anyattn._spec.call import QatPasses, Tensors
 
 _ARGUMENTS = (
@@ -35,6 +37,7 @@ _attention_backward = torch.ops.anyattn.qat_attention_backward_v1.default
 
 
 def attend(tensors: Tensors, options: Options, recipe: str) -> Tensor:
+    flops.register()
     lists = (tensors.block_indices, tensors.block_counts, tensors.key_sizes, tensors.query_sizes)
     scalars = (options.scale, options.right is not None, options.block_size, recipe)
     output: Tensor = _attention(tensors.query, tensors.key, tensors.value, *lists, *scalars)[0]
@@ -43,18 +46,20 @@ def attend(tensors: Tensors, options: Options, recipe: str) -> Tensor:
 
 def _planned(arguments: Sequence[Any], needs_grad: bool) -> tuple[QatPasses, Tensors]:
     tensors = Tensors._make((*arguments[:3], *[None] * 6, *arguments[3:_TENSORS], None))
-    key = plans.key_of(tensors, ("qat op", needs_grad, *arguments[_TENSORS:]))
+    current = settings.read()
+    key = plans.key_of(tensors, ("qat op", needs_grad, *arguments[_TENSORS:]), current)
     passes: Any = plans.find(key)
     if passes is None:
         scale, is_causal, block_size, recipe = arguments[_TENSORS:]
         options = Options(scale, None, 0 if is_causal else None, False, 0, None, None, None, "exact", False, block_size)
-        passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad)
+        passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad, current)
         if lasting:
             plans.keep(key, passes, tensors.query.device)
     return passes, tensors
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    refuse_forward_mode("qat_attention")
     passes, tensors = _planned(arguments, needs_grad=False)
     return passes.forward(tensors)
 
@@ -90,9 +95,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-@torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, grad_output: Tensor | None, *unused: Any) -> Any:
-    gradients = () if grad_output is None else _attention_backward(grad_output, *ctx.saved_tensors, *ctx.scalars)
+    def compute(*tensors: Any) -> Any:
+        return _attention_backward(*tensors, *ctx.scalars)
+
+    gradients = (
+        () if grad_output is None else first_order_only("qat_attention", compute, grad_output, *ctx.saved_tensors)
+    )
     return *gradients, *[None] * (_TENSORS + len(ctx.scalars) - len(gradients))
 
 
@@ -101,3 +110,9 @@ torch.library.register_fake("anyattn::qat_attention_v1", _forward_fake, lib=_lib
 torch.library.register_autograd("anyattn::qat_attention_v1", _differentiate, setup_context=_save, lib=_library)
 torch.library.impl("anyattn::qat_attention_backward_v1", "CompositeExplicitAutograd", _backward, lib=_library)
 torch.library.register_fake("anyattn::qat_attention_backward_v1", _backward_fake, lib=_library)
+flops.define(torch.ops.anyattn.qat_attention_v1, flops.names_in(_ARGUMENTS), flops.forward)
+flops.define(
+    torch.ops.anyattn.qat_attention_backward_v1,
+    ["grad_output", "smooth", "lse", *flops.names_in(_ARGUMENTS)],
+    flops.backward,
+)

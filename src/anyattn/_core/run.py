@@ -8,85 +8,94 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from anyattn._compat import dispatch_modes, is_jit_tracing, is_transformed
 from anyattn._core import describe, normalize, ops, plans, torch_forms
 from anyattn._core.checks import Frame, check_blocks, check_tensors
 from anyattn._core.options import Keywords, Options, check_flag, check_options
+from anyattn._routes import torch_route
 from anyattn._routes.torch_route.fused import FusedRunner
-from anyattn._spec.call import Result, Runner, Tensors
+from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
+from anyattn._spec.memory import PLAIN_TENSORS, materialized
+from anyattn._spec.settings import Settings
+from anyattn._spec.settings import read as read_settings
 
-dispatch_modes = torch._C._len_torch_dispatch_stack
-is_jit_tracing = torch._C._is_tracing
+_LONGEST = Keywords._fields.index("longest")
 _new_tuple = tuple.__new__  # Half the cost of a NamedTuple's own constructor.
 
 
-def run(given: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+def run(given: tuple[Any, ...], keywords: tuple[Any, ...], settings: Settings | None = None) -> Any:
     """The arguments are plain tuples with the fields of `Tensors` and `Keywords`, unchecked.
 
-    `given` may stop short, so that a dense call's key does not pay for the fields of blocks.
+    They may stop short, so that a dense call's key does not pay for the fields of blocks. A caller that has read the
+    settings passes them on.
     """
+    settings = settings or read_settings()
     if is_dynamo_compiling() or dispatch_modes() or is_jit_tracing():
-        return _run_cold(given, Keywords(*keywords), None, traced=True)
+        return _run_cold(given, Keywords(*keywords), settings, None, traced=True)
     try:
-        key = plans.key_of(given, keywords if keywords[0] is None is keywords[-1] else _with_pairs_spread(keywords))
+        scalars = keywords if keywords[0] is None is keywords[_LONGEST] else _with_pairs_spread(keywords)
+        key = plans.key_of(given, scalars, settings)
         plan = plans.find(key)
     except TypeError:  # The checks will say which argument it was.
         key = plan = None
     if plan is None:
-        return _run_cold(given, Keywords(*keywords), key, traced=False)
+        return _run_cold(given, Keywords(*keywords), settings, key, traced=False)
     return plan(given)
 
 
-def choice_for(given: Tensors, keywords: Keywords) -> Choice:
+def choice_for(given: Tensors, keywords: Keywords, settings: Settings) -> Choice:
     keywords = torch_forms.with_plain_scalars(keywords)
     if torch_forms.is_nested(given, keywords):
-        torch_forms.check_nested(given, keywords)
+        torch_forms.check_nested(given, keywords, settings)
         return torch_forms.NESTED_CHOICE
     if torch_forms.is_causal_bias(given.mask):
         given, keywords = torch_forms.without_causal_bias(given, keywords)
-    frame, options = _check(given, keywords)
+    frame, options = _check(given, keywords, settings)
     if normalize.would_copy_mask(given.mask, frame):
-        return choice_for(normalize.first_dimension_at(given, 0, frame), keywords)
+        return choice_for(normalize.first_dimension_at(given, 0, frame), keywords, settings)
     tensors = normalize.normalize(given, frame)
-    call = describe.describe(tensors, options, describe.needs_grad(tensors) or plans.is_transformed())
-    return describe.choice_for(call, options.precision)
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or is_transformed())
+    return describe.choice_for(call, options.precision, settings)
 
 
 def _with_pairs_spread(keywords: tuple[Any, ...]) -> tuple[Any, ...]:
     """`window` and `longest` laid out flat, so that the key sees the types of their items, and a list can be hashed."""
-    window, longest = keywords[0], keywords[-1]
+    window, longest = keywords[0], keywords[_LONGEST]
     sides = window if isinstance(window, (tuple, list)) else ()
     # A tensor's value is never read, and the key must not keep it alive.
     hints = [(hint.shape, hint.dtype) if isinstance(hint, torch.Tensor) else hint for hint in longest or ()]
-    return (type(window), len(sides), *sides, *keywords[1:-1], *hints)
+    return (type(window), len(sides), *sides, *keywords[1:_LONGEST], *keywords[_LONGEST + 1 :], len(hints), *hints)
 
 
-def _check(given: Tensors, keywords: Keywords) -> tuple[Frame, Options]:
+def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[Frame, Options]:
     frame = check_tensors(given, keywords.longest is not None, check_flag("enable_gqa", keywords.enable_gqa))
-    options = check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None)
+    options = check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None, settings)
     if options.block_size is not None:
         check_blocks(given, frame, options.block_size, keywords.tiling[1])
     return frame, options
 
 
-def _run_cold(fields: tuple[Any, ...], keywords: Keywords, key: Hashable, traced: bool) -> Any:
+def _run_cold(fields: tuple[Any, ...], keywords: Keywords, settings: Settings, key: Hashable, traced: bool) -> Any:
     given = Tensors(*fields)
     if torch_forms.has_boxed_scalar(keywords):
-        return run(given, torch_forms.with_plain_scalars(keywords))
+        return run(given, torch_forms.with_plain_scalars(keywords), settings)
     if torch_forms.is_nested(given, keywords):
-        return torch_forms.attend_nested(given, keywords)
+        return torch_forms.attend_nested(given, keywords, settings)
     if torch_forms.is_causal_bias(given.mask):
         given, keywords = torch_forms.without_causal_bias(given, keywords)
-        return run(given, keywords)
-    frame, options = _check(given, keywords)
+        return run(given, keywords, settings)
+    frame, options = _check(given, keywords, settings)
     if normalize.would_copy_mask(given.mask, frame):
-        return _run_in_parts(given, keywords, frame)
-    tensors = normalize.normalize(given, frame)
+        return _run_in_parts(given, keywords, frame, settings)
     if traced or _holds_no_data(given):
-        return _finish(ops.attend(tensors, options), given.query, frame)
+        return _finish(ops.attend(normalize.normalize(given, frame), options, settings), given.query, frame)
 
-    call = describe.describe(tensors, options, describe.needs_grad(tensors) or plans.is_transformed())
-    runner = describe.runner_for(call, options.precision)
+    tensors = normalize.normalize(given if is_transformed() else Tensors(*map(materialized, given)), frame)
+    call = describe.describe(tensors, options, describe.needs_grad(tensors) or is_transformed())
+    runner = describe.runner_for(call, options.precision, settings)
+    if _lacks_second_derivatives(call, given, keywords, options, settings):
+        runner = torch_route.twice_differentiable(runner, call)
     result = runner(tensors)
     finished = _finish(result, given.query, frame)
     if key is not None:
@@ -94,15 +103,25 @@ def _run_cold(fields: tuple[Any, ...], keywords: Keywords, key: Hashable, traced
     return finished
 
 
+def _lacks_second_derivatives(
+    call: Call, given: Tensors, keywords: Keywords, options: Options, settings: Settings
+) -> bool:
+    """Where torch's own call has them. What a fused kernel has dropped cannot be found again."""
+    if not call.needs_grad or call.dropout_p or not torch_route.only_anyattn_fuses(call, given, keywords.enable_gqa):
+        return False
+    return describe.choice_for(call, options.precision, settings).route == "torch"
+
+
 def _holds_no_data(given: Tensors) -> bool:
     """Whether a kernel may not read these: they are on the meta device, or of a subclass, as fake tensors are."""
-    return given.query.is_meta or any(
-        tensor is not None and type(tensor) not in plans.PLAIN_TENSORS for tensor in given
-    )
+    return given.query.is_meta or any(tensor is not None and type(tensor) not in PLAIN_TENSORS for tensor in given)
 
 
-def _run_in_parts(given: Tensors, keywords: Keywords, frame: Frame) -> Any:
-    parts = [run(normalize.first_dimension_at(given, index, frame), keywords) for index in range(frame.batch_shape[0])]
+def _run_in_parts(given: Tensors, keywords: Keywords, frame: Frame, settings: Settings) -> Any:
+    parts = [
+        run(normalize.first_dimension_at(given, index, frame), keywords, settings)
+        for index in range(frame.batch_shape[0])
+    ]
     if not keywords.return_lse:
         return normalize.in_order_of(given.query, torch.stack(parts))
     output = normalize.in_order_of(given.query, torch.stack([part[0] for part in parts]))

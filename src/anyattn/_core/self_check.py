@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import torch
 
+from anyattn._compat import with_autograd
 from anyattn._jit import cache, compiler
 from anyattn._jit.launch import Device
-from anyattn._jit.program import KernelError, Program
+from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._routes import kernel_route, torch_route
 from anyattn._routes.kernel_route.arrays import moves_in_packets
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
@@ -56,7 +57,10 @@ def require(programs: Programs, device: Device, examine: Callable[[], str]) -> N
         return
     verdict = _verdict(programs, device)
     if verdict is None:
-        verdict = _verdicts[programs, device.card] = examine()
+        try:
+            verdict = _verdicts[programs, device.card] = examine()
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory("there is no memory for a kernel's self-check") from error
         cache.write(_cache_key(programs, device), verdict.encode())
     if verdict != PASSED:
         raise KernelError(f"a kernel failed its self-check on {device.card.name}: {verdict}")
@@ -91,10 +95,9 @@ def examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
 
 
 def _results(runner: Runner, tensors: Tensors, with_gradients: bool) -> list[torch.Tensor]:
-    leaves = [operand.detach().requires_grad_(with_gradients) for operand in tensors[:3]]
     # The check may run inside a custom op, where autograd is off, or under checkpointing, which counts what is saved.
-    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    with autograd, torch.enable_grad(), _own_saving() if with_gradients else contextlib.nullcontext():
+    with with_autograd(), _own_saving() if with_gradients else contextlib.nullcontext():
+        leaves = [operand.detach().requires_grad_(with_gradients) for operand in tensors[:3]]
         output, lse = runner(tensors._replace(query=leaves[0], key=leaves[1], value=leaves[2]))
         assert lse is not None
         upstream = torch.arange(output.numel(), device=output.device).remainder(7).sub(3).view(output.shape)

@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from anyattn._compat import dispatch_modes, is_jit_tracing, tensor_guards
 from anyattn._core import plans
-from anyattn._core.run import dispatch_modes, is_jit_tracing, run
+from anyattn._core.run import run
+from anyattn._spec.settings import Settings
+from anyattn._spec.settings import read as read_settings
 
 Guard = Callable[[Tensor, Tensor, Tensor], bool]
 
@@ -28,7 +30,7 @@ def run_plain(
     query: Any, key: Any, value: Any, dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any, precision: Any
 ) -> Any:
     given = (query, key, value, None, None, None, None, None, None)
-    sizes = None
+    sizes, settings = None, read_settings()
     if not (
         is_dynamo_compiling()
         or dispatch_modes()
@@ -45,15 +47,15 @@ def run_plain(
         # The types come first, so that only arguments of a valid type are compared.
         rest = (
             type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(precision),
-            dropout_p, is_causal, scale, enable_gqa, precision, plans.state(query),
+            dropout_p, is_causal, scale, enable_gqa, precision, plans.state(query, settings),
         )  # fmt: skip
         for known, fits, plan in _shortcuts.get(sizes, ()):
             if known == rest and fits(query, key, value):
                 return plan(given)
     keywords = (None, dropout_p, is_causal, scale, enable_gqa, precision, None, None, None, False, None)
-    if sizes and (found := _add(sizes, rest, given, keywords)):
+    if sizes and (found := _add(sizes, rest, given, keywords, settings)):
         return found(given)
-    return run(given, keywords)
+    return run(given, keywords, settings)
 
 
 def _are_dense_and_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -66,13 +68,16 @@ def _are_dense_and_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
 
 
-def _add(sizes: Hashable, rest: object, given: tuple[Any, ...], keywords: tuple[Any, ...]) -> plans.Plan | None:
+def _add(
+    sizes: Hashable, rest: tuple[Any, ...], given: tuple[Any, ...], keywords: tuple[Any, ...], settings: Settings
+) -> plans.Plan | None:
     """The plan of an earlier call, if there is one. It gets a shortcut."""
     try:
-        plan = plans.find(plans.key_of(given, keywords))
+        key: Any = plans.key_of(given, keywords, settings)
+        plan = plans.find(key)
     except TypeError:  # The checks will say which argument it was.
         return None
-    if plan and (fits := _guard_for(given[:3])):
+    if plan and key[0] == rest[-1] and (fits := _guard_for(given[:3])):
         others = _shortcuts.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
         plans.put(_shortcuts, sizes, ((rest, fits, plan), *others))
     return plan
@@ -85,6 +90,6 @@ def _guard_for(operands: tuple[Tensor, ...]) -> Guard | None:
         "dynamic_dims_strides": [list(operand.stride()) for operand in operands],
     }
     try:
-        return torch._C._dynamo.guards.TensorGuards(*operands, **layouts).check
+        return None if tensor_guards is None else tensor_guards(*operands, **layouts).check
     except (AttributeError, TypeError):
         return None

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from anyattn._compat import sdpa
 from anyattn._core.options import Keywords, check_flag, check_options
-from anyattn._spec import settings
 from anyattn._spec.call import Tensors
 from anyattn._spec.choice import Choice
+from anyattn._spec.settings import Settings
 
 NESTED_CHOICE = Choice("torch", "exact", "only torch takes nested tensors")
 _LOWER_RIGHT = 2
@@ -76,7 +77,7 @@ def is_nested(given: Tensors, keywords: Keywords) -> bool:
     return keywords.longest is None and isinstance(given.query, torch.Tensor) and given.query.is_nested
 
 
-def check_nested(given: Tensors, keywords: Keywords) -> None:
+def check_nested(given: Tensors, keywords: Keywords, settings: Settings) -> None:
     if keywords.tiling is not None:
         raise ValueError("blocks is a Blocks, which nested tensors do not take; pad them, and pass key_lengths")
     beyond_torch = {
@@ -92,16 +93,14 @@ def check_nested(given: Tensors, keywords: Keywords) -> None:
         if value is not None:
             shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
             raise ValueError(f"{name} is {shown}, which nested tensors do not take; pack them for varlen_attention")
-    check_options(keywords, queries=0, keys=0, has_slopes=False)
+    check_options(keywords, queries=0, keys=0, has_slopes=False, settings=settings)
     check_flag("enable_gqa", keywords.enable_gqa)
-    route = settings.current.route
+    route = settings.route
     if route is not None and route != "torch":
         raise ValueError(f"route is {route!r}, but only 'torch' takes nested tensors; pack them for varlen_attention")
 
 
-def attend_nested(given: Tensors, keywords: Keywords) -> torch.Tensor:
-    check_nested(given, keywords)
+def attend_nested(given: Tensors, keywords: Keywords, settings: Settings) -> torch.Tensor:
+    check_nested(given, keywords, settings)
     tensors = given.query, given.key, given.value, given.mask
-    return torch._C._nn.scaled_dot_product_attention(
-        *tensors, keywords.dropout_p, keywords.is_causal, scale=keywords.scale, enable_gqa=keywords.enable_gqa
-    )
+    return sdpa(*tensors, keywords.dropout_p, keywords.is_causal, scale=keywords.scale, enable_gqa=keywords.enable_gqa)

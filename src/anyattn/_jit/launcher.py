@@ -9,6 +9,7 @@ from ctypes import byref, c_void_p
 
 import torch
 
+from anyattn._compat import stream_reader
 from anyattn._jit.driver import Driver, LaunchConfig
 from anyattn._jit.launch import Launch, Launcher
 from anyattn._jit.program import Program
@@ -46,7 +47,7 @@ def make_launcher(
 
     # The driver copies the parameters during a launch, with the GIL released. Until then they belong to one thread.
     lock = threading.Lock()
-    current_stream = torch._C._cuda_getCurrentRawStream  # 0.2 us, where the public way takes 4
+    current_stream = stream_reader()
     get_context, replace_address, launch_kernel = driver.get_context, driver.replace_address, driver.launch
     own_context, thread_context, new_address = context.value, c_void_p(), c_void_p()
     thread_context_out = byref(thread_context)

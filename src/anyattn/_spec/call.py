@@ -100,11 +100,18 @@ class Call:
     needs_grad: bool = False
     needs_torchs_grad: bool = False
     """Whether a gradient is wanted that only torch's operators give: a mask's, the slopes', or under `torch.func`."""
+    mask_needs_grad: bool = False
+    forward_mode: bool = False
+    """Whether forward-mode differentiation is at work, which no fused kernel follows."""
+    deterministic: bool = False
+    """Whether the gradients must repeat bit for bit. Those of torch's fused GPU kernels do not by default."""
     blocks: BlockShape | None = None
     gathered: bool = False
     """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""
     recipe: str | None = None
     """For `qat_attention`: how it rounds. Its only features are causality, a scale, blocks and grouped heads."""
+    torch_kernel: str | None = "FlashAttention"
+    """The fused kernel that torch would run if it were handed the call, or None. It differs by platform and flags."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -142,6 +149,11 @@ class Call:
     def empty(self) -> bool:
         """Whether the query, the key or the value has no elements."""
         return 0 in (*self.query.shape, *self.key.shape, *self.value.shape)
+
+    @property
+    def as_in_training(self) -> bool:
+        """Whether to cut and route it as for gradients. Both passes of a reentrant checkpoint must drop alike."""
+        return self.needs_grad or self.dropout_p > 0
 
     @property
     def output(self) -> Layout:

@@ -1,4 +1,4 @@
-"""The settings of the whole process: one frozen object, replaced at each change."""
+"""The settings of the whole process: one frozen object, made from the changes that are in force."""
 
 # ruff: noqa: PLW0603
 
@@ -6,8 +6,12 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
+import threading
+import weakref
 from collections.abc import Mapping
 from types import EllipsisType
+from typing import Any
 
 from anyattn._spec.choice import PRECISIONS, ROUTES
 
@@ -52,28 +56,130 @@ class Settings:
         )
 
 
-current = Settings.from_environment(os.environ)
-"""Read it as an attribute of this module: a name imported from here goes stale."""
+_initial = current = Settings.from_environment(os.environ)
+"""Calls get it from `read`, once each."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Layer:
+    """A change that is in force. Later layers outrank earlier ones."""
+
+    values: dict[str, Any]
+    handle: weakref.ref[SettingsChange]
+    block_of: int | None = None
+    """The thread that has it open as a `with` block."""
+    ends_with: _Layer | None = None
+    """For a change that is no block itself, the block that it was made in."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.traced: list[SettingsChange] = []
+        """The changes made in code that `torch.compile` traces. A compiled function stores what it assigned when it
+        returns, so were they the process's, it would overwrite what other threads had done meanwhile."""
+
+
+_layers: list[_Layer] = []
+_lock = threading.RLock()
+_thread = _Thread()
+
+
+def read() -> Settings:
+    if not _thread.traced:
+        return current
+    if _is_compiling():
+        return _with_changes(current, [change._values for change in _thread.traced])
+    # These have outlasted the compiled function that made them.
+    changes, _thread.traced[:] = _thread.traced.copy(), []
+    for change in changes:
+        change.apply()
+    return current
 
 
 class SettingsChange:
-    """A change that is already in force. A `with` block gives the new settings, and restores the old at its end."""
+    """A change that is already in force. A `with` block gives the new settings, and undoes the change at its end."""
 
-    def __init__(self, before: Settings, after: Settings) -> None:
-        self._before = before
-        self._after = after
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+        self._layer: _Layer | None = None
+        self._after = _with_changes(read(), [values])
+
+    def apply(self, outlasts_blocks: bool = False) -> None:
+        if _is_compiling():
+            if not any(change is self for change in _thread.traced):
+                _thread.traced.append(self)
+            return
+        with _lock:
+            self._layer = _Layer(self._values, weakref.ref(self), None, None if outlasts_blocks else _enclosing_block())
+            _replace_layers([*_without_outranked(_layers), self._layer])
+
+    def undo(self) -> None:
+        if _is_compiling() and self._layer is None:
+            while _thread.traced.pop() is not self:
+                pass
+            return
+        read()
+        with _lock:
+            own, self._layer = self._layer, None
+            if own is not None:
+                _replace_layers([layer for layer in _layers if own is not layer and own is not layer.ends_with])
 
     def __enter__(self) -> Settings:
-        global current
-        current = self._after
-        return current
+        if _is_compiling():
+            self.apply()
+            return read()
+        read()
+        with _lock:
+            if self._layer not in _layers:
+                self.apply()
+            assert self._layer is not None
+            self._layer.block_of, self._layer.ends_with = threading.get_ident(), None
+            return current
 
     def __exit__(self, *exception: object) -> None:
-        global current
-        current = self._before
+        self.undo()
 
     def __repr__(self) -> str:
         return repr(self._after)
+
+
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and hasattr(torch, "compiler") and bool(torch.compiler.is_dynamo_compiling())
+
+
+def _with_changes(before: Settings, changes: list[dict[str, Any]]) -> Settings:
+    values: dict[str, Any] = {"precision": before.precision, "route": before.route, "strict": before.strict}
+    for change in changes:
+        values.update(change)
+    return Settings(**values)
+
+
+def _replace_layers(layers: list[_Layer]) -> None:
+    global current
+    _layers[:] = layers
+    current = _with_changes(_initial, [layer.values for layer in layers])
+
+
+def _enclosing_block() -> _Layer | None:
+    """This thread's innermost. A block that changes nothing only restores the settings, so it serves any thread."""
+    blocks = [layer for layer in _layers if layer.block_of is not None]
+    own = [block for block in blocks if block.block_of == threading.get_ident()]
+    return next(reversed(own or [block for block in blocks if not block.values]), None)
+
+
+def _without_outranked(layers: list[_Layer]) -> list[_Layer]:
+    """Drops those that can never show again, so that a loop of lasting changes does not grow the list."""
+    kept: list[_Layer] = []
+    hidden: dict[_Layer | None, set[str]] = {}
+    for layer in reversed(layers):
+        if layer.handle() is None:
+            names = hidden.setdefault(layer.ends_with, set())
+            if names.issuperset(layer.values):
+                continue
+            names.update(layer.values)
+        kept.append(layer)
+    return kept[::-1]
 
 
 def settings(
@@ -84,6 +190,8 @@ def settings(
 ) -> SettingsChange:
     """Change the settings of the whole process at once. As a `with` block, the change is undone at its end.
 
+    Blocks may end in any order, and leave each other's changes and those of `patch` alone. A change that the same
+    thread makes inside a block, without `with`, ends with that block.
     `ANYATTN_PRECISION`, `ANYATTN_ROUTE` and `ANYATTN_STRICT` give the initial values.
 
     Args:
@@ -92,11 +200,7 @@ def settings(
             "auto" or None chooses for each call.
         strict: Raise wherever a call would warn.
     """
-    global current
-    before = current
-    current = Settings(
-        before.precision if isinstance(precision, EllipsisType) else precision,
-        before.route if isinstance(route, EllipsisType) else route,
-        before.strict if isinstance(strict, EllipsisType) else strict,
-    )
-    return SettingsChange(before, current)
+    given = {"precision": precision, "route": route, "strict": strict}
+    change = SettingsChange({name: value for name, value in given.items() if value is not ...})
+    change.apply()
+    return change

@@ -14,8 +14,11 @@ from anyattn._core.api import attention
 from anyattn._core.describe import describe
 from anyattn._core.normalize import empty_in_order_of
 from anyattn._core.options import Keywords, check_options
+from anyattn._routes.torch_route.higher_order import first_order_only
 from anyattn._routes.torch_route.merged import gradients as merged_gradients
 from anyattn._spec.call import Tensors
+from anyattn._spec.memory import materialized
+from anyattn._spec.settings import Settings
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._operands import Operands, needs_grad
 from anyattn.distributed._ranks import Arrival, Ranks
@@ -35,7 +38,7 @@ class Ring(NamedTuple):
 
 def go_round(ring: Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     trains = any(map(needs_grad, (query, key, value)))
-    output: Tensor = _Laps.apply(ring, trains, query, key, value)  # type: ignore[no-untyped-call]
+    output: Tensor = _Laps.apply(ring, trains, *map(materialized, (query, key, value)))  # type: ignore[no-untyped-call]
     return output
 
 
@@ -48,11 +51,14 @@ class _Laps(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Any:
         *operands, output, lse = ctx.saved_tensors
-        with torch.autocast(output.device.type, enabled=False):
-            return None, None, *_backward(ctx.ring, Operands(*operands), _Merged(output, lse, grad_output))
+
+        def compute(query: Tensor, key: Tensor, value: Tensor, upstream: Tensor) -> list[Tensor]:
+            with torch.autocast(output.device.type, enabled=False):
+                return _backward(ctx.ring, Operands(query, key, value), _Merged(output, lse, upstream))
+
+        return None, None, *first_order_only("ring_attention", compute, *operands, grad_output)
 
 
 class _Merged(NamedTuple):
@@ -153,7 +159,7 @@ def _gradients(ring: Ring, meeting: Meeting, operands: Operands, merged: _Merged
     tensors = Tensors(*_met(meeting, operands))
     output, lse, grad_output = (_rows(tensor, meeting.queries) for tensor in merged)
     keywords = Keywords(None, 0.0, meeting.is_causal, ring.scale, True, "exact", None, None, None, True, None)
-    options = check_options(keywords, len(meeting.queries), len(meeting.keys), has_slopes=False)
+    options = check_options(keywords, len(meeting.queries), len(meeting.keys), has_slopes=False, settings=Settings())
     found = backward.by_kernels(tensors, options, ring.route, (output, lse), (grad_output, None))
     return (found or merged_gradients(describe(tensors, options, True), tensors, output, lse, grad_output))[:3]
 

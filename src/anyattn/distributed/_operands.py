@@ -33,10 +33,11 @@ class Operands(NamedTuple):
         }
 
     def facts(self, precision: Any) -> dict[str, Any]:
+        current = settings.read()
         return self.form() | {
             "which of query, key and value need gradients": [needs_grad(operand) for operand in self],
-            "precision": settings.current.precision if precision is None else precision,
-            "the route in the settings": settings.current.route or "auto",
+            "precision": current.precision if precision is None else precision,
+            "the route in the settings": current.route or "auto",
         }
 
 

@@ -55,11 +55,11 @@ def ring_attention(
 
 
 def _ring(query: Tensor, key: Tensor, value: Tensor, group: Any, keywords: Keywords) -> Tensor:
-    ranks = Ranks(group, query)
+    ranks, current = Ranks(group, query), settings.read()
     agreement = Agreement(ranks)
     with agreement.deferring_errors():
         operands = check_operands(query, key, value, keywords.enable_gqa)
-        options = check_options(keywords, query.shape[2], key.shape[2], has_slopes=False)
+        options = check_options(keywords, query.shape[2], key.shape[2], has_slopes=False, settings=current)
         ranks.check_carries(query.device)
         agreement.facts = {"the method": "ring", "is_causal": keywords.is_causal, "scale": options.scale}
         agreement.facts |= operands.facts(options.precision)
@@ -67,7 +67,7 @@ def _ring(query: Tensor, key: Tensor, value: Tensor, group: Any, keywords: Keywo
     queries, keys = agreement.settle()
 
     schedule = Schedule.of(queries, keys, keywords.is_causal)
-    ring = Ring(ranks, schedule, options.scale, options.precision, settings.current.route)
+    ring = Ring(ranks, schedule, options.scale, options.precision, current.route)
     if not schedule.is_causal:
         return go_round(ring, *operands)
     query_move, key_move = (

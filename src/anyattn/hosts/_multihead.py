@@ -99,7 +99,7 @@ def _is_mask(mask: Tensor, shape: tuple[int, ...]) -> bool:
 
 def _project(layer: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     weights: tuple[Tensor, ...]
-    if not layer._qkv_same_embed_dim:
+    if layer.in_proj_weight is None:
         weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight)
     elif query is key and key is value:
         return functional.linear(query, layer.in_proj_weight, layer.in_proj_bias).chunk(3, -1)

@@ -16,8 +16,8 @@ _installed = ExitStack()
 class Patch:
     """A patch that is in force until `undo` or the end of a `with` block."""
 
-    def __init__(self, precision_before: str | None, tau: float | None) -> None:
-        self._precision_before = precision_before
+    def __init__(self, change: settings.SettingsChange, tau: float | None) -> None:
+        self._change = change
         self._tau = tau
 
     def undo(self) -> None:
@@ -25,12 +25,7 @@ class Patch:
         with _sdpa.lock:
             if self not in _patches:
                 return
-            later = [other for other in _patches[_patches.index(self) + 1 :] if other._precision_before is not None]
-            if self._precision_before is not None:
-                if later:
-                    later[0]._precision_before = self._precision_before
-                else:
-                    settings.settings(precision=self._precision_before)
+            self._change.undo()
             _patches.remove(self)
             _use_latest_tau()
             if not _patches:
@@ -56,10 +51,10 @@ def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
             threshold. None leaves an earlier patch's in force, and -inf is dense.
     """
     tau = _adaptive.check_tau(tau)
+    change = settings.SettingsChange({} if precision is None else {"precision": precision})
     with _sdpa.lock:
-        handle = Patch(None if precision is None else settings.current.precision, tau)
-        if precision is not None:
-            settings.settings(precision=precision)
+        handle = Patch(change, tau)
+        change.apply(outlasts_blocks=True)
         if not _patches:
             _install()
         _patches.append(handle)

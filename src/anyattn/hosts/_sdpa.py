@@ -15,13 +15,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+import anyattn._compat as _compat
 from anyattn._core.torch_forms import is_causal_bias
+from anyattn._routes.torch_route import kernels
+from anyattn._spec import settings
 from anyattn.hosts import _adaptive
 
 SETTING = "setting"
 """In `scope`, for a model that follows the setting."""
 
-_torch_attention = torch._C._nn.scaled_dot_product_attention
+_torch_attention = _compat.sdpa
+_BYTES_FOR_A_SCORE = 32  # The least that second derivatives of the math backend hold: eight matrices in fp32
 _OPAQUE_TO_THE_COMPILER = functional.multi_head_attention_forward.__code__
 
 
@@ -65,9 +69,47 @@ def scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
         precision = "exact"
+    elif (dropout_p or _asks_for_derivatives(is_dynamo_compiling())) and _is_for_math(
+        query, key, value, attn_mask, dropout_p, is_causal, enable_gqa
+    ):
+        return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if attn_mask is not None and type(attn_mask) is Tensor and attn_mask.dim() < 2:
+        attn_mask = torch.atleast_2d(attn_mask)  # With dropout or on a GPU, torch takes these beside any query.
     precision = None if precision == SETTING else precision
     tau = state.tau if scope.tau is None else scope.tau
     return _adaptive.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, tau)
+
+
+@_compat.constant_when_compiled
+def _asks_for_derivatives(compiling: bool, tangents_count: bool = True) -> bool:
+    """In the ways that programs get higher and forward-mode ones from torch. Its math backend has them all."""
+    if (_compat.dual._current_level >= 0 and tangents_count) or (compiling and _compat.are_transforms_active()):
+        return True
+    if _compat.is_flash_enabled() or _compat.is_efficient_enabled() or _compat.is_cudnn_enabled():
+        return False
+    return bool(torch.backends.cuda.math_sdp_enabled())
+
+
+def _is_for_math(query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is_causal: Any, enable_gqa: Any) -> bool:
+    """For a call that has dropout or asks for derivatives."""
+    # That backend refuses a mask beside `is_causal`, and a forced route allows no other.
+    if (mask is not None and (is_causal or is_causal_bias(mask))) or settings.read().route not in (None, "torch"):
+        return False
+    if is_dynamo_compiling():
+        return _asks_for_derivatives(True)
+    if not dropout_p:
+        return True
+    # Under one seed a call must drop the same weights with a tangent or a gradient as without, so neither counts here.
+    tensors = [tensor for tensor in (query, key, value, mask) if tensor is not None]
+    if not all(isinstance(tensor, Tensor) and tensor.is_cuda and not tensor.is_nested for tensor in tensors):
+        return _asks_for_derivatives(False, tangents_count=False)
+    if _asks_for_derivatives(False):
+        return True
+    # anyattn would fit this call to a fused kernel, whose dropout cannot be redone for second derivatives.
+    if not _compat.is_transformed() and kernels.chosen(query, key, value, mask, dropout_p, is_causal, enable_gqa):
+        return False
+    scores = query.shape[:-1].numel() * key.shape[-2:-1].numel()
+    return bool(scores * _BYTES_FOR_A_SCORE <= torch.cuda.get_device_properties(query.device).total_memory)
 
 
 def _is_for_torch(query: object) -> bool:
@@ -84,7 +126,7 @@ def _is_traced(query: Tensor) -> bool:
 
 
 # TorchScript cannot compile ours, and gets torch's operator for it.
-torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+_compat.register_jit_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
 
 
 def hold(holder: object) -> None:

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from anyattn._core import checkpoints, flops, observe
 from anyattn._core.api import attention
+from anyattn._core.audit import recorder
+from anyattn._core.dispatch import warn_once
 from anyattn._routes.tile_route import JOIN, SELECT_ABOVE, TILE
+from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks, tiles_in
+from anyattn._spec.call import Tensors
 from anyattn.sparse import _operands, _steps
 
 _SIZE = 64
@@ -81,6 +88,25 @@ def _attend(
     precision: str,
 ) -> Tensor:
     """The dense ranges are in tiles."""
+    if is_dynamo_compiling():
+        return _approximate(query, key, value, tau, dense_keys, dense_queries, scale, precision)
+    checkpoints.note("tau", partial(warn_once, settings=settings.read()))
+    run = partial(_approximate, query, key, value, tau, dense_keys, dense_queries, scale, precision)
+    if observe.watcher is None or _steps.is_traced(query, key, value):
+        return run()
+    return recorder.watch_approximation("adaptive", run, Tensors(query, key, value), scale)
+
+
+def _approximate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tau: float,
+    dense_keys: Sequence[int],
+    dense_queries: Sequence[int],
+    scale: float | None,
+    precision: str,
+) -> Tensor:
     with _operands.without_autocast(query):
         tiled = _steps.run(TILE, None, query, key, value, size=_SIZE, copied=1, pooled=3)
         indices, counts, biases = _steps.run(
@@ -130,5 +156,7 @@ def _attend_to_means(
     return output.reshape(*padded.shape[:3], -1), lse.reshape(padded.shape[:3])
 
 
-_attend_op = torch.library.custom_op("anyattn::adaptive_attention_v1", _attend, mutates_args=())
+_attend_op = _steps.custom_op("adaptive_attention", _attend)
 _attend_op.register_fake(lambda query, key, value, *rest: _operands.empty_output(query, value))
+# The tiles that it keeps depend on the data, so it counts as dense attention.
+flops.define(torch.ops.anyattn.adaptive_attention_v1, ["query", "key", "value"], flops.forward)

@@ -9,13 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._core import plans
+from anyattn._compat import is_transformed
 from anyattn._routes.tile_route import TILE, UNTILE
 from anyattn.sparse import _steps, _tiling
 from anyattn.sparse._operands import as_integer, is_integer
 from anyattn.sparse._tiling import Tables
 
 _MOST_SLOTS = 2**29
+
+
+class _KeptTables:
+    """Tables that one CUDA stream has queued, and that any other may read."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables, self._device = tables, tables.slots.device
+        self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        self._made = None if self._stream is None else self._stream.record_event()
+
+    def for_this_stream(self) -> Tables:
+        # A capture cannot wait for work outside it. `torch.cuda.graph` synchronizes before it begins.
+        if self._made is None or _is_capturing(self._device):
+            return self._tables
+        if (stream := torch.cuda.current_stream(self._device)) != self._stream:
+            stream.wait_event(self._made)
+            for table in self._tables:
+                table.record_stream(stream)
+        return self._tables
 
 
 class TileGrid:
@@ -32,7 +51,7 @@ class TileGrid:
         self._tiles = math.prod([(self._shape[axis] - 1) // self._tile[axis] + 1 for axis in range(3)])
         self._filled_tiles = self._tiles
         self._given: Tables | None = None
-        self._kept: dict[torch.device, Tables] = {}
+        self._kept: dict[torch.device, _KeptTables] = {}
         _check_slot_count(self._tiles, self._size)
 
     @classmethod
@@ -77,22 +96,29 @@ class TileGrid:
         untile = _untile_op if _steps.needs_op(x) else _untile
         return _like(x, untile(operand, self._tables(x.device).slots))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_kept": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Older files hold kept tables, which `map_location` may have moved off the device that they are kept for.
+        self.__dict__.update(state, _kept={})
+
     def __repr__(self) -> str:
         if self._given is None:
             return f"TileGrid({self._shape}, tile={self._tile})"
         return f"<TileGrid of {self._tokens} tokens in {self._tiles} tiles of {self._size} slots>"
 
     def _tables(self, device: torch.device) -> Tables:
-        if _steps.is_traced() or plans.is_transformed():
+        if _steps.is_traced() or is_transformed():
             return self._new_tables(device)
-        tables = self._kept.get(device)
-        if tables is None:
-            # Autograd cannot save what was made in inference mode.
-            with torch.inference_mode(False):
-                tables = self._new_tables(device)
-            # What a capture makes holds nothing until the graph runs.
-            if not (device.type == "cuda" and _is_capturing(device)):
-                self._kept[device] = tables
+        if (kept := self._kept.get(device)) is not None:
+            return kept.for_this_stream()
+        # Autograd cannot save what was made in inference mode.
+        with torch.inference_mode(False):
+            tables = self._new_tables(device)
+        # What a capture makes holds nothing until the graph runs.
+        if not (device.type == "cuda" and _is_capturing(device)):
+            self._kept[device] = _KeptTables(tables)
         return tables
 
     def _new_tables(self, device: torch.device) -> Tables:
@@ -187,16 +213,18 @@ def _untile(x: Tensor, slots: Tensor) -> Tensor:
     return _steps.run(UNTILE, x, slots, None, None, size=1, order=_steps.order_of(x))[0]
 
 
-_tile_op = torch.library.custom_op("anyattn::tile_v1", _tile, mutates_args=())
-_untile_op = torch.library.custom_op("anyattn::untile_v1", _untile, mutates_args=())
+_tile_op = _steps.custom_op("tile", _tile)
+_untile_op = _steps.custom_op("untile", _untile)
 
 
-@_tile_op.register_fake
 def _tile_fake(x: Tensor, sources: Tensor, size: int) -> Tensor:
     return x.new_empty((*x.shape[:2], sources.shape[0], x.shape[3]))
 
 
-@_untile_op.register_fake
 def _untile_fake(x: Tensor, slots: Tensor) -> Tensor:
     shape = (*x.shape[:2], slots.shape[0], x.shape[3])
     return torch.empty_permuted(shape, _steps.order_of(x), dtype=x.dtype, device=x.device)
+
+
+_tile_op.register_fake(_tile_fake)
+_untile_op.register_fake(_untile_fake)

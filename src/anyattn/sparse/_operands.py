@@ -40,7 +40,7 @@ def check_operands(query: Tensor, key: Tensor, value: Tensor, scale: Any, precis
         raise ValueError(f"value has {value.shape[1]} heads; it must have as many as key, {key.shape[1]}")
     if scale is not None:
         scale = check_number("scale", scale, -_LARGEST_FP32, _LARGEST_FP32, "finite in fp32")
-    precision = settings.current.precision if precision is None else precision
+    precision = settings.read().precision if precision is None else precision
     settings.check_one_of("precision", precision, PRECISIONS)
     dtype = cast_dtype(query, autocast)
     return Operands(query.to(dtype), key.to(dtype), value.to(dtype), scale, precision, autocast)

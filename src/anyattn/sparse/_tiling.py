@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._core import plans
+from anyattn._compat import is_transformed
 from anyattn._routes.tile_route import TILE, UNTILE
 from anyattn._spec import settings
 from anyattn.sparse import _steps
@@ -28,7 +28,7 @@ def has_own_backward(*tensors: Tensor | None) -> bool:
     """Otherwise autograd follows the torch forms, which a compiler can fuse and `torch.func` can transform."""
     if not _steps.needs_grad(*tensors) or _steps.is_traced(*tensors):
         return False
-    return not plans.is_transformed() and settings.current.route != "torch"
+    return not is_transformed() and settings.read().route != "torch"
 
 
 def tile(tables: Tables, operands: Sequence[Tensor], size: int, copied: int, pooled: int) -> list[Tensor]:

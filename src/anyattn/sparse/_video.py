@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyattn._core import flops
 from anyattn._core.api import attention
 from anyattn._core.checks import cast_dtype
 from anyattn._core.options import Keywords, unpack_blocks
@@ -106,8 +108,7 @@ def _attend(
         tiled = _tiling.tile(tables, (query, key, value), size, copied, pooled=2 if gate is None else 3)
         means = tiled[copied:]
         filled = None if filled_tiles == sizes.shape[0] else (sizes > 0)[None]
-        # FastVideo's own expression: a sparsity of 0.7 keeps 145 of 480 tiles.
-        indices, counts = _select(means[0], means[1], filled, scale, max(math.ceil((1 - sparsity) * filled_tiles), 1))
+        indices, counts = _select(means[0], means[1], filled, scale, _kept_tiles(sparsity, filled_tiles))
 
         blocks = Blocks(indices, counts, size=size, key_sizes=sizes, query_sizes=sizes)
         if copied:
@@ -122,6 +123,15 @@ def _attend(
         # The copies are as large as the inputs, and the output can have their memory.
         del tiled
         return _tiling.untile(tables, fine, gate, coarse, size, _steps.order_of(query))
+
+
+def _kept_tiles(sparsity: float, tiles: int) -> int:
+    # FastVideo's own expression: a sparsity of 0.7 keeps 145 of 480 tiles.
+    return max(math.ceil((1 - sparsity) * tiles), 1)
+
+
+def _flops(query: Tensor, key: Tensor, value: Tensor, filled_tiles: int, sparsity: float, **others: Any) -> int:
+    return flops.forward(query, key, value) * _kept_tiles(sparsity, filled_tiles) // filled_tiles
 
 
 def _select(
@@ -141,5 +151,6 @@ def _gathered_attention(
     return output
 
 
-_attend_op = torch.library.custom_op("anyattn::video_sparse_attention_v1", _attend, mutates_args=())
+_attend_op = _steps.custom_op("video_sparse_attention", _attend)
 _attend_op.register_fake(lambda query, key, value, *rest: _operands.empty_output(query, value))
+flops.define(torch.ops.anyattn.video_sparse_attention_v1, list(inspect.signature(_attend).parameters), _flops)

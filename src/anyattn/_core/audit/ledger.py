@@ -29,6 +29,8 @@ class Calls:
     """Their total, on the device."""
     error: float | None = None
     """The largest relative L2 error of a call's sampled rows."""
+    tiles_kept: float | None = None
+    """With blocks, the mean share of the tiles that were computed."""
 
     @classmethod
     def like(cls, caller: str, call: Call, choice: Choice) -> Calls:
@@ -71,12 +73,15 @@ class Findings(NamedTuple):
     seconds: float | None = None
     not_finite: tuple[str, ...] = ()
     error: float | None = None
+    tiles_kept: float | None = None
 
 
 class Ledger:
     def __init__(self, measures_error: bool) -> None:
         self.measures_error = measures_error
         self._calls: dict[Calls, Calls] = {}
+        self._kept: dict[Calls, tuple[int, float]] = {}
+        """How many calls had their tiles counted, and the sum of their shares."""
         self._matrices: dict[ScoreMatrices, int] = {}
         self._first_not_finite: NotFinite | None = None
         self._count = 0
@@ -86,6 +91,10 @@ class Ledger:
         total = self._calls.get(kind, kind)
         seconds = total.seconds if found.seconds is None else (total.seconds or 0) + found.seconds
         error = _worst(total.error, found.error) if self.measures_error else None
+        if found.tiles_kept is not None:
+            calls, shares = self._kept.get(kind, (0, 0.0))
+            self._kept[kind] = calls + 1, shares + found.tiles_kept
+            total = replace(total, tiles_kept=(shares + found.tiles_kept) / (calls + 1))
         self._calls[kind] = replace(total, count=total.count + 1, seconds=seconds, error=error)
         if self._first_not_finite is None and "output" in found.not_finite:
             inputs = tuple(name for name in found.not_finite if name != "output")

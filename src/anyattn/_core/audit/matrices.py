@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
+from anyattn._compat import find
 from anyattn._core.audit.callers import caller
 from anyattn._core.audit.ledger import ScoreMatrices
+from anyattn._core.dispatch import warn_once
+from anyattn._spec import settings
 
 _FEWEST_TOKENS = 32
-_aten = torch.ops.aten
-_PLACE_OF_DIM = {_aten._softmax.default: 0, _aten._softmax.out: 0, _aten._masked_softmax.default: 1}
+_PLACE_OF_DIM = {"_softmax.default": 0, "_softmax.out": 0, "_masked_softmax.default": 1}
 # The one key that every call passes, under `inference_mode` too, and that these operators leave free.
 _KEY = "BackendSelect"
-_AFTER_KEY = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-_frames = torch._C._dynamo.eval_frame
 
 
 class Listener:
@@ -31,31 +31,41 @@ class Listener:
         self._library: torch.library.Library | None = None
 
     def start(self, note: Callable[[ScoreMatrices], None]) -> None:
-        self.note = note
         if self._library is None:
+            operators = {find(f"ops.aten.{name}"): dim_at for name, dim_at in _PLACE_OF_DIM.items()}
+            try:
+                kernels = {operator: _kernel(operator, at, self) for operator, at in operators.items() if operator}
+            except AttributeError as error:
+                warn_once(f"an audit cannot find score matrices with this torch: {error}", settings.read())
+                return
             self._library = torch.library.Library("aten", "IMPL")
-            for operator, dim_at in _PLACE_OF_DIM.items():
-                self._library.impl(operator, _kernel(operator, dim_at, self), _KEY, with_keyset=True)
+            for operator, kernel in kernels.items():
+                self._library.impl(operator, kernel, _KEY, with_keyset=True)
+        self.note = note
 
     def stop(self) -> None:
         self.note = None
         # torch frees a kernel even while another thread is entering it. So with other threads it stays, and is silent.
-        if self._library is not None and len(sys._current_frames()) == 1:
+        if self._library is not None and len(sys._current_frames()) == 1 and hasattr(self._library, "_destroy"):
             self._library._destroy()
             self._library = None
 
 
 def _kernel(operator: Any, dim_at: int, listener: Listener) -> Callable[..., Any]:
+    """Raises AttributeError if torch lacks one of the private names that it needs."""
+    after_key = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    frames = torch._C._dynamo.eval_frame
+
     def softmax(keys: Any, scores: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         note, dim = listener.note, arguments[dim_at] if len(arguments) > dim_at else None
         if note and _could_be_scores(scores, dim) and (cause := _cause(scores, sys._getframe().f_back)):
             note(ScoreMatrices(caller(), cause, tuple(scores.shape), scores.nbytes))
-        return operator.redispatch(keys & _AFTER_KEY, scores, *arguments, **keywords)
+        return operator.redispatch(keys & after_key, scores, *arguments, **keywords)
 
     # Between the graphs of a compiled model, the compiler would take this for more of the model.
     # `torch.compiler.disable` says the same, but imports the compiler, which takes seconds.
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(softmax.__code__, _frames._FrameExecStrategy(skip, skip))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(softmax.__code__, frames._FrameExecStrategy(skip, skip))
     return softmax
 
 

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from anyattn._core import plans
+from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
 from anyattn._routes.torch_route import in_slots, listed
 from anyattn._routes.torch_route.reach import Reach, reach_of
 from anyattn._routes.torch_route.softmax import AnyChunk, softmax_of, visible_product
 from anyattn._routes.torch_route.walk import Chunk
+from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Result, Runner, Tensors
+from anyattn._spec.choice import Choice
 
 _SAMPLED_HEADS, _SAMPLED_ROWS = 8, 32
+
+
+class Part(NamedTuple):
+    """A call that is a step of another."""
+
+    call: Call
+    choice: Choice
+    block_counts: torch.Tensor | None
 
 
 def is_capturing() -> bool:
@@ -34,9 +44,10 @@ class Measurement:
         self._names: list[str] = []
         self._figures: torch.Tensor | None = None
 
-    def run(self, runner: Runner, call: Call, tensors: Tensors) -> Result:
+    def run(self, runner: Runner, call: Call, tensors: Tensors, parts: Sequence[Part] = ()) -> Result:
+        """If the runner makes calls of its own, it adds them to `parts`, and the last has the blocks."""
         # Nothing runs during a capture, and the tensors of `torch.func` cannot be read.
-        if call.empty or plans.is_transformed() or is_capturing():
+        if call.empty or is_transformed() or is_capturing():
             return runner(tensors)
         self._mark(call.device)
         start = time.perf_counter()
@@ -49,6 +60,9 @@ class Measurement:
             figures = _are_finite(tensors, result[0])
             if self._measures_error and call.dropout_p == 0:
                 figures["error"] = _sampled_error(call, in_slots(tensors), result[0])
+            listing, lists = (parts[-1].call, parts[-1].block_counts) if parts else (call, tensors.block_counts)
+            if listing.blocks is not None and lists is not None:
+                figures["tiles_kept"] = lists.float().mean() / tiles_in(listing.keys, listing.blocks.size)
             self._names = list(figures)
             stacked = torch.stack([figure.float() for figure in figures.values()])
             self._figures = stacked.to("cpu", non_blocking=call.device.type == "cuda")
@@ -65,8 +79,8 @@ class Measurement:
             self._events[-1].synchronize()
             self._seconds = self._events[0].elapsed_time(self._events[1]) / 1000
         figures = dict(zip(self._names, self._figures.tolist(), strict=True))
-        error = figures.pop("error", None)
-        return Findings(self._seconds, tuple(name for name, finite in figures.items() if not finite), error)
+        error, kept = figures.pop("error", None), figures.pop("tiles_kept", None)
+        return Findings(self._seconds, tuple(name for name, finite in figures.items() if not finite), error, kept)
 
     def _mark(self, device: torch.device) -> None:
         if device.type == "cuda":

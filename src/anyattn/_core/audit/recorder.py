@@ -6,15 +6,26 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
 
-from anyattn._core import observe
+from torch import Tensor
+
+from anyattn._core import describe, observe
 from anyattn._core.audit import matrices
 from anyattn._core.audit.callers import caller
 from anyattn._core.audit.ledger import Calls, Ledger, ScoreMatrices
-from anyattn._core.audit.measure import Measurement, is_capturing
+from anyattn._core.audit.measure import Measurement, Part, is_capturing
+from anyattn._core.options import Options
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 
+
+class _Thread(threading.local):
+    parts: list[Part] | None = None
+
+
+_thread = _Thread()
 lock = threading.RLock()
 _ledgers: tuple[Ledger, ...] = ()
 _unread: deque[tuple[Calls, Measurement, tuple[Ledger, ...]]] = deque()
@@ -51,14 +62,39 @@ def settle(wait: bool) -> None:
             ledger.add_call(kind, found)
 
 
+def watch_approximation(feature: str, run: Callable[[], Tensor], tensors: Tensors, scale: float | None) -> Tensor:
+    """Enters several calls as the one dense call that they stand for. The last one's route and blocks are shown."""
+    ledgers, parts = _ledgers, list[Part]()
+    dense = describe.for_plain_operations(
+        tensors, Options(scale, None, None, False, 0, None, None, None, "exact", False)
+    )
+    measurement = Measurement(any(ledger.measures_error for ledger in ledgers))
+    _thread.parts = parts
+    try:
+        output, _ = measurement.run(lambda _: (run(), None), dense, tensors, parts)
+    finally:
+        _thread.parts = None
+    if parts:  # Another thread may have ended the audit meanwhile.
+        kind = Calls.like(caller(), parts[-1].call, parts[-1].choice)
+        _enter(replace(kind, features=(*kind.features, feature)), measurement, ledgers)
+    return output
+
+
 def _watch(runner: Runner, call: Call, choice: Choice, tensors: Tensors) -> Result:
+    if _thread.parts is not None:
+        _thread.parts.append(Part(call, choice, tensors.block_counts))
+        return runner(tensors)
     ledgers = _ledgers
     measurement = Measurement(any(ledger.measures_error for ledger in ledgers))
     result = measurement.run(runner, call, tensors)
-    with lock:
-        _unread.append((Calls.like(caller(), call, choice), measurement, ledgers))
-        settle(wait=False)
+    _enter(Calls.like(caller(), call, choice), measurement, ledgers)
     return result
+
+
+def _enter(kind: Calls, measurement: Measurement, ledgers: tuple[Ledger, ...]) -> None:
+    with lock:
+        _unread.append((kind, measurement, ledgers))
+        settle(wait=False)
 
 
 def _note_matrix(kind: ScoreMatrices) -> None:

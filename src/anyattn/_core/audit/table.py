@@ -21,6 +21,7 @@ def render(report: Report, with_error: bool) -> str:
 
 def _calls(calls: list[Calls], with_error: bool) -> str:
     slowest = sorted(calls, key=lambda entry: -(entry.seconds or 0))
+    with_tiles = any(entry.tiles_kept is not None for entry in calls)
     reasons = list(dict.fromkeys(entry.reason for entry in slowest))
     rows = [
         [
@@ -32,10 +33,12 @@ def _calls(calls: list[Calls], with_error: bool) -> str:
             str(entry.count),
             "-" if entry.seconds is None else f"{1000 * entry.seconds:.2f}",
             *(["-" if entry.error is None else f"{100 * entry.error:.2g}%"] if with_error else []),
+            *(["-" if entry.tiles_kept is None else f"{100 * entry.tiles_kept:.3g}%"] if with_tiles else []),
         ]
         for entry in slowest
     ]
     head = ["caller", "query", "key", "inputs", "ran as", "calls", "ms", *(["error"] if with_error else [])]
+    head += ["tiles kept"] if with_tiles else []
     notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
     return "\n".join([*_table(head, rows, texts=5), *notes])
 

@@ -20,7 +20,7 @@ from anyattn._routes.kernel_route.forward import ForwardPass
 from anyattn._routes.kernel_route.geometry import Extent, Slice
 from anyattn._routes.kernel_route.plans import in_slices
 from anyattn._routes.kernel_route.preparation import PreparingPass
-from anyattn._routes.kernel_route.training import allocated, laid_out
+from anyattn._routes.kernel_route.training import allocated, dense, laid_out
 from anyattn._spec.call import Call, Layout, QatPasses, Tensors, strides_in_order_of
 from anyattn._spec.cards import Card
 
@@ -57,7 +57,7 @@ class QatPlan:
             tensors: Tensors, smooth: torch.Tensor, lse: torch.Tensor, grad_output: torch.Tensor
         ) -> list[torch.Tensor]:
             operands = map(laid_out, tensors[:3], layouts)
-            results = (laid_out(smooth, smooth_layout), lse.contiguous())
+            results = (laid_out(smooth, smooth_layout), dense(lse))
             upstream = (laid_out(grad_output.bfloat16(), smooth_layout), None)
             gradients = [allocated(gradient_layout(layout), where) for layout in layouts]
             launch_backward((*operands, *tensors[3:], *results, scratch(self.backward[1]), *upstream, *gradients))

@@ -14,8 +14,10 @@ from anyattn._routes.kernel_route.arrays import gradient_layout
 from anyattn._routes.kernel_route.backward import backward_launches
 from anyattn._routes.kernel_route.plans import Plan, plan
 from anyattn._routes.kernel_route.variant import Variant, backward_variant
+from anyattn._routes.torch_route import higher_order
 from anyattn._spec.call import Call, Layout, Result, Runner, Tensors
 from anyattn._spec.cards import Card
+from anyattn._spec.memory import is_readable
 
 Backward = Callable[[Tensors, torch.Tensor, torch.Tensor, torch.Tensor, "torch.Tensor | None"], list[torch.Tensor]]
 """From the inputs, the output, the LSE and the gradients of those two, to those of the query, key and value."""
@@ -34,11 +36,11 @@ class TrainingPlan(Plan):
 
     def runner(self, device: Device) -> Runner:
         forward = Plan(_with_lse(self.call), self.variant, self.launches, self.scratch_bytes).runner(device)
-        backward, return_lse = self.backward(device), self.call.return_lse
+        backward, call = self.backward(device), self.call
 
         def run(tensors: Tensors) -> Result:
-            output, lse = _Attention.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
-            return output, lse if return_lse else None
+            output, lse = _Attention.apply(call, forward, backward, *tensors)  # type: ignore[no-untyped-call]
+            return output, lse if call.return_lse else None
 
         return run
 
@@ -62,8 +64,8 @@ class TrainingPlan(Plan):
             for gradient in gradients[1:] if has_gaps else ():
                 gradient.zero_()
             scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=call.device)
-            results = (laid_out(output, call.output), lse.contiguous())
-            upstream = (laid_out(grad_output, call.output), None if grad_lse is None else grad_lse.contiguous())
+            results = (laid_out(output, call.output), dense(lse))
+            upstream = (laid_out(grad_output, call.output), None if grad_lse is None else dense(grad_lse))
             launch((*operands, mask, *tensors[4:], *results, scratch, *upstream, *gradients))
             return gradients
 
@@ -104,7 +106,12 @@ def allocated(layout: Layout, device: torch.device) -> torch.Tensor:
 
 
 def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    if tensor.stride() == layout.strides and (tensor.data_ptr() % 16 == 0 or not layout.aligned):
+    """The tensor or a copy, that a kernel can read. Autograd may hand over one that has no memory of its own."""
+    if (
+        is_readable(tensor)
+        and tensor.stride() == layout.strides
+        and (tensor.data_ptr() % 16 == 0 or not layout.aligned)
+    ):
         return tensor
     copy = allocated(layout, tensor.device)
     # Of a broadcast dimension there is one entry to write.
@@ -113,19 +120,33 @@ def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return copy
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    if is_readable(tensor):
+        return tensor.contiguous()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Runner, backward: Backward, *tensors: Any) -> Any:
+    def forward(ctx: Any, call: Call, forward: Runner, backward: Backward, *tensors: Any) -> Any:
         results = forward(Tensors(*tensors))
-        ctx.run_backward = backward
+        ctx.call, ctx.run_backward = call, backward
         ctx.save_for_backward(*results, *tensors)
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor | None, grad_lse: torch.Tensor | None) -> Any:
-        output, lse, *saved = ctx.saved_tensors
-        tensors, wanted = Tensors(*saved), Tensors(*ctx.needs_input_grad[2:])
-        grad_output = torch.zeros_like(output) if grad_output is None else grad_output
-        return None, None, *gradients(ctx.run_backward, tensors, output, lse, grad_output, grad_lse, bool(wanted.sinks))
+        (output, lse, *saved), wanted = ctx.saved_tensors, Tensors(*ctx.needs_input_grad[3:])
+        upstream = (torch.zeros_like(output) if grad_output is None else grad_output, grad_lse)
+
+        def compute(seed: None, grad_output: torch.Tensor, grad_lse: torch.Tensor | None, *tensors: Any) -> Tensors:
+            results = (output, lse, grad_output, grad_lse)
+            return gradients(ctx.run_backward, Tensors(*tensors), *results, bool(wanted.sinks))
+
+        return (
+            None,
+            None,
+            None,
+            *higher_order.gradients(compute, ctx.call, ctx.needs_input_grad[3:], None, upstream, saved),
+        )

@@ -11,20 +11,52 @@ from typing import Any
 
 import torch
 
-from anyattn._routes.torch_route import chunked, fused
+from anyattn._compat import is_transformed, with_autograd
+from anyattn._routes.torch_route import chunked, fused, kernels
 from anyattn._routes.torch_route.chunked import attend as attend_seeded
 from anyattn._routes.torch_route.dropout import draw_seed
-from anyattn._routes.torch_route.fused import is_fused
+from anyattn._routes.torch_route.fused import is_fused, kernel_for
+from anyattn._routes.torch_route.higher_order import twice_differentiable
 from anyattn._spec.call import Call, Runner, Tensors
 
-__all__ = ["attend_seeded", "draw_seed", "gradients", "in_slots", "is_fused", "plan"]
+__all__ = [
+    "attend_seeded",
+    "draw_seed",
+    "fused_kernel",
+    "gradients",
+    "in_slots",
+    "is_fused",
+    "kernel_for",
+    "only_anyattn_fuses",
+    "plan",
+    "twice_differentiable",
+]
 
 
 def plan(call: Call) -> Runner:
-    in_chunks = partial(chunked.attend, call)
     if call.gathered:
-        return lambda tensors: in_chunks(in_slots(tensors))
-    return fused.plan(call, in_chunks) if fused.can_adapt(call) else in_chunks
+        return lambda tensors: chunked.attend(call, in_slots(tensors))
+    return fused.plan(call, _in_chunks) if fused.can_adapt(call) else _in_chunks(call)
+
+
+def _in_chunks(call: Call) -> Runner:
+    return partial(chunked.attend, call)
+
+
+def fused_kernel(call: Call) -> str | None:
+    """The kernel that this route runs, or None for the chunks."""
+    return call.torch_kernel if fused.can_adapt(call) else None
+
+
+def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
+    """Whether this route fits a call to a fused kernel that torch may have given to its math backend.
+
+    That backend has every derivative, so a program may rely on them.
+    """
+    if fused_kernel(call) is None:
+        return False
+    query, key, value, mask = given[:4]
+    return is_transformed() or not kernels.chosen(query, key, value, mask, 0.0, call.right == 0, enable_gqa)
 
 
 def in_slots(tensors: Tensors) -> Tensors:
@@ -45,13 +77,13 @@ def gradients(
     grad_lse: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
     """For a custom op, which has no autograd graph: one gradient for each field of `Tensors`, None unless wanted."""
-    if seed is not None or wanted[Tensors._fields.index("mask")] or not fused.can_adapt(call):
+    if seed is not None or fused_kernel(call) is None:
         return chunked.backward(call, tensors, seed, wanted, grad_output, grad_lse)
-    # The dispatcher switches autograd off inside an op.
-    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    with autograd, torch.enable_grad():
-        query, key, value = (operand.detach().requires_grad_() for operand in tensors[:3])
-        mask = None if tensors.mask is None else tensors.mask.detach()
-        output, _ = plan(call)(Tensors(query, key, value, mask))
-        found = torch.autograd.grad(output, (query, key, value), grad_output)
+    with with_autograd():
+        learning = (True, True, True, call.mask_needs_grad)
+        inputs: list[Any] = [
+            x if x is None else x.detach().requires_grad_(on) for x, on in zip(tensors, learning, strict=False)
+        ]
+        output, _ = plan(call)(Tensors(*inputs))
+        found = torch.autograd.grad(output, inputs[: sum(learning)], grad_output)
     return [found[slot] if needed else None for slot, needed in enumerate(wanted)]

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from anyattn._routes.torch_route import listed, walk
+from anyattn._routes.torch_route import higher_order, plain
 from anyattn._routes.torch_route.dropout import draw_seed
+from anyattn._routes.torch_route.operands import chunks_of, working_dtype
 from anyattn._routes.torch_route.reach import Reach, reach_of
 from anyattn._routes.torch_route.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
-from anyattn._routes.torch_route.walk import Chunk
 from anyattn._spec.call import Call, Result, Tensors
 
 
 def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
     if seed is None and call.dropout_p > 0:
         seed = draw_seed(tensors.query.device)
-    if call.needs_grad:
+    if call.forward_mode:
+        output, lse = plain.attend(call, tensors, seed)
+    elif call.needs_grad:
         output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
     else:
         output, lse = _forward(call, tensors, seed)
@@ -39,20 +41,16 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> Any:
-        def sample(index: int) -> Any:
-            own = (
-                item if axis is None else item.select(axis, index) for item, axis in zip(arguments, axes, strict=True)
-            )
-            return _Differentiable.apply(*own)  # type: ignore[no-untyped-call]
-
-        outputs, lses = zip(*map(sample, range(info.batch_size)), strict=True)
-        return (torch.stack(outputs), torch.stack(lses)), (0, 0)
+        return higher_order.vmap_by_loop(_Differentiable, info.batch_size, axes, arguments)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
-        seed, *tensors = ctx.saved_tensors
-        return None, None, *backward(ctx.call, Tensors(*tensors), seed, ctx.needs_input_grad[2:], grad_output, grad_lse)
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        (seed, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+
+        def compute(seed: torch.Tensor | None, grad_output: torch.Tensor, grad_lse: torch.Tensor, *tensors: Any) -> Any:
+            return backward(ctx.call, Tensors(*tensors), seed, wanted, grad_output, grad_lse)
+
+        return None, None, *higher_order.gradients(compute, ctx.call, wanted, seed, upstream, tensors)
 
 
 def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -153,44 +151,4 @@ def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: AnyChunk, by_row: t
     if reach.sequence is None or total.shape[0] == 1:
         chunk.add_to(total[:, :, None, None], by_row[..., None])
     else:
-        total[:, chunk.heads].index_add_(0, reach.sequence[0, 0, chunk.rows, 0], by_row[0].T)
-
-
-def chunks_of(
-    call: Call, tensors: Tensors, reach: Reach
-) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
-    dtype = working_dtype(call)
-    if reach.lists is not None:
-        for chunk in listed.chunks(call, reach.lists):
-            yield chunk, *chunk.operands(call, tensors, dtype)
-        return
-    bands = walk.bands_of(call, reach)
-    for batch, heads in walk.head_groups(call, bands):
-        key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
-        for rows, keys in bands:
-            query = tensors.query[batch, heads, rows].to(dtype)
-            yield Chunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
-
-
-def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
-    if operand.shape[1] == call.heads:
-        return operand[:, heads]
-    return operand.index_select(1, walk.shared_heads(call, operand, heads))
-
-
-def working_dtype(call: Call) -> torch.dtype:
-    """fp32, unless the inputs or torch's settings call for fp64. Those settings belong to all threads, so they stay."""
-    # TF32 holds 16-bit inputs exactly, and the weights as well as a fused kernel does.
-    at_risk = call.device.type == "cpu" or (call.device.type == "cuda" and call.dtype == torch.float32)
-    if call.dtype == torch.float64 or (at_risk and _rounds_fp32_products(call.device)):
-        return torch.float64
-    return torch.float32
-
-
-def _rounds_fp32_products(device: torch.device) -> bool:
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    try:
-        return backend.matmul.fp32_precision in ("tf32", "bf16")
-    except AttributeError:  # Before torch 2.9 there is one setting for all backends.
-        return torch.get_float32_matmul_precision() != "highest"
+        total[:, chunk.heads].index_put_((reach.sequence[0, 0, chunk.rows, 0],), by_row[0].T, accumulate=True)

@@ -1,7 +1,7 @@
 """A mask on its way into torch's fused kernels.
 
 They read only additive masks in the query's dtype, so a large mask of another kind is converted a band of rows at a
-time. On a GPU they also get wholly hidden rows wrong, which is mended here.
+time. Causality can join it on the way. On a GPU they also get wholly hidden rows wrong, which is mended here.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from anyattn._compat import is_transformed
 from anyattn._routes.torch_route import walk
 from anyattn._spec.call import Call
 
@@ -23,37 +24,58 @@ _FEWEST_ROWS = 128
 _LARGEST_OFFSET = 2**31 - 1
 
 
-def specimen(mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    """A stand-in for the converted mask, for asking torch which kernel it would use."""
-    return query.new_empty(mask.shape[3]).expand(mask.shape)
-
-
 def attend(
-    call: Call, kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+    call: Call,
+    kernel: Kernel,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    diagonal: int | None,
 ) -> torch.Tensor:
-    convert = not _is_usable(call, mask, query.dtype)
+    """With `diagonal`, query i also sees only the keys up to i plus that. There need be no mask then."""
+    convert = mask is None or diagonal is not None or not _is_usable(call, mask, query.dtype)
+    mask = query.new_ones((1, 1, 1, 1), dtype=torch.bool) if mask is None else mask
+    mask = mask if mask.shape[3] == call.keys else mask.expand(-1, -1, -1, call.keys)
     attend_band = partial(_attend_band, call, kernel, convert)
-    rows = max(_FEWEST_ROWS, 2 * walk.chunk_elements(call.device) * mask.shape[2] // mask.numel())
-    if not convert or mask.shape[2] <= rows:
-        return attend_band(query, key, value, mask)
-    if query.requires_grad or key.requires_grad or value.requires_grad:
-        # Autograd would otherwise keep every converted band.
+    rows, converted_rows = _rows_in_band(call, mask, diagonal) if convert else (call.queries, call.queries)
+    if call.queries <= rows:
+        return attend_band(query, key, value, mask, diagonal)
+    learns = query.requires_grad or key.requires_grad or value.requires_grad
+    # Autograd would otherwise keep every converted band. A mask that needs a gradient costs as much in any case.
+    too_much = converted_rows < call.queries and (diagonal is not None or not call.mask_needs_grad)
+    if learns and too_much and not is_transformed():
         attend_band = partial(checkpoint, attend_band, use_reentrant=False, preserve_rng_state=call.dropout_p > 0)
-    bands = zip(query.split(rows, 2), mask.split(rows, 2), strict=True)
-    return torch.cat([attend_band(query_band, key, value, mask_band) for query_band, mask_band in bands], 2)
+    queries = query.split(rows, 2)
+    masks = mask.split(rows, 2) if mask.shape[2] > 1 else [mask] * len(queries)
+    diagonals = [None if diagonal is None else diagonal + start for start in range(0, call.queries, rows)]
+    bands = zip(queries, masks, diagonals, strict=True)
+    return torch.cat([attend_band(band, key, value, own, shifted) for band, own, shifted in bands], 2)
+
+
+def _rows_in_band(call: Call, mask: torch.Tensor, diagonal: int | None) -> tuple[int, int]:
+    """And the most rows that the converted mask alone would allow."""
+    elements, rows = walk.chunk_elements(call.device), call.queries
+    if diagonal is not None or mask.shape[2] > 1:
+        rows = max(_FEWEST_ROWS, 2 * elements // (mask.shape[0] * mask.shape[1] * call.keys))
+    # The kernel holds the gradient of every score of a band, however small the mask is. With dropout the bands must be
+    # the same in the first pass of a reentrant checkpoint, where no mask needs a gradient.
+    if call.mask_needs_grad or (call.dropout_p and mask.is_floating_point()):
+        return min(rows, max(_FEWEST_ROWS, 16 * elements // (call.batch * call.heads * call.keys))), rows
+    return rows, rows
 
 
 def _is_usable(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels can read the mask in place."""
     assert call.mask is not None
     shape, strides, _, aligned = call.mask
-    if strides[3] != 1 or mask.requires_grad:
+    if strides[3] != 1 or shape[3] != call.keys or mask.requires_grad:
         return False
     if call.device.type == "cpu":
         return mask.dtype == dtype or (mask.dtype == torch.float32 and dtype != torch.float64)
     return (
         mask.dtype == dtype
-        and not call.needs_grad
+        and not call.as_in_training
         and aligned
         and all(stride % 8 == 0 for stride in strides[:3])
         and sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) <= _LARGEST_OFFSET
@@ -68,19 +90,28 @@ def _attend_band(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor,
+    diagonal: int | None,
 ) -> torch.Tensor:
+    if diagonal is not None:
+        rows, keys = query.shape[2], min(call.keys, query.shape[2] + diagonal)
+        key, value, mask = key[:, :, :keys], value[:, :, :keys], mask[..., :keys]
+        seen = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril_(diagonal)
+        mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
     if call.device.type == "cpu":
         dtype = torch.promote_types(mask.dtype, query.dtype)
-        return kernel(query, key, value, _additive(mask, dtype) if convert else mask)
-    given, mask = mask, _additive(mask, query.dtype) if convert else mask
-    if _is_in_words(call):
+        return kernel(query, key, value, _additive(call, mask, dtype) if convert else mask)
+    given, mask = mask, _additive(call, mask, query.dtype) if convert else mask
+    if diagonal is None and _is_in_words(call):
         empty = ~given.view(torch.int64).any(3, keepdim=True)
     else:
-        empty = mask.amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
+        empty = mask.detach().amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
     if not call.needs_grad:
         return kernel(query, key, value, mask).masked_fill_(empty, 0)
+    if call.mask_needs_grad and not query.requires_grad:
+        # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
+        query = query.detach().requires_grad_()
     # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
-    mask[..., :1].masked_fill_(empty, 0)
+    mask.detach()[..., :1].masked_fill_(empty, 0)
     return torch.where(empty, 0, kernel(query, key, value, mask))
 
 
@@ -89,14 +120,16 @@ def _is_in_words(call: Call) -> bool:
     assert call.mask is not None
     shape, strides, dtype, aligned = call.mask
     whole = aligned and strides[3] == 1 and all(count % 8 == 0 for count in (*strides[:3], shape[3]))
-    return whole and dtype == torch.bool and not torch._C._are_functorch_transforms_active()
+    return whole and dtype == torch.bool and not is_transformed()
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _additive(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A new additive mask with aligned rows. torch's own conversion hides keys by a finite value on some GPUs."""
     keys = mask.shape[3]
     padded = mask.new_empty((*mask.shape[:3], keys + -keys % _ROW_ALIGNMENT), dtype=dtype)
     if mask.dtype == torch.bool or padded.shape != mask.shape:
         padded.fill_(-math.inf)
-    additive = padded[..., :keys]
-    return additive.masked_fill_(mask, 0) if mask.dtype == torch.bool else additive.copy_(mask.detach())
+    additive = padded if padded.shape == mask.shape else padded[..., :keys]
+    if mask.dtype == torch.bool:
+        return additive.masked_fill_(mask, 0)
+    return additive.copy_(mask if call.mask_needs_grad else mask.detach())

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from anyattn._routes.torch_route.chunked import chunks_of, working_dtype
+from anyattn._routes.torch_route.operands import chunks_of, working_dtype
 from anyattn._routes.torch_route.reach import reach_of
 from anyattn._routes.torch_route.softmax import softmax_of, visible_product
 from anyattn._spec.call import Call, Tensors

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anyattn._routes.torch_route import chunked, nvfp4, walk
+from anyattn._routes.torch_route import nvfp4, operands, walk
 from anyattn._routes.torch_route.lists import Lists
 from anyattn._routes.torch_route.reach import Reach, reach_of
 from anyattn._routes.torch_route.softmax import AnyChunk
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
     def chunks(self) -> Iterator[tuple[AnyChunk, Tensor, Tensor, Tensor]]:
         """Those that have keys."""
-        every = chunked.chunks_of(self.call, Tensors(*self.rounded[:3]), self.reach)
+        every = operands.chunks_of(self.call, Tensors(*self.rounded[:3]), self.reach)
         return ((chunk, query, key, value) for chunk, query, key, value in every if key.shape[2])
 
 
@@ -86,7 +86,7 @@ def _backward(call: Call, tensors: Tensors, smooth: Tensor, lse: Tensor, grad_ou
 
 
 def _gradients(part: _Part, grad_output: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    call, rounded, dtype = part.call, part.rounded, chunked.working_dtype(part.call)
+    call, rounded, dtype = part.call, part.rounded, operands.working_dtype(part.call)
     grad_query, grad_key, grad_value = (operand.new_zeros(operand.shape, dtype=dtype) for operand in rounded[:3])
     grad_bias = grad_key.new_zeros(call.batch, call.heads, 1, call.keys)
     for chunk, query, key, value in part.chunks():

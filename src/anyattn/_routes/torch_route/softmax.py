@@ -35,24 +35,15 @@ def softmax_of(
     """`query` and `key` are the chunk's, in the dtype to work in."""
     scores = (query @ key.mT).mul_(call.scale)
     tanh = distance = None
-    hidden = chunk.hidden
     if call.softcap is not None:
         tanh = scores.div_(call.softcap).tanh_()
         scores = tanh * call.softcap
-    places = chunk.key_numbers(query.device)
-    # Without sequences there are no slopes either, and nothing is seen.
-    if tensors.alibi_slopes is not None and call.sequences != 0:
-        distance = (places - chunk.of(reach.diagonal)).abs_().to(scores.dtype)
-        scores.addcmul_(_slopes(tensors.alibi_slopes, reach, chunk).to(scores.dtype), distance, value=-1)
-    if is_limited(call):
-        beyond = (places < chunk.of(reach.first)) | (places >= chunk.of(reach.stop))
-        hidden = beyond if hidden is None else hidden | beyond
-    if tensors.mask is not None:
-        mask = chunk.of(tensors.mask).expand(-1, -1, -1, scores.shape[3])
-        masked = ~mask if mask.dtype == torch.bool else mask == -math.inf
-        hidden = masked if hidden is None else hidden | masked
-        if mask.dtype != torch.bool:
-            scores += mask
+    if alibi := alibi_of(call, tensors, reach, chunk, scores.dtype):
+        slopes, distance = alibi
+        scores.addcmul_(slopes, distance, value=-1)
+    if tensors.mask is not None and tensors.mask.dtype != torch.bool:
+        scores += chunk.of(tensors.mask)
+    hidden = hidden_keys(call, tensors, reach, chunk, scores.shape[3])
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
 
@@ -68,6 +59,31 @@ def softmax_of(
         total += sink_weight
     lse = total.log().add_(peak)
     return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, tanh, distance, sink_weight)
+
+
+def hidden_keys(call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, keys: int) -> torch.Tensor | None:
+    """It broadcasts to the chunk's scores, and has all their `keys`."""
+    hidden = chunk.hidden
+    if is_limited(call):
+        places = chunk.key_numbers(tensors.query.device)
+        beyond = (places < chunk.of(reach.first)) | (places >= chunk.of(reach.stop))
+        hidden = beyond if hidden is None else hidden | beyond
+    if tensors.mask is not None:
+        mask = chunk.of(tensors.mask).expand(-1, -1, -1, keys)
+        masked = ~mask if mask.dtype == torch.bool else mask == -math.inf
+        hidden = masked if hidden is None else hidden | masked
+    return hidden
+
+
+def alibi_of(
+    call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The slopes, and each score's distance from the diagonal."""
+    # Without sequences there are no slopes either, and nothing is seen.
+    if tensors.alibi_slopes is None or call.sequences == 0:
+        return None
+    distance = (chunk.key_numbers(tensors.query.device) - chunk.of(reach.diagonal)).abs_()
+    return _slopes(tensors.alibi_slopes, reach, chunk).to(dtype), distance.to(dtype)
 
 
 def dropout_factors(call: Call, seed: torch.Tensor, chunk: AnyChunk, dtype: torch.dtype) -> torch.Tensor:

@@ -17,34 +17,57 @@ FUSED_ON = ("cuda",)
 _attention: Callable[..., torch.Tensor] = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def takes(tensors: Tensors, scale: float | None, left: int | None, right: int | None, bottom_right: bool) -> bool:
-    query, key, value, mask, *tables = tensors
+def takes(tensors: Tensors, left: int | None, right: int | None) -> bool:
+    query, key, value, _, *tables = tensors
     if query.device.type not in FUSED_ON or query.dtype == torch.float64:
         return False
-    if any(table is not None for table in tables) or (scale is not None and scale <= 0):
+    if any(table is not None for table in tables) or left is not None or (right is not None and right != 0):
         return False
-    if left is not None or (right is not None and (right != 0 or bottom_right or mask is not None)):
-        return False
-    if mask is not None and (
-        mask.requires_grad or mask.dtype not in (torch.bool, query.dtype) or mask.shape[3] != key.shape[2]
-    ):
-        return False
-    return all(
-        operand.numel() > 0 and operand.stride(3) == 1 and operand.shape[3] % 8 == 0 for operand in (query, key, value)
-    )
+    return all(operand.numel() > 0 for operand in (query, key, value))
 
 
-def attend(tensors: Tensors, dropout_p: float, is_causal: bool, scale: float | None) -> torch.Tensor:
-    query, mask = tensors.query, tensors.mask
-    key, value = (_for_each_head(operand, query.shape[1]) for operand in (tensors.key, tensors.value))
+def attend(tensors: Tensors, dropout_p: float, diagonal: int | None, scale: float | None) -> torch.Tensor:
+    """With `diagonal`, query i sees only the keys up to i plus that."""
+    query, mask, keys = tensors.query, tensors.mask, tensors.key.shape[2]
+    if scale is None and query.shape[3] % 8:
+        scale = query.shape[3] ** -0.5
+    if scale is not None and scale <= 0:
+        # The kernels give NaN for such a scale. Its sign moves to the query without rounding.
+        query, scale = query * (-1 if scale else 0), -scale or 1.0
+    # A mask must have the query's dtype, and rounding it would change the result.
+    dtype = query.dtype if mask is None else torch.promote_types(query.dtype, mask.dtype)
+    query, key, value = (_fitted(operand, query.shape[1], dtype) for operand in (query, tensors.key, tensors.value))
+    if mask is None and not diagonal:
+        output = _attention(query, key, value, None, dropout_p, diagonal is not None, scale=scale)
+    else:
+        bias = _additive(mask, query, keys, diagonal)
+        # As in `masked`, a wholly hidden row is opened for the kernel and cleared afterwards.
+        empty = bias.detach().amax(3, keepdim=True) <= torch.finfo(dtype).min
+        if bias.requires_grad and not query.requires_grad:
+            # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
+            query = query + bias[:0].sum()
+        output = _attention(query, key, value, bias.masked_fill(empty, 0).contiguous(), dropout_p, False, scale=scale)
+        output = output.masked_fill(empty, 0)
+    return output[..., : tensors.value.shape[3]].to(tensors.query.dtype)
+
+
+def _additive(mask: torch.Tensor | None, query: torch.Tensor, keys: int, diagonal: int | None) -> torch.Tensor:
     if mask is None:
-        return _attention(query, key, value, None, dropout_p, is_causal, scale=scale)
-    if mask.dtype == torch.bool:
+        mask = query.new_zeros((1, 1, 1, 1))
+    elif mask.dtype == torch.bool:
         mask = query.new_full(mask.shape, -math.inf).masked_fill(mask, 0)
-    # As in `masked`, a wholly hidden row is opened for the kernel and cleared afterwards.
-    empty = mask.amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
-    output = _attention(query, key, value, mask.masked_fill(empty, 0).contiguous(), dropout_p, False, scale=scale)
-    return output.masked_fill(empty, 0)
+    if diagonal is None:
+        return mask.expand(-1, -1, -1, keys)
+    rows, columns = (torch.arange(count, device=query.device) for count in (query.shape[2], keys))
+    return mask.where(columns <= rows[:, None] + diagonal, -math.inf)
+
+
+def _fitted(operand: torch.Tensor, heads: int, dtype: torch.dtype) -> torch.Tensor:
+    if operand.shape[3] % 8:
+        operand = torch.nn.functional.pad(operand, (0, -operand.shape[3] % 8))
+    if operand.stride(3) != 1:
+        operand = operand.contiguous()
+    return _for_each_head(operand.to(dtype), heads)
 
 
 def _for_each_head(operand: torch.Tensor, heads: int) -> torch.Tensor:

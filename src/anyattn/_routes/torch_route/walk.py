@@ -47,8 +47,12 @@ class Chunk(NamedTuple):
         """`gradient` has a head for each query head, and `total` may have fewer."""
         if total.shape[1] == call.heads:
             total[self.batch, self.heads, self.keys].add_(gradient)
-        else:
-            total[self.batch, :, self.keys].index_add_(1, shared_heads(call, total, self.heads), gradient)
+            return
+        # A key head at a time, since `index_add_` sums in no fixed order on a GPU.
+        group, first = call.heads // total.shape[1], self.heads.start
+        for head in range(first // group, (self.heads.stop - 1) // group + 1):
+            own = gradient[:, max(head * group - first, 0) : (head + 1) * group - first]
+            total[self.batch, head, self.keys].add_(own.sum(1))
 
 
 def shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:

@@ -1,0 +1,106 @@
+"""torch's private names. Any release may drop one, so each has a substitute that is slower, or is None."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def find(path: str, substitute: Any = None) -> Any:
+    """`torch.<path>`, or the substitute if this torch lacks it."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return substitute
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler. That takes seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class _DualLevelProbe:
+    @property
+    def _current_level(self) -> int:
+        try:
+            forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+        except (RuntimeError, NameError):
+            return -1
+        return 0
+
+
+_tracing_state = find("_C._get_tracing_state", lambda: None)
+_top_transform = find("_C._functorch.peek_interpreter_stack", lambda: None)
+
+sdpa: Callable[..., torch.Tensor] = find("_C._nn.scaled_dot_product_attention") or (
+    torch.ops.aten.scaled_dot_product_attention
+)
+"""What `F.scaled_dot_product_attention` is until someone patches it."""
+fused_sdp_choice: Callable[..., int] | None = find("_fused_sdp_choice")
+is_flash_enabled: Callable[[], bool] = find("_C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
+is_cudnn_enabled: Callable[[], bool] = find("_C._get_cudnn_sdp_enabled", torch.backends.cuda.cudnn_sdp_enabled)
+is_efficient_enabled: Callable[[], bool] = find(
+    "_C._get_mem_efficient_sdp_enabled", torch.backends.cuda.mem_efficient_sdp_enabled
+)
+
+# Without this count every call is taken to be traced, and goes through its custom op.
+dispatch_modes: Callable[[], int] = find("_C._len_torch_dispatch_stack", lambda: 1)
+active_dispatch_modes: Callable[[], list[Any]] = find("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+is_jit_tracing: Callable[[], bool] = find("_C._is_tracing", lambda: _tracing_state() is not None)
+is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled", lambda: True)
+is_forward_grad_enabled: Callable[[], bool] = find("_C._is_fwd_grad_enabled", lambda: False)
+are_transforms_active: Callable[[], bool] = find(
+    "_C._are_functorch_transforms_active", lambda: _top_transform() is not None
+)
+dual: Any = forward_ad if hasattr(forward_ad, "_current_level") else _DualLevelProbe()
+"""Its `_current_level` is 0 or more during forward-mode differentiation, that of `torch.func.jvp` included."""
+
+below_autograd: Callable[[], contextlib.AbstractContextManager[Any]] = find(
+    "_C._AutoDispatchBelowAutograd", find("_C._AutoDispatchBelowADInplaceOrView")
+)
+is_legacy_batched: Callable[[torch.Tensor], bool] = find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
+flash_forward = find("ops.aten._scaled_dot_product_flash_attention")
+efficient_forward = find("ops.aten._efficient_attention_forward")
+efficient_backward = find("ops.aten._efficient_attention_backward")
+tensor_guards: Callable[..., Any] | None = find("_C._dynamo.guards.TensorGuards")
+register_jit_builtin: Callable[[object, str], None] = find("jit._builtins._register_builtin", lambda *_: None)
+
+
+def stream_reader() -> Callable[[int], int]:
+    """From a device's index to the handle of its current stream. The private way takes 0.2 us, and the public one 4."""
+    reader: Callable[[int], int] = find(
+        "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+    )
+    return reader
+
+
+@constant_when_compiled
+def is_forward_mode() -> bool:
+    return bool(dual._current_level >= 0)
+
+
+@constant_when_compiled
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
+    return dual._current_level >= 0 or are_transforms_active()
+
+
+def requires_grad(tensor: torch.Tensor) -> bool:
+    """At any level of `torch.func`, whose wrappers speak only for their own."""
+    if tensor.requires_grad or not tensor.is_floating_point() or not are_transforms_active():
+        return tensor.requires_grad
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and requires_grad(inner)
+
+
+def with_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Turns autograd on inside a custom op, where the dispatcher has turned it off. Leaving inference mode does so."""
+    return torch.inference_mode(False)
