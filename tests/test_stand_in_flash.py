@@ -1,8 +1,10 @@
 """The flash_attn stand-in, versions 2 and 3."""
 
+import functools
 import itertools
 import math
 import pkgutil
+from unittest import mock
 
 import pytest
 import torch
@@ -145,6 +147,99 @@ def test_the_packed_private_passes_with_rows_that_see_no_key():
     want = expected_packed(*leaves, packing=packing, **MEANING, alibi_slopes=SLOPES)[0]
     for pair in zip((output, *got), (want, *torch.autograd.grad(want, leaves, upstream.double())), strict=True):
         assert_close(*pair)
+
+
+def test_zero_tensors_clears_the_lse_outside_the_sequences():
+    from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+
+    given = (*(tensor[0] for tensor in inputs()), offsets(1, 3, 7), offsets(0, 0, 13), 4, 13, 0.0, None, False)
+    output, lse, _, _ = _flash_attn_varlen_forward(*given, zero_tensors=True)
+    assert not output[[0, 7, 8]].any()
+    assert (lse[:, [0, 7, 8]] == -math.inf).all()
+    assert torch.equal(lse[:, 1:7], _flash_attn_varlen_forward(*given)[1][:, 1:7])
+
+
+def training_steps(tensors, ends, **options):
+    """Each function that has a backward pass, as a call that gives dQ, dK and dV. The packed ones take one entry."""
+    import flash_attn as two
+    import flash_attn_interface as three
+    from flash_attn import flash_attn_interface as private
+
+    longest, upstream = int(ends.diff().max()), torch.randn_like(tensors[0])
+    packing = (ends, ends, longest, longest)
+
+    def by_autograd(function, arrange, *rest):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        given = [leaf[0] for leaf in leaves] if rest else leaves
+        output = function(*arrange(*given), *rest, **options)
+        return torch.autograd.grad(output, leaves, upstream[0] if rest else upstream)
+
+    def by_hand(forward, backward, *rest):
+        of_output, *given = [tensor[0] if rest else tensor for tensor in (upstream, *tensors)]
+        shared = (*rest, 0.0, None, options["causal"], -1, -1, 0.0, None)
+        gradients = [torch.empty_like(tensor) for tensor in given]
+        output, lse, _, _ = forward(*given, *shared, False)
+        backward(of_output, *given, output, lse, *gradients, *shared, options["deterministic"])
+        return gradients
+
+    def apart(*given):
+        return given
+
+    def kv(query, *rest):
+        return query, torch.stack(rest, -3)
+
+    def qkv(query, *rest):
+        groups = query.shape[-2] // rest[0].shape[-2]
+        return [torch.stack([query, *(torch.cat([tensor] * groups, -2) for tensor in rest)], -3)]
+
+    steps = {
+        "2": (by_autograd, two.flash_attn_func, apart),
+        "2 kv": (by_autograd, two.flash_attn_kvpacked_func, kv),
+        "2 qkv": (by_autograd, two.flash_attn_qkvpacked_func, qkv),
+        "2 varlen": (by_autograd, two.flash_attn_varlen_func, apart, *packing),
+        "2 varlen kv": (by_autograd, two.flash_attn_varlen_kvpacked_func, kv, *packing),
+        "2 varlen qkv": (by_autograd, two.flash_attn_varlen_qkvpacked_func, qkv, ends, longest),
+        "3": (by_autograd, three.flash_attn_func, apart),
+        "3 qkv": (by_autograd, three.flash_attn_qkvpacked_func, qkv),
+        "3 varlen": (by_autograd, three.flash_attn_varlen_func, apart, *packing),
+        "by hand": (by_hand, private._flash_attn_forward, private._flash_attn_backward),
+        "by hand varlen": (by_hand, private._flash_attn_varlen_forward, private._flash_attn_varlen_backward, *packing),
+    }
+    return {name: functools.partial(*step) for name, step in steps.items()}
+
+
+def test_every_function_passes_deterministic_on():
+    from anyattn.hosts.stand_ins import calls
+
+    tensors, results = inputs(9, 9, key_heads=2), {}
+    for deterministic in (False, True):
+        torch.manual_seed(0)
+        for name, step in training_steps(tensors, offsets(0, 4, 9), causal=True, deterministic=deterministic).items():
+            with mock.patch.object(calls, "deterministic_attention", wraps=calls.deterministic_attention) as repeatable:
+                gradients = step()
+            assert repeatable.call_count == deterministic, name
+            torch.testing.assert_close(gradients, results.setdefault(name, gradients))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("size", [192, 64])
+def test_deterministic_gradients_repeat(size, key_heads, causal, dropout_p):
+    """Long enough that many blocks would add to each row of dQ."""
+    tensors = inputs(2048, 2048, key_heads=key_heads, size=size, device="cuda", dtype=torch.bfloat16)
+    options = {"causal": causal, "deterministic": True, **({"dropout_p": dropout_p} if dropout_p else {})}
+    for name, step in training_steps(tensors, offsets(0, 700, 2048).cuda(), **options).items():
+        if dropout_p and not name.startswith("2"):
+            continue  # The others have no dropout.
+        runs = []
+        for _ in range(4):
+            torch.manual_seed(1)
+            runs.append(step())
+        for which, (first, *later) in zip("QKV", zip(*runs, strict=True), strict=True):
+            assert first.any(), f"d{which} of {name}"
+            assert all(torch.equal(first, other) for other in later), f"d{which} of {name}"
 
 
 def rotated(tokens, angles, interleaved):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anyattn import attention, varlen_attention
+from anyattn._core.api import deterministic_attention
 
 Result = tuple[Tensor, Any]
 """The output, and the LSE if it was asked for."""
@@ -59,6 +60,8 @@ def check_ranks(query: Tensor, key: Tensor, value: Tensor, token_axis: int) -> N
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
+    if keywords.pop("deterministic", False):
+        function = deterministic_attention
     query = arguments[0]
     kind = query.device.type
     # Autocast leaves the originals' inputs alone, so a model that widens them on purpose gets what it asked for.

@@ -36,7 +36,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend((q, k, v), (), dropout_p, alibi_slopes, options)
 
 
@@ -51,7 +51,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend(unpack("qkv", qkv, 3), (), dropout_p, alibi_slopes, options)
 
 
@@ -67,7 +67,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend((q, *unpack("kv", kv, 2)), (), dropout_p, alibi_slopes, options)
 
 
@@ -91,7 +91,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     refuse("flash_attn_varlen_func", flash_cache.UNPAGED, block_table=block_table)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend((q, k, v), packing, dropout_p, alibi_slopes, options)
 
 
@@ -109,7 +109,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend(unpack("qkv", qkv, 3), packing, dropout_p, alibi_slopes, options)
 
 
@@ -130,7 +130,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     return _attend((q, *unpack("kv", kv, 2)), packing, dropout_p, alibi_slopes, options)
 
 

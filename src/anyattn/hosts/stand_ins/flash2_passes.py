@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,13 @@ def _flash_attn_varlen_forward(
     refuse("_flash_attn_varlen_forward", "leave the padding out of k and v", leftpad_k=leftpad_k)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _forward((q, k, v), packing, dropout_p, {**options, "alibi_slopes": alibi_slopes, "key_lengths": seqused_k})
+    options = {**options, "alibi_slopes": alibi_slopes, "key_lengths": seqused_k}
+    output, lse, *placeholders = _forward((q, k, v), packing, dropout_p, options)
+    if zero_tensors:
+        # The original clears the LSE to -inf, which stays in the rows outside every sequence.
+        places = torch.arange(q.shape[0], device=q.device)
+        lse = lse.masked_fill((places < cu_seqlens_q[0]) | (places >= cu_seqlens_q[-1]), -math.inf)
+    return output, lse, *placeholders
 
 
 def _flash_attn_backward(
@@ -93,7 +100,7 @@ def _flash_attn_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
 ) -> Tensor:
-    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True)
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True, deterministic)
     return _backward((q, k, v), (), dropout_p, alibi_slopes, options, (dout, out, softmax_lse), (dq, dk, dv))
 
 
@@ -122,7 +129,7 @@ def _flash_attn_varlen_backward(
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Tensor:
-    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True)
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True, deterministic)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return _backward((q, k, v), packing, dropout_p, alibi_slopes, options, (dout, out, softmax_lse), (dq, dk, dv))
 

@@ -43,7 +43,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
-    output, lse = attend((q, k, v), (), keywords(softmax_scale, causal, window_size, softcap, return_attn_probs))
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
+    output, lse = attend((q, k, v), (), options)
     return output if lse is None else (output, lse)
 
 
@@ -72,9 +73,9 @@ def flash_attn_qkvpacked_func(
     else:
         q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, 2)
     _refuse_extras(None, q_descale, k_descale, v_descale, attention_chunk)
-    return flash_attn_func(
-        q, k, v, softmax_scale, causal, window_size=window_size, softcap=softcap, return_attn_probs=return_attn_probs
-    )
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
+    output, lse = attend((q, k, v), (), options)
+    return output if lse is None else (output, lse)
 
 
 def flash_attn_varlen_func(
@@ -103,7 +104,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
-    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
     # The original leaves the unused queries' rows undefined, so their number matters only where it moves a diagonal.
     if options["is_causal"] or options["window"] is not None:
         refuse("flash_attn_varlen_func", "with causal or window_size, pack only the used queries", seqused_q=seqused_q)

@@ -11,7 +11,12 @@ from anyattn.hosts.stand_ins import calls
 
 
 def keywords(
-    scale: float | None, causal: bool, window: Sequence[int] | None, softcap: float | None, return_lse: bool
+    scale: float | None,
+    causal: bool,
+    window: Sequence[int] | None,
+    softcap: float | None,
+    return_lse: bool,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
     window, softcap = calls.plain("window_size", window), calls.plain("softcap", softcap)
     sides = [None if side is None or side < 0 else side for side in window or (None, None)]
@@ -22,6 +27,7 @@ def keywords(
         "align": "bottom_right",
         "softcap": softcap if softcap is not None and softcap > 0 else None,
         "return_lse": bool(return_lse),
+        "deterministic": bool(deterministic),
     }
 
 
