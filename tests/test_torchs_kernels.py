@@ -50,6 +50,12 @@ def test_the_kernels_take_what_torch_would_give_its_memory_efficient_kernel(name
         assert route(kernels.FLASH) == route(kernels.CUDNN) == "torch"
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_many_short_sequences_stay_with_the_memory_efficient_kernel(needs_grad):
+    windows = call(49, batch=4096, heads=4, size=32, needs_grad=needs_grad, torch_kernel=kernels.EFFICIENT)
+    assert choose(windows, card("8.9"), "exact", None).route == "torch"
+
+
 def test_a_plan_follows_torchs_flags():
     tensors = torch.randn(3, 1, 2, 64, 64, dtype=BF16).unbind()
     with emulate("8.9"), targets.EMULATED_89.entered() as programs:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
 
+from anyattn._compat import constant_when_compiled
 from anyattn._core.options import Keywords, unpack_blocks
 from anyattn._core.run import choice_for, run
 from anyattn._core.shortcuts import run_plain
@@ -279,8 +281,14 @@ def deterministic_attention(
 
     With `packing`, the two offsets and the two longest lengths, it is `varlen_attention`.
     """
+    own = not _is_torch_deterministic()
     offsets, longest = (packing[:2], packing[2:]) if packing else ((None, None), None)
     return run(
         (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, *offsets),
-        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest, True),
+        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest, own),
     )
+
+
+@constant_when_compiled
+def _is_torch_deterministic() -> bool:
+    return torch.get_deterministic_debug_mode() == 2

@@ -21,6 +21,7 @@ from anyattn._spec.choice import PRECISIONS, Choice
 _LEAST_WORK = 2**33
 _LEAST_REUSE_ELSEWHERE = 512
 _SHORTEST_ON_HOPPER, _LONGEST_HOST_BOUND = 1024, 512
+_EFFICIENT_ROWS = 64  # in a tile of torch's memory-efficient kernel
 # Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
 _LEAST_FP4_SIZE = 32
 _FASTEST = "it is the fastest within the precision"
@@ -78,7 +79,7 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
     if why := kernel_route.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
     # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.
-    outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _repays_its_launches(call)
+    outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _outpaces_efficient(call, card)
     direct = torch_route.is_fused(call)
     fused = direct and not outpaced
     # A case that lacks the likeliest winner would send the call to a slower one.
@@ -100,11 +101,13 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
     return Choice(route, "exact", reason if precision == "exact" else f"quantizing would not pay, and {reason}")
 
 
-def _repays_its_launches(call: Call) -> bool:
-    """A mask and a backward pass take further launches, which cost the host more than torch's do."""
-    if call.needs_grad:
-        return work(call) >= _LEAST_WORK // 2
-    return call.mask is None or work(call) >= _LEAST_WORK // 8 or (kernel_route.is_decoding(call) and call.keys >= 1024)
+def _outpaces_efficient(call: Call, card: Card) -> bool:
+    """Whether the kernels beat the `torch` route when that runs torch's memory-efficient kernel in 16 bits."""
+    if call.queries <= _EFFICIENT_ROWS and call.keys < _LONGEST_HOST_BOUND:
+        # Our taller tiles would be mostly padding. Until the GPU is full, converting a mask costs more than that.
+        return call.mask is not None and call.batch * call.heads <= 8 * card.multiprocessors
+    # A backward pass of ours costs the host more than torch's.
+    return not call.needs_grad or call.mask is not None or work(call) >= _LEAST_WORK // 8
 
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:

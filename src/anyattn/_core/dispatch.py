@@ -44,7 +44,7 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
         if device and device.card.supported and choice.reason == missing(device.card):
             warn_once(f"{choice.reason}. Calls run through torch", settings)
         elif device:
-            report_chunks(call, choice.reason, settings)
+            report_slowness(call, choice.reason, settings)
         return watched(torch_route.plan(call), call, on_torch(call, choice))
 
     variant = lookup.variant_for(call, device.card, choice, lookup.case_for(whole, table))
@@ -122,11 +122,18 @@ def report_lossy_training(precision: str, settings: Settings) -> None:
     warn_once(f'precision="{precision}" has no gradients, so calls that need them run exact', settings)
 
 
-def report_chunks(call: Call, reason: str, settings: Settings) -> None:
+def report_slowness(call: Call, reason: str, settings: Settings) -> None:
     """For a call on a GPU that gets the `torch` route, unless the settings ask for it."""
-    scores = call.batch * call.heads * call.queries * call.keys
-    if settings.route is None and scores > _MOST_SCORES_IN_SILENCE and not torch_route.fused_kernel(call):
+    if settings.route is not None or call.batch * call.heads * call.queries * call.keys <= _MOST_SCORES_IN_SILENCE:
+        return
+    if not torch_route.fused_kernel(call):
         warn_once(f"a large call runs in chunks, many times slower than in a kernel: {reason}", settings)
+    elif call.deterministic and call.needs_grad:
+        warn_once(
+            f"deterministic=True is several times slower in this call: {reason}. "
+            "torch.use_deterministic_algorithms(True) lets torch's fastest kernel serve it",
+            settings,
+        )
 
 
 def report_failure(error: KernelError, settings: Settings) -> None:

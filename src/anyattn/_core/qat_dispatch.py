@@ -7,7 +7,7 @@ from typing import Any
 
 from anyattn._core import describe, qat_self_check, self_check
 from anyattn._core.choice import missing
-from anyattn._core.dispatch import on_torch, report_chunks, report_failure, report_unchecked, warn_once
+from anyattn._core.dispatch import on_torch, report_failure, report_slowness, report_unchecked, warn_once
 from anyattn._core.observe import watched
 from anyattn._core.options import Options
 from anyattn._jit import devices
@@ -46,7 +46,7 @@ def passes_for(
         if device and device.card.supported and choice.reason == missing(device.card):
             warn_once(f"{choice.reason}. Calls run through torch", current)
         elif device:
-            report_chunks(call, choice.reason, current)
+            report_slowness(call, choice.reason, current)
         return _through_torch(call, choice.reason), True
 
     plan = kernel_route.qat_plan(call, device.card, choice.route)

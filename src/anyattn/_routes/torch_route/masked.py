@@ -42,9 +42,8 @@ def attend(
     if call.queries <= rows:
         return attend_band(query, key, value, mask, diagonal)
     learns = query.requires_grad or key.requires_grad or value.requires_grad
-    # Autograd would otherwise keep every converted band. A mask that needs a gradient costs as much in any case.
-    too_much = converted_rows < call.queries and (diagonal is not None or not call.mask_needs_grad)
-    if learns and too_much and not is_transformed():
+    if learns and converted_rows < call.queries and not is_transformed():
+        # Autograd would otherwise keep every converted band.
         attend_band = partial(checkpoint, attend_band, use_reentrant=False, preserve_rng_state=call.dropout_p > 0)
     queries = query.split(rows, 2)
     masks = mask.split(rows, 2) if mask.shape[2] > 1 else [mask] * len(queries)
@@ -56,7 +55,9 @@ def attend(
 def _rows_in_band(call: Call, mask: torch.Tensor, diagonal: int | None) -> tuple[int, int]:
     """And the most rows that the converted mask alone would allow."""
     elements, rows = walk.chunk_elements(call.device), call.queries
-    if diagonal is not None or mask.shape[2] > 1:
+    # In training, one copy of an additive mask is kept whole: bands would take longer, and the caller holds as much.
+    kept_whole = call.as_in_training and mask.is_floating_point() and call.mask is not None and call.mask.shape[3] > 1
+    if diagonal is not None or (mask.shape[2] > 1 and not kept_whole):
         rows = max(_FEWEST_ROWS, 2 * elements // (mask.shape[0] * mask.shape[1] * call.keys))
     # The kernel holds the gradient of every score of a band, however small the mask is. With dropout the bands must be
     # the same in the first pass of a reentrant checkpoint, where no mask needs a gradient.
