@@ -155,8 +155,8 @@ SEES_MORE = """
 names = sorted(globals())
 import atexit, json, sys
 main = lambda: vars(sys.modules["__main__"]) is globals()
-spec, loader = __spec__ and __spec__.name, type(__loader__).__name__
-atexit.register(lambda: print(json.dumps([names, __file__, spec, loader, main(), sys.argv, sys.path, sys.flags])))
+file, spec, loader = __file__, __spec__ and __spec__.name, type(__loader__).__name__
+atexit.register(lambda: print(json.dumps([names, file, spec, loader, main(), sys.argv, sys.path, sys.flags])))
 sys.exit(int(input()))
 """
 
