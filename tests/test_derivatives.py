@@ -108,28 +108,43 @@ def test_a_transformed_upstream_gradient_through_the_kernels(target, way):
     assert_near(got, map(gradient, upstream), 1e-2)
 
 
-@on_each_device
-@pytest.mark.parametrize("feature", [*FEATURES, "blocks", "dropout"])
+def with_blocks():
+    table = torch.tensor
+    blocks = partial(anyattn.Blocks, table([[0]]), table([1]))
+    return FEATURES["grouped"]() | {"blocks": blocks(key_sizes=table([40]), query_sizes=table([30]))}
+
+
+@pytest.mark.parametrize(
+    ("device", "feature"),
+    [*[("cpu", name) for name in (*FEATURES, "blocks")], pytest.param("cuda", "all", marks=pytest.mark.gpu)],
+)
 def test_every_feature_has_second_and_forward_mode_derivatives(monkeypatch, device, feature):
     monkeypatch.setattr(walk, "chunk_elements", lambda device: 2000)
-    arguments = FEATURES.get(feature, FEATURES["grouped"])()
     # A CPU's fused kernel takes float64, and has no second derivatives. A cap keeps a call from it.
-    arguments = moved({"softcap": 50.0} | arguments | {"return_lse": False}, device, F64)
-    if feature == "blocks":
-        table = partial(torch.tensor, device=device)
-        arguments["blocks"] = anyattn.Blocks(table([[0]]), table([1]), key_sizes=table([40]), query_sizes=table([30]))
-    arguments["dropout_p"] = 0.3 if feature == "dropout" else 0.0
-    names = [name for name in learning(arguments)[1] if name != "attn_mask"]
+    arguments = moved({"softcap": 50.0} | FEATURES.get(feature, with_blocks)(), device, F64)
+    with_lse, leaves = arguments.pop("return_lse", False), learning(arguments)[1]
 
+    def results(module, *tensors):
+        output, lse = attend(arguments | dict(zip(leaves, tensors, strict=True)), module, **keywords[module])
+        return torch.cat([output.flatten(), lse.flatten()]) if with_lse else output
+
+    def along_itself(function, *tensors):
+        return [torch.func.jvp(function, tensors, tuple(x.nan_to_num(neginf=0).flip(-1) for x in tensors))[1]]
+
+    keywords = {anyattn: {"return_lse": True}, reference: {}}
+    for derivative in (penalized, along_itself):
+        got, want = (derivative(partial(results, module), *leaves.values()) for module in keywords)
+        assert_near(got, want, 1e-5)
+
+
+def test_second_and_forward_mode_derivatives_redo_the_dropout():
     def seeded(*tensors):
         torch.manual_seed(1)
-        return attend(arguments | dict(zip(names, tensors, strict=True)))
+        return anyattn.attention(*tensors, dropout_p=0.3)
 
-    # Slopes and sinks are held in fp32, which is too coarse for the default step.
-    leaves = [arguments[name].detach().double().requires_grad_() for name in names]
-    options = {"fast_mode": True} | ({"eps": 1e-3, "atol": 1e-4} if len(names) > 3 else {})
-    assert gradcheck(seeded, leaves, check_forward_ad=True, **options)
-    assert gradgradcheck(seeded, leaves, check_fwd_over_rev=True, **options)
+    leaves = [torch.randn(2, 2, 6, 4, dtype=F64, requires_grad=True) for _ in range(3)]
+    assert gradcheck(seeded, leaves, fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(seeded, leaves, fast_mode=True, check_fwd_over_rev=True)
 
 
 def test_padding_that_holds_nan_leaves_second_derivatives_alone():

@@ -96,6 +96,9 @@ FUSED = {
 }
 FUSED_ON_A_GPU = {
     "a learnt bias": lambda: operands() | {"attn_mask": torch.randn(1, 4, 37, 45).to(BF16)},
+    "a learnt bias with an empty row": lambda: (
+        operands(keys=48) | {"attn_mask": holey_mask(1, 4, 37, 48).to(BF16).log()}
+    ),
     "a learnt fp32 bias of keys": lambda: operands() | {"attn_mask": torch.randn(2, 1, 1, 45)},
     "a learnt bias and causality": lambda: FUSED_ON_A_GPU["a learnt bias"]() | {"is_causal": True},
 }
@@ -173,6 +176,19 @@ def test_a_bias_that_learns_alone(compiled, dropout_p):
     (want,) = torch.autograd.grad(reference.attention(**arguments, attn_mask=wide)[0].sum(), wide)
     assert limits.relative_error(got[0], want) < 1e-2
     assert fused_kernels(names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("hidden", ["-inf", "finfo.min"])
+def test_a_learnt_bias_that_hides_a_row_wholly(dtype, hidden):
+    arguments = moved(operands(keys=48), "cuda", dtype) | {"attn_mask": torch.randn(1, 4, 37, 48).to("cuda", dtype)}
+    arguments["attn_mask"][:, :, 3] = -torch.inf if hidden == "-inf" else torch.finfo(dtype).min
+    arguments, leaves = learning(arguments)
+    output = anyattn.attention(**arguments)
+    gradients = torch.autograd.grad(output.sum(), list(leaves.values()))
+    assert all(tensor.isfinite().all() for tensor in (output, *gradients))
+    assert hidden == "finfo.min" or not any(tensor[:, :, 3].any() for tensor in (output, gradients[0], gradients[3]))
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ from anyattn._spec.choice import PRECISIONS, Choice
 _LEAST_WORK = 2**33
 _LEAST_REUSE_ELSEWHERE = 512
 _SHORTEST_ON_HOPPER, _LONGEST_HOST_BOUND = 1024, 512
-_EFFICIENT_ROWS = 64  # in a tile of torch's memory-efficient kernel
+_SHORT_QUERIES = 64
 # Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
 _LEAST_FP4_SIZE = 32
 _FASTEST = "it is the fastest within the precision"
@@ -103,11 +103,20 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
 
 def _outpaces_efficient(call: Call, card: Card) -> bool:
     """Whether the kernels beat the `torch` route when that runs torch's memory-efficient kernel in 16 bits."""
-    if call.queries <= _EFFICIENT_ROWS and call.keys < _LONGEST_HOST_BOUND:
-        # Our taller tiles would be mostly padding. Until the GPU is full, converting a mask costs more than that.
-        return call.mask is not None and call.batch * call.heads <= 8 * card.multiprocessors
+    if _is_short(call):
+        return call.mask is not None and not _fills(call, card)
     # A backward pass of ours costs the host more than torch's.
     return not call.needs_grad or call.mask is not None or work(call) >= _LEAST_WORK // 8
+
+
+def _is_short(call: Call) -> bool:
+    """Whether our tiles, which are taller than torch's, would be mostly padding."""
+    return call.queries <= _SHORT_QUERIES and call.keys < _LONGEST_HOST_BOUND
+
+
+def _fills(call: Call, card: Card) -> bool:
+    """Whether a short call has so many heads that the GPU's time counts, and not the host's."""
+    return call.batch * call.heads > 8 * card.multiprocessors
 
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
@@ -140,9 +149,10 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     if call.mask is not None:
         # torch must convert a bool mask, which costs it more than it gains in a forward pass alone.
         costly = call.mask.shape[2] > 1 and (call.needs_grad or call.mask.dtype != torch.bool)
-        if costly and max(call.size, call.value_size) <= 96:
+        if costly and max(call.size, call.value_size) <= 96 and work(call) >= _LEAST_WORK:
             return "torch is faster where reading the mask is most of the work"
-        return "torch is as fast for so small a call" if work(call) < _LEAST_WORK // 8 else None
+        # In a small call, mending the rows that a mask hides wholly costs the host more than our launches do.
+        return "torch is faster for many short sequences" if _is_short(call) and _fills(call, card) else None
     # So short a call is over before the host has made the next, and a launch of ours costs the host less than torch's.
     if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not kernel_route.is_decoding(call):
         return None

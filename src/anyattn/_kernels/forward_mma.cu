@@ -11,6 +11,9 @@ constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = Query
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work), BARRIER_AT = SOURCE_AT + 32;
 static_assert(BARRIER_AT + 8 <= SHARED_BYTES, "the launch gives too little shared memory");
 
+// A block with a tile of 128 keys has its SM to itself. It has registers to spare, and no other block hides its waits.
+constexpr bool OWNS_SM = STAGES == 1 && KEYS == 128;
+
 INLINE int key_bytes(const Forward& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.size; }
 
 // The keys, values and scales of one head of one sequence.
@@ -167,7 +170,7 @@ INLINE void attend(const MappedForward& maps) {
   // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
   // next keys during the second.
   for (int stage = 0; !walk.done(); stage ^= STAGES - 1) {
-    source = ptx::load_shared<Source>(source_address);
+    if constexpr (!OWNS_SM) source = ptx::load_shared<Source>(source_address);
     const KeyTile tile = walk.current();
     const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
     const KeyBias bias(p, work_address, tile);
@@ -182,10 +185,11 @@ INLINE void attend(const MappedForward& maps) {
 
     RawScores raw;
     multiply_keys(p, source.query_tile(), source.keys_tile(stage), raw);
-    if constexpr (STAGES == 1) {
+    const auto await_values_and_copy_keys = [&] {
       source.await(1);
-      if (!walk.done()) ptx::load_shared<Source>(source_address).copy_keys(maps, 0, walk.current());
-    }
+      if (!walk.done()) (OWNS_SM ? source : ptx::load_shared<Source>(source_address)).copy_keys(maps, 0, walk.current());
+    };
+    if constexpr (STAGES == 1 && !OWNS_SM) await_values_and_copy_keys();
 
     if constexpr (HAS_KEY_BIAS)
       bias.add<STRIPS>(raw, [&](int s, int r) { return softmax[s].product_scale(p, key_scale, r); });
@@ -207,6 +211,7 @@ INLINE void attend(const MappedForward& maps) {
       if constexpr (OVERLAP) softmax[s].rescale(steps[s]);
       else weigh(s);
     }
+    if constexpr (OWNS_SM) await_values_and_copy_keys();
     UNROLL for (int s = 0; s < STRIPS * OVERLAP; ++s) weigh(s);
     add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
   }

@@ -9,7 +9,7 @@ import torch
 
 from anyattn._core.choice import choose, is_lossy
 from anyattn._core.tuned import store
-from anyattn._routes import kernel_route
+from anyattn._routes import kernel_route, torch_route
 from anyattn._spec.call import BlockShape, Call, Layout
 from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS, ROUTES
@@ -71,7 +71,10 @@ def _in_effect(call: Call, precision: str) -> str:
 
 
 def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
-    choice = choose(feature.call, card, precision, None, store.load(card).table if card else ())
+    call = feature.call
+    if call.device.type == "cuda" and torch.cuda.is_initialized():
+        call = replace(call, torch_kernel=torch_route.kernel_for(call))
+    choice = choose(call, card, precision, None, store.load(card).table if card else ())
     if choice.route != "torch" and choice.precision == _in_effect(feature.call, precision):
         return Cell(choice.route, choice.precision, None)
     return Cell(choice.route, choice.precision, _gap(feature, card, precision, choice.reason))

@@ -147,6 +147,10 @@ def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
     # The copy engine is the faster on Hopper. On 12.x it has never run, so only `anyattn tune` chooses it there.
     has_engine = card.capability[0] in (9, 12) and formats.parts == outputs == 1 and not (formats.fp4 or any(hooks))
     engines = (card.measured, not card.measured) if has_engine else (False,)
+    # In 99 KiB, two blocks of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
+    raw = formats.key == formats.value == formats.input and outputs == 1 and not any(hooks)
+    if raw and formats.size == formats.value_size == 128 and card.shared_bytes < 128 * 1024:
+        yield Tiles.of_warps(8, 1, 128, 1, 1, fenced=False, overlap=True)
     for copy_engine, (warps, strips, keys, blocks) in itertools.product(engines, _MMA_SHAPES):
         registers = strips * outputs * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
         deep_enough = keys * TYPE_BITS[formats.value] >= 256

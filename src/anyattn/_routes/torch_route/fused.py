@@ -111,7 +111,6 @@ class _Form:
         self.steps = _steps(call, share_heads)
         self.scale = abs(call.scale) or 1.0
         self.output = call.output
-        self.guards_gradient = call.needs_grad and call.device.type != "cpu"
         diagonal = _diagonal(call)
         self.masked_diagonal = diagonal if _needs_own_causality(call) and not by_name else None
         """Set if causality goes into the mask."""
@@ -125,6 +124,11 @@ class _Form:
                 self.name = kernels.by_name(query, key, value, call.dropout_p, share_heads, not call.deterministic)
             else:
                 self.name = kernels.chosen(query, key, value, mask, call.dropout_p, causal, share_heads)
+        # The memory-efficient kernel gets wholly hidden rows right. Only a learnt mask is sure to stay with it.
+        stays_efficient = call.mask_needs_grad and self.name == kernels.EFFICIENT
+        self.mends_rows = self.has_mask and call.device.type != "cpu" and not stays_efficient
+        # Mending leaves the kernel a dense upstream gradient.
+        self.guards_gradient = call.needs_grad and call.device.type != "cpu" and not self.mends_rows
         self.kernel: Callable[..., torch.Tensor] = self._public(causal, share_heads)
         if by_name and self.name == kernels.FLASH:
             self.kernel = functools.partial(kernels.flash_bottom_right, dropout_p=call.dropout_p, scale=self.scale)
@@ -173,7 +177,8 @@ class _Form:
     def run(self, tensors: Tensors) -> Result:
         query, key, value = self._fit(tensors)
         if self.has_mask:
-            output = masked.attend(self.call, self._attend, query, key, value, tensors.mask, self.masked_diagonal)
+            masks = (tensors.mask, self.masked_diagonal)
+            output = masked.attend(self.call, self._attend, query, key, value, *masks, mends=self.mends_rows)
         else:
             output = self._attend(query, key, value)
         return self._lay_out(output), None

@@ -32,13 +32,24 @@ def attend(
     value: torch.Tensor,
     mask: torch.Tensor | None,
     diagonal: int | None,
+    mends: bool,
 ) -> torch.Tensor:
     """With `diagonal`, query i also sees only the keys up to i plus that. There need be no mask then."""
-    convert = mask is None or diagonal is not None or not _is_usable(call, mask, query.dtype)
+    # In training, mending writes to the mask.
+    convert = (
+        mask is None
+        or diagonal is not None
+        or (mends and call.as_in_training)
+        or not _is_usable(call, mask, query.dtype)
+    )
     mask = query.new_ones((1, 1, 1, 1), dtype=torch.bool) if mask is None else mask
     mask = mask if mask.shape[3] == call.keys else mask.expand(-1, -1, -1, call.keys)
-    attend_band = partial(_attend_band, call, kernel, convert)
-    rows, converted_rows = _rows_in_band(call, mask, diagonal) if convert else (call.queries, call.queries)
+    if call.mask_needs_grad and not query.requires_grad:
+        # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
+        query = query.detach().requires_grad_()
+    attend_band = partial(_attend_band, call, kernel, convert, mends)
+    in_bands = convert or call.mask_needs_grad
+    rows, converted_rows = _rows_in_band(call, mask, diagonal) if in_bands else (call.queries, call.queries)
     if call.queries <= rows:
         return attend_band(query, key, value, mask, diagonal)
     learns = query.requires_grad or key.requires_grad or value.requires_grad
@@ -70,13 +81,12 @@ def _is_usable(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels can read the mask in place."""
     assert call.mask is not None
     shape, strides, _, aligned = call.mask
-    if strides[3] != 1 or shape[3] != call.keys or mask.requires_grad:
+    if strides[3] != 1 or shape[3] != call.keys or (mask.requires_grad and not call.mask_needs_grad):
         return False
     if call.device.type == "cpu":
         return mask.dtype == dtype or (mask.dtype == torch.float32 and dtype != torch.float64)
     return (
         mask.dtype == dtype
-        and not call.as_in_training
         and aligned
         and all(stride % 8 == 0 for stride in strides[:3])
         and sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) <= _LARGEST_OFFSET
@@ -87,6 +97,7 @@ def _attend_band(
     call: Call,
     kernel: Kernel,
     convert: bool,
+    mends: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -98,19 +109,16 @@ def _attend_band(
         key, value, mask = key[:, :, :keys], value[:, :, :keys], mask[..., :keys]
         seen = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril_(diagonal)
         mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
-    if call.device.type == "cpu":
-        dtype = torch.promote_types(mask.dtype, query.dtype)
-        return kernel(query, key, value, _additive(call, mask, dtype) if convert else mask)
-    given, mask = mask, _additive(call, mask, query.dtype) if convert else mask
+    dtype = torch.promote_types(mask.dtype, query.dtype) if call.device.type == "cpu" else query.dtype
+    given, mask = mask, _additive(call, mask, dtype) if convert else mask
+    if not mends:
+        return kernel(query, key, value, mask)
     if diagonal is None and _is_in_words(call):
         empty = ~given.view(torch.int64).any(3, keepdim=True)
     else:
         empty = mask.detach().amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
     if not call.needs_grad:
         return kernel(query, key, value, mask).masked_fill_(empty, 0)
-    if call.mask_needs_grad and not query.requires_grad:
-        # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
-        query = query.detach().requires_grad_()
     # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
     mask.detach()[..., :1].masked_fill_(empty, 0)
     return torch.where(empty, 0, kernel(query, key, value, mask))
