@@ -33,6 +33,7 @@ def install(monkeypatch):
             return SimpleNamespace(card=cards[device.index], driver_version=13010) if device.type == "cuda" else None
 
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # So torch is not asked about them.
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
         monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
         monkeypatch.setattr(devices, "device_for", device_for)

@@ -333,7 +333,8 @@ def test_torchscript_and_fx_still_work():
     model, tokens = Scriptable(), torch.randn(5, 2, 16)
     expected = model(tokens)
     with anyattn.patch():
-        assert_close(torch.jit.script(model)(tokens), expected)
+        if hasattr(torch.jit, "script"):
+            assert_close(torch.jit.script(model)(tokens), expected)
         assert_close(torch.fx.symbolic_trace(model)(tokens), expected)
         assert_close(torch.export.export(model, (tokens,)).module()(tokens), expected)
 

@@ -179,6 +179,20 @@ def test_a_bias_that_learns_alone(compiled, dropout_p):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["plain", "a mask"])
+def test_upstream_gradients_of_several_layouts_at_one_shape(name):
+    arguments = arguments_for(name, "cuda", BF16)
+    (narrow, leaves), (wide, wide_leaves) = learning(arguments), learning(arguments, F64)
+    upstream = torch.randn_like(arguments["query"])
+    want = torch.autograd.grad(reference.attention(**wide)[0], list(wide_leaves.values()), upstream.double())
+    for order in ((0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)):
+        laid_out = torch.empty_permuted(upstream.shape, order, dtype=BF16, device="cuda").copy_(upstream)
+        with anyattn.settings(route="torch"):
+            got = torch.autograd.grad(anyattn.attention(**narrow), list(leaves.values()), laid_out)
+        assert max(map(limits.relative_error, got, want)) < 1e-2
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("hidden", ["-inf", "finfo.min"])
 def test_a_learnt_bias_that_hides_a_row_wholly(dtype, hidden):

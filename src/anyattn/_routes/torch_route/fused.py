@@ -15,7 +15,7 @@ import torch
 from anyattn._compat import is_transformed
 from anyattn._compat import sdpa as _attention
 from anyattn._routes.torch_route import halves, kernels, masked
-from anyattn._spec.call import Call, Layout, Result, Runner, Tensors
+from anyattn._spec.call import Call, Layout, Result, Runner, Tensors, memory_order
 
 _LARGEST_SPAN = 2**31 - 1
 _LARGEST_FLASH_SIZE = 256
@@ -127,8 +127,8 @@ class _Form:
         # The memory-efficient kernel gets wholly hidden rows right. Only a learnt mask is sure to stay with it.
         stays_efficient = call.mask_needs_grad and self.name == kernels.EFFICIENT
         self.mends_rows = self.has_mask and call.device.type != "cpu" and not stays_efficient
-        # Mending leaves the kernel a dense upstream gradient.
-        self.guards_gradient = call.needs_grad and call.device.type != "cpu" and not self.mends_rows
+        # It also makes its upstream gradient contiguous itself.
+        self.guards_gradient = call.needs_grad and call.device.type != "cpu" and not stays_efficient
         self.kernel: Callable[..., torch.Tensor] = self._public(causal, share_heads)
         if by_name and self.name == kernels.FLASH:
             self.kernel = functools.partial(kernels.flash_bottom_right, dropout_p=call.dropout_p, scale=self.scale)
@@ -169,7 +169,7 @@ class _Form:
         def run(tensors: Sequence[Any]) -> torch.Tensor:
             output = attend(tensors[0], tensors[1], tensors[2])
             if guards_gradient:
-                _keep_gradient_compact(output)
+                _guard_gradient(output)
             return output if output.stride() == strides else self._lay_out(output)
 
         return run
@@ -193,7 +193,7 @@ class _Form:
     def _attend(self, *tensors: torch.Tensor) -> torch.Tensor:
         output = self.kernel(*tensors)
         if self.guards_gradient:
-            _keep_gradient_compact(output)
+            _guard_gradient(output)
         return output
 
     def _lay_out(self, output: torch.Tensor) -> torch.Tensor:
@@ -204,7 +204,8 @@ class _Form:
                 return output
             if all(size == 1 or one == other for size, one, other in zip(shape, found, strides, strict=True)):
                 return output.as_strided(shape, strides)
-        return output.new_empty_strided(shape, strides, dtype=dtype).copy_(output[..., : shape[3]])
+        unpadded = output if output.shape == shape else output[..., : shape[3]]
+        return output.new_empty_strided(shape, strides, dtype=dtype).copy_(unpadded)
 
 
 def _diagonal(call: Call) -> int | None:
@@ -279,13 +280,23 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _keep_gradient_compact(output: torch.Tensor) -> None:
-    """torch's backward is reported to be wrong for an upstream gradient that spans more than 4 GiB.
+def _guard_gradient(output: torch.Tensor) -> None:
+    """Copies an upstream gradient for which torch's backward kernel would be wrong.
 
-    `plan` has seen to it that only one with gaps can, so those are copied.
+    cuDNN's reads it with the strides of the first one that it met at this shape, so it always gets the output's. The
+    others are reported to be wrong for one that spans more than 4 GiB, which after `plan` only one with gaps can.
     """
     if (node := output.grad_fn) is not None:
-        node.register_prehook(_without_gaps)
+        is_cudnn = "Cudnn" in node.name()
+        node.register_prehook(functools.partial(_with_strides, output.stride()) if is_cudnn else _without_gaps)
+
+
+def _with_strides(strides: tuple[int, ...], gradients: tuple[Any, ...]) -> tuple[torch.Tensor | None, ...] | None:
+    upstream = gradients[0]
+    if upstream is None or upstream.stride() == strides:
+        return None
+    order = memory_order(strides, tuple(upstream.shape))
+    return upstream.permute(order).contiguous().permute([order.index(axis) for axis in range(4)]), *gradients[1:]
 
 
 def _without_gaps(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...] | None:
