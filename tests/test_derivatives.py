@@ -129,7 +129,9 @@ def test_every_feature_has_second_and_forward_mode_derivatives(monkeypatch, devi
         return torch.cat([output.flatten(), lse.flatten()]) if with_lse else output
 
     def along_itself(function, *tensors):
-        return [torch.func.jvp(function, tensors, tuple(x.nan_to_num(neginf=0).flip(-1) for x in tensors))[1]]
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x, x.nan_to_num(neginf=0).flip(-1)) for x in tensors]
+            return [forward_ad.unpack_dual(function(*duals)).tangent]
 
     keywords = {anyattn: {"return_lse": True}, reference: {}}
     for derivative in (penalized, along_itself):
@@ -255,6 +257,30 @@ def test_qat_refuses_them(way):
         torch.compile(partial(tangent_of, function), backend="aot_eager")(*tensors)
 
 
+def test_an_open_dual_level_leaves_a_first_derivative_alone():
+    leaf = torch.randn(1, 1, 64, 32, requires_grad=True)
+    loss = anyattn.qat_attention(leaf, leaf, leaf).sum()
+    with forward_ad.dual_level():
+        got = torch.autograd.grad(loss, leaf, retain_graph=True)
+    assert_close(got, torch.autograd.grad(loss, leaf))
+
+
+@pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0}], ids=["fused", "chunks"])
+def test_functionalize(keywords):
+    function, tensors = partial(anyattn.attention, **keywords), [torch.randn(1, 2, 16, 8) for _ in range(3)]
+    assert_close(torch.func.functionalize(function)(*tensors), function(*tensors))
+
+
+def test_under_the_patch_the_output_of_a_math_call_may_be_changed_in_place():
+    def gradient(tokens):
+        return torch.autograd.grad(sdpa(tokens, tokens, tokens).mul_(2).square().sum(), tokens)
+
+    tokens = torch.randn(1, 1, 2, 16, 8, requires_grad=True)
+    want = gradient(tokens)
+    with anyattn.patch():
+        assert_close(gradient(tokens), want, rtol=1e-4, atol=1e-4)
+
+
 def sdpa(*tensors, **keywords):
     """Looked up at each call, as in a model."""
     return F.scaled_dot_product_attention(*tensors, **keywords)
@@ -286,10 +312,10 @@ DERIVATIVES = {
 
 @on_each_device
 @pytest.mark.parametrize("derivative", DERIVATIVES)
-@pytest.mark.parametrize("way", ["math alone", "three dimensions", "a learnt mask"])
+@pytest.mark.parametrize("way", ["math alone", "five dimensions", "a learnt mask"])
 def test_under_the_patch_a_derivative_is_torchs(device, way, derivative):
     """torch takes its math backend in each of these ways, where anyattn would take a fused kernel or the chunks."""
-    tensors = [torch.randn((1, 2, 5, 8) if way == "math alone" else (2, 5, 8), device=device) for _ in range(3)]
+    tensors = [torch.randn((1, 2, 5, 8) if way == "math alone" else (1, 1, 2, 5, 8), device=device) for _ in range(3)]
     tensors += [torch.randn(5, 5, device=device)] if way == "a learnt mask" else []
     with sdpa_kernel(SDPBackend.MATH) if way == "math alone" else contextlib.nullcontext():
         want = DERIVATIVES[derivative](sdpa, *tensors)
@@ -313,7 +339,7 @@ def test_under_the_patch_dropout_has_second_derivatives(device):
         torch.manual_seed(1)
         return sdpa(*tensors, dropout_p=0.3)
 
-    tensors = [torch.randn(2, 16, 8, device=device) for _ in range(3)]
+    tensors = [torch.randn(1, 1, 2, 16, 8, device=device) for _ in range(3)]
     with anyattn.patch():
         first, step = partial(torch.func.grad(total(seeded))), 1e-2
         leaf = tensors[0].clone().requires_grad_()

@@ -238,6 +238,16 @@ def test_a_lasting_change_in_a_compiled_function_lasts():
 
     x = torch.randn(1, 2, 4, 8)
     with watch.routes() as seen:
-        torch.compile(coarse, backend="eager", fullgraph=True)(x)
+        fast = torch.compile(coarse, backend="eager", fullgraph=True)
+        for _ in range(20):
+            fast(x)
         anyattn.attention(x, x, x)
-    assert [run.precision for run in seen.ran] == ["int8", "int8"]
+    assert [run.precision for run in seen.ran] == ["int8"] * 21
+
+
+def test_a_kept_handle_outranks_later_changes_while_it_is_entered():
+    exact = anyattn.settings(precision="exact")
+    anyattn.settings(precision="fp8")
+    with exact:
+        assert state.current.precision == "exact"
+    assert state.current.precision == "fp8"

@@ -17,10 +17,11 @@ import targets
 import watch
 from anyattn._core.api import deterministic_attention
 from anyattn._core.choice import choose
-from anyattn._routes.torch_route import halves, kernels, masked, walk
+from anyattn._routes.torch_route import fused, halves, kernels, masked, walk
+from anyattn._spec.call import Tensors
 from descriptions import call, card, hollow
 from emulator import emulate
-from test_torch_route import BF16, F32, F64, fused_kernels, holey_mask, learning, moved, operands
+from test_torch_route import BF16, F32, F64, described_for_a_gpu, fused_kernels, holey_mask, learning, moved, operands
 
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
 AS_ON_WINDOWS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -89,12 +90,13 @@ FUSED = {
     "odd sizes": lambda: operands(size=5, value_size=12),
     "a mask": lambda: operands() | {"attn_mask": holey_mask(2, 1, 37, 45)},
     "a mask with no key dimension": lambda: operands() | {"attn_mask": torch.arange(37)[:, None] != 3},
+}
+FUSED_ON_A_GPU = {
+    "left padding": lambda: operands() | {"attn_mask": -1e9 * (torch.arange(45)[None] < 4), "is_causal": True},
     "a mask and causality": lambda: operands() | {"attn_mask": torch.arange(45)[None] > 1, "is_causal": True},
     "bottom right": lambda: operands() | {"is_causal": True, "align": "bottom_right"},
     "bottom right, grouped": lambda: FUSED["grouped"]() | {"is_causal": True, "align": "bottom_right"},
     "bottom right, masked": lambda: FUSED["a mask"]() | {"is_causal": True, "align": "bottom_right"},
-}
-FUSED_ON_A_GPU = {
     "a learnt bias": lambda: operands() | {"attn_mask": torch.randn(1, 4, 37, 45).to(BF16)},
     "a learnt bias with an empty row": lambda: (
         operands(keys=48) | {"attn_mask": holey_mask(1, 4, 37, 48).to(BF16).log()}
@@ -115,7 +117,7 @@ def arguments_for(name, device, dtype):
     return arguments
 
 
-def check_gradients(function, arguments, limit):
+def check_gradients(function, arguments, limit, judged=None):
     """Gives the operators of both passes."""
     (narrow, leaves), (wide, wide_leaves) = learning(arguments), learning(arguments, F64)
     want, got = reference.attention(**wide)[0], []
@@ -128,8 +130,8 @@ def check_gradients(function, arguments, limit):
 
     names = watch.operators(step)
     assert limits.relative_error(got[0].detach(), want.detach()) < limit
-    for name, leaf in leaves.items():
-        assert limits.relative_error(leaf.grad, wide_leaves[name].grad) < limit, name
+    for name in judged or leaves:
+        assert limits.relative_error(leaves[name].grad, wide_leaves[name].grad) < limit, name
     return names
 
 
@@ -213,6 +215,23 @@ def test_a_call_too_large_for_one_kernel_is_cut(monkeypatch, name):
         assert len(fused_kernels(check_gradients(anyattn.attention, arguments_for(name, "cuda", F32), 1e-5))) == 8
 
 
+@pytest.mark.parametrize("bands", [False, True], ids=["whole", "bands"])
+@pytest.mark.parametrize("name", ["left padding", "a mask and causality", "bottom right", "bottom right, masked"])
+def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands):
+    if bands:
+        monkeypatch.setattr(walk, "chunk_elements", lambda device: 100)
+        monkeypatch.setattr(masked, "_FEWEST_ROWS", 16)
+    arguments = arguments_for(name, "cpu", F32)
+    mask = arguments.get("attn_mask")
+
+    def run(query, key, value, align=None, **others):
+        tensors = Tensors(query, key, value, None if mask is None else mask[(None,) * (4 - mask.dim())])
+        described = dataclasses.replace(described_for_a_gpu(*tensors[:4]), right=0, bottom_right=bool(align))
+        return fused.plan(described, fallback=None)(tensors)[0]
+
+    assert fused_kernels(check_gradients(run, arguments, 1e-5, ("query", "key", "value")))
+
+
 def test_how_a_call_is_cut():
     first, second = halves.cut(call(16, batch=70001)).calls
     assert (first.batch, second.batch, second.key.shape[0]) == (35000, 35001, 35001)
@@ -250,13 +269,18 @@ def test_deterministic_gradients_on_the_torch_route(compiled, keywords):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["three dimensions", "a large bias", "deterministic"])
+@pytest.mark.parametrize(
+    "kind", ["five dimensions", "a large bias", "a learnt bias", "an unaligned one", "deterministic"]
+)
 def test_both_passes_of_a_reentrant_checkpoint_drop_alike(monkeypatch, kind):
     monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**12)
     x, bias = (torch.randn(shape, device="cuda", dtype=BF16) for shape in ((2, 2, 256, 64), (2, 2, 256, 256)))
+    learnt = torch.randn(1, 2, 256, 264, device="cuda", dtype=BF16, requires_grad=True)
     layers = {
-        "three dimensions": lambda x: F.scaled_dot_product_attention(x[0], x[0], x[0], dropout_p=0.5),
+        "five dimensions": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5),
         "a large bias": lambda x: F.scaled_dot_product_attention(x, x, x, bias, dropout_p=0.5),
+        "a learnt bias": lambda x: F.scaled_dot_product_attention(x, x, x, learnt[..., :256], dropout_p=0.5),
+        "an unaligned one": lambda x: F.scaled_dot_product_attention(x, x, x, learnt[..., 1:257], dropout_p=0.5),
         "deterministic": lambda x: deterministic_attention(x, x, x, dropout_p=0.5),
     }
     outputs = []

@@ -38,7 +38,7 @@ class _DualLevelProbe:
 
 
 _tracing_state = find("_C._get_tracing_state", lambda: None)
-_top_transform = find("_C._functorch.peek_interpreter_stack", lambda: None)
+_transforms = find("_C._functorch.get_interpreter_stack", lambda: None)
 
 sdpa: Callable[..., torch.Tensor] = find("_C._nn.scaled_dot_product_attention") or (
     torch.ops.aten.scaled_dot_product_attention
@@ -57,9 +57,7 @@ active_dispatch_modes: Callable[[], list[Any]] = find("utils._python_dispatch._g
 is_jit_tracing: Callable[[], bool] = find("_C._is_tracing", lambda: _tracing_state() is not None)
 is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled", lambda: True)
 is_forward_grad_enabled: Callable[[], bool] = find("_C._is_fwd_grad_enabled", lambda: False)
-are_transforms_active: Callable[[], bool] = find(
-    "_C._are_functorch_transforms_active", lambda: _top_transform() is not None
-)
+are_transforms_active: Callable[[], bool] = find("_C._are_functorch_transforms_active", lambda: bool(_transforms()))
 dual: Any = forward_ad if hasattr(forward_ad, "_current_level") else _DualLevelProbe()
 """Its `_current_level` is 0 or more during forward-mode differentiation, that of `torch.func.jvp` included."""
 
@@ -91,6 +89,11 @@ def is_forward_mode() -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
     return dual._current_level >= 0 or are_transforms_active()
+
+
+def is_functionalizing() -> bool:
+    """`torch.func.functionalize` cannot call an autograd function."""
+    return any(transform.key().name == "Functionalize" for transform in _transforms() or ())
 
 
 def requires_grad(tensor: torch.Tensor) -> bool:

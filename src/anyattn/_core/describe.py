@@ -24,6 +24,9 @@ def needs_grad(tensors: Tensors) -> bool:
 def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tuple[bool, bool] | None = None) -> Call:
     """`learning` says whether the mask and the slopes need gradients, inside an op, where `requires_grad` does not."""
     call = for_plain_operations(tensors, options)
+    if call.dropout_p and learning is None and tensors.mask is not None and requires_grad(tensors.mask):
+        # It decides the kernel, and so what is dropped, also in the first pass of a reentrant checkpoint.
+        call = dataclasses.replace(call, mask_needs_grad=True)
     if needs_grad:
         mask_learns, slopes_learn = learning or [
             x is not None and requires_grad(x) for x in (tensors.mask, tensors.alibi_slopes)

@@ -77,7 +77,7 @@ def _is_torchs_dropout(tensors: Tensors, options: Options, settings: Settings) -
         return False
     if (settings.strict and options.precision != "exact") or settings.route not in (None, "torch"):
         return False
-    return not is_forward_mode() and traced_dropout.takes(tensors, options.left, options.right)
+    return not is_forward_mode() and traced_dropout.takes(tensors, options.left, options.right, options.bottom_right)
 
 
 @constant_when_compiled

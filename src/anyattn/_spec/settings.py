@@ -72,27 +72,23 @@ class _Layer:
     """For a change that is no block itself, the block that it was made in."""
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.traced: list[SettingsChange] = []
-        """The changes made in code that `torch.compile` traces. A compiled function stores what it assigned when it
-        returns, so were they the process's, it would overwrite what other threads had done meanwhile."""
-
-
 _layers: list[_Layer] = []
 _lock = threading.RLock()
-_thread = _Thread()
+_traced: dict[str, Any] | None = None
+"""The changes made in code that `torch.compile` traces. A compiled function stores what it assigned when it returns,
+so were that `current`, it would overwrite what other threads had done meanwhile."""
 
 
 def read() -> Settings:
-    if not _thread.traced:
+    global _traced
+    if _traced is None:
         return current
     if _is_compiling():
-        return _with_changes(current, [change._values for change in _thread.traced])
+        return _with_changes(current, [_traced])
     # These have outlasted the compiled function that made them.
-    changes, _thread.traced[:] = _thread.traced.copy(), []
-    for change in changes:
-        change.apply()
+    with _lock:
+        values, _traced = _traced, None
+        SettingsChange(values or {}).apply()
     return current
 
 
@@ -102,21 +98,25 @@ class SettingsChange:
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
         self._layer: _Layer | None = None
+        self._is_traced = False
+        self._traced_before: dict[str, Any] | None = None
         self._after = _with_changes(read(), [values])
 
     def apply(self, outlasts_blocks: bool = False) -> None:
+        global _traced
         if _is_compiling():
-            if not any(change is self for change in _thread.traced):
-                _thread.traced.append(self)
+            self._traced_before, _traced = _traced, {**(_traced or {}), **self._values}
+            self._is_traced = True
             return
         with _lock:
+            others = [layer for layer in _without_outranked(_layers) if layer is not self._layer]
             self._layer = _Layer(self._values, weakref.ref(self), None, None if outlasts_blocks else _enclosing_block())
-            _replace_layers([*_without_outranked(_layers), self._layer])
+            _replace_layers([*others, self._layer])
 
     def undo(self) -> None:
+        global _traced
         if _is_compiling() and self._layer is None:
-            while _thread.traced.pop() is not self:
-                pass
+            _traced, self._is_traced = self._traced_before, False
             return
         read()
         with _lock:
@@ -126,11 +126,13 @@ class SettingsChange:
 
     def __enter__(self) -> Settings:
         if _is_compiling():
-            self.apply()
+            if not self._is_traced:
+                self.apply()
             return read()
         read()
         with _lock:
-            if self._layer not in _layers:
+            # A handle that was kept outranks the changes made since.
+            if not _layers or _layers[-1] is not self._layer:
                 self.apply()
             assert self._layer is not None
             self._layer.block_of, self._layer.ends_with = threading.get_ident(), None

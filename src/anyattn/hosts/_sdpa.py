@@ -25,7 +25,7 @@ SETTING = "setting"
 """In `scope`, for a model that follows the setting."""
 
 _torch_attention = _compat.sdpa
-_BYTES_FOR_A_SCORE = 32  # The least that second derivatives of the math backend hold: eight matrices in fp32
+_MOST_SCORES_IN_MATH = 2**26  # Each layer keeps them, so larger calls keep their linear memory.
 _OPAQUE_TO_THE_COMPILER = functional.multi_head_attention_forward.__code__
 
 
@@ -108,8 +108,7 @@ def _is_for_math(query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is
     # anyattn would fit this call to a fused kernel, whose dropout cannot be redone for second derivatives.
     if not _compat.is_transformed() and kernels.chosen(query, key, value, mask, dropout_p, is_causal, enable_gqa):
         return False
-    scores = query.shape[:-1].numel() * key.shape[-2:-1].numel()
-    return bool(scores * _BYTES_FOR_A_SCORE <= torch.cuda.get_device_properties(query.device).total_memory)
+    return bool(query.shape[:-1].numel() * key.shape[-2:-1].numel() <= _MOST_SCORES_IN_MATH)
 
 
 def _is_for_torch(query: object) -> bool:

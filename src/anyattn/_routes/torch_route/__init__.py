@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from anyattn._compat import is_transformed, with_autograd
+from anyattn._compat import is_functionalizing, is_transformed, with_autograd
 from anyattn._routes.torch_route import chunked, fused, kernels
 from anyattn._routes.torch_route.chunked import attend as attend_seeded
 from anyattn._routes.torch_route.dropout import draw_seed
@@ -53,7 +53,7 @@ def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
 
     That backend has every derivative, so a program may rely on them.
     """
-    if fused_kernel(call) is None:
+    if fused_kernel(call) is None or is_functionalizing():
         return False
     query, key, value, mask = given[:4]
     return is_transformed() or not kernels.chosen(query, key, value, mask, 0.0, call.right == 0, enable_gqa)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyattn._compat import is_functionalizing
 from anyattn._routes.torch_route import higher_order, plain
 from anyattn._routes.torch_route.dropout import draw_seed
 from anyattn._routes.torch_route.operands import chunks_of, working_dtype
@@ -19,7 +20,7 @@ from anyattn._spec.call import Call, Result, Tensors
 def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
     if seed is None and call.dropout_p > 0:
         seed = draw_seed(tensors.query.device)
-    if call.forward_mode:
+    if call.forward_mode or is_functionalizing():
         output, lse = plain.attend(call, tensors, seed)
     elif call.needs_grad:
         output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]

@@ -33,7 +33,7 @@ def can_adapt(call: Call) -> bool:
     if call.blocks is not None or call.gathered or call.recipe or call.forward_mode or _is_windowed(call):
         return False
     if call.device.type == "cpu":
-        return call.dropout_p == 0
+        return call.dropout_p == 0 and not _needs_own_causality(call)
     return call.device.type in ("cuda", "xpu") and call.dtype != torch.float64 and call.dropout_p < 1
 
 

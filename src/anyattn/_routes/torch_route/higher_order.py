@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from anyattn._compat import are_transforms_active, is_forward_mode, is_legacy_batched, is_transformed
 from anyattn._routes.torch_route import plain
@@ -88,7 +89,11 @@ def _differentiable(compute: Function, reference: Function, *inputs: Any) -> Val
 
 def _needs_plain_operations(inputs: Values) -> bool:
     """The upstream gradient may carry a tangent, or be a batch of `is_grads_batched`."""
-    return is_forward_mode() or any(tensor is not None and is_legacy_batched(tensor) for tensor in inputs[:4])
+    tensors = [tensor for tensor in inputs[:4] if tensor is not None]
+    if any(map(is_legacy_batched, tensors)):
+        return True
+    # The level belongs to the whole process, so another thread may have opened it.
+    return is_forward_mode() and (are_transforms_active() or any(unpack_dual(x).tangent is not None for x in tensors))
 
 
 class _Gradients(torch.autograd.Function):
@@ -192,7 +197,8 @@ class _After(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return arguments[0].detach()
+        # A copy, since the kernel has saved its output, and the math backend lets a caller change it in place.
+        return arguments[0].clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

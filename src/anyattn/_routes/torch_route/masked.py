@@ -21,6 +21,7 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torc
 
 _ROW_ALIGNMENT = 16
 _FEWEST_ROWS = 128
+_LARGEST_ROW_OFFSET = 1000
 _LARGEST_OFFSET = 2**31 - 1
 
 
@@ -108,9 +109,12 @@ def _attend_band(
         rows, keys = query.shape[2], min(call.keys, query.shape[2] + diagonal)
         key, value, mask = key[:, :, :keys], value[:, :, :keys], mask[..., :keys]
         seen = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril_(diagonal)
-        mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
+        mask = mask & seen if mask.dtype == torch.bool else without_row_offsets(mask.where(seen, -math.inf))
     dtype = torch.promote_types(mask.dtype, query.dtype) if call.device.type == "cpu" else query.dtype
     given, mask = mask, _additive(call, mask, dtype) if convert else mask
+    if call.mask_needs_grad and not mask.requires_grad:
+        # A copy made outside grad mode. torch chooses its kernel by this flag.
+        mask = mask.detach().requires_grad_()
     if not mends:
         return kernel(query, key, value, mask)
     if diagonal is None and _is_in_words(call):
@@ -122,6 +126,12 @@ def _attend_band(
     # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
     mask.detach()[..., :1].masked_fill_(empty, 0)
     return torch.where(empty, 0, kernel(query, key, value, mask))
+
+
+def without_row_offsets(bias: torch.Tensor) -> torch.Tensor:
+    """Causality can leave a row only keys at -1e9, as with left padding. The LSE of such a row loses its sum."""
+    row_max = bias.detach().amax(3, keepdim=True)
+    return bias - row_max.where((row_max < -_LARGEST_ROW_OFFSET) & (row_max > torch.finfo(bias.dtype).min), 0)
 
 
 def _is_in_words(call: Call) -> bool:

@@ -11,18 +11,25 @@ from collections.abc import Callable
 
 import torch
 
+from anyattn._routes.torch_route.masked import without_row_offsets
 from anyattn._spec.call import Tensors
 
 FUSED_ON = ("cuda",)
+_LARGEST_BIAS = 2**26
 _attention: Callable[..., torch.Tensor] = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def takes(tensors: Tensors, left: int | None, right: int | None) -> bool:
-    query, key, value, _, *tables = tensors
+def takes(tensors: Tensors, left: int | None, right: int | None, bottom_right: bool) -> bool:
+    query, key, value, mask, *tables = tensors
     if query.device.type not in FUSED_ON or query.dtype == torch.float64:
         return False
     if any(table is not None for table in tables) or left is not None or (right is not None and right != 0):
         return False
+    if right is not None and (mask is not None or (bottom_right and query.shape[2] != key.shape[2])):
+        # Causality goes into a bias, which is built whole.
+        matrices = 1 if mask is None else mask.shape[0] * mask.shape[1]
+        if matrices * query.shape[2] * key.shape[2] > _LARGEST_BIAS:
+            return False
     return all(operand.numel() > 0 for operand in (query, key, value))
 
 
@@ -59,7 +66,7 @@ def _additive(mask: torch.Tensor | None, query: torch.Tensor, keys: int, diagona
     if diagonal is None:
         return mask.expand(-1, -1, -1, keys)
     rows, columns = (torch.arange(count, device=query.device) for count in (query.shape[2], keys))
-    return mask.where(columns <= rows[:, None] + diagonal, -math.inf)
+    return without_row_offsets(mask.where(columns <= rows[:, None] + diagonal, -math.inf))
 
 
 def _fitted(operand: torch.Tensor, heads: int, dtype: torch.dtype) -> torch.Tensor:
