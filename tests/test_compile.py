@@ -195,6 +195,15 @@ def test_dropout_is_new_at_each_call_and_the_same_in_backward(monkeypatch, way):
     assert_close(value.grad, (weights.mT @ upstream).unflatten(1, (2, 2)).sum(2), rtol=1e-4, atol=1e-4)
 
 
+def test_torchs_traced_kernel_gets_an_upstream_gradient_in_its_outputs_layout():
+    output = torch.randn(2, 9, 4, 8).transpose(1, 2).requires_grad_()
+    for order in ((0, 1, 2, 3), (2, 0, 1, 3)):
+        upstream = torch.empty_permuted(output.shape, order).normal_()
+        (arrived,) = torch.autograd.grad(traced_dropout._with_own_layout(output), output, upstream)
+        assert torch.equal(arrived, upstream)
+        assert arrived.stride() == output.stride()
+
+
 class Model(torch.nn.Module):
     def forward(self, query, key, value, mask, key_lengths, slopes, sinks):
         return with_everything(query, key, value, mask, key_lengths, slopes, sinks)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from anyattn._routes.torch_route.masked import without_row_offsets
-from anyattn._spec.call import Tensors
+from anyattn._spec.call import Tensors, memory_order
 
 FUSED_ON = ("cuda",)
 _LARGEST_BIAS = 2**26
@@ -45,7 +45,7 @@ def attend(tensors: Tensors, dropout_p: float, diagonal: int | None, scale: floa
     dtype = query.dtype if mask is None else torch.promote_types(query.dtype, mask.dtype)
     query, key, value = (_fitted(operand, query.shape[1], dtype) for operand in (query, tensors.key, tensors.value))
     if mask is None and not diagonal:
-        output = _attention(query, key, value, None, dropout_p, diagonal is not None, scale=scale)
+        output = _with_own_layout(_attention(query, key, value, None, dropout_p, diagonal is not None, scale=scale))
     else:
         bias = _additive(mask, query, keys, diagonal)
         # As in `masked`, a wholly hidden row is opened for the kernel and cleared afterwards.
@@ -54,8 +54,16 @@ def attend(tensors: Tensors, dropout_p: float, diagonal: int | None, scale: floa
             # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
             query = query + bias[:0].sum()
         output = _attention(query, key, value, bias.masked_fill(empty, 0).contiguous(), dropout_p, False, scale=scale)
-        output = output.masked_fill(empty, 0)
+        output = _with_own_layout(output).masked_fill(empty, 0)
     return output[..., : tensors.value.shape[3]].to(tensors.query.dtype)
+
+
+def _with_own_layout(output: torch.Tensor) -> torch.Tensor:
+    """A view whose gradient gets the output's strides, which cuDNN's backward needs. `fused` does that by a hook."""
+    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
+    order = memory_order(output.stride(), tuple([size if isinstance(size, int) else 2 for size in output.shape]))
+    dense = output.permute(order)
+    return dense.flatten().view(dense.shape).permute([order.index(axis) for axis in range(4)])
 
 
 def _additive(mask: torch.Tensor | None, query: torch.Tensor, keys: int, diagonal: int | None) -> torch.Tensor:
