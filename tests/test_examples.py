@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pretrained import load
+from support.pretrained import load
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

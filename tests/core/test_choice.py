@@ -1,0 +1,281 @@
+"""The route, precision and arithmetic that each card gets. The cases lie far from the thresholds of speed."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from anyattn._core.choice import choose
+from anyattn._routes import kernel_route
+from anyattn._spec.call import Layout
+from support.descriptions import call, call_on, card, hollow
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+FINE_TO_COARSE = ("exact", "fp16", "int8", "fp8", "fp4")
+UNMEASURED = ("8.0", "8.6", "8.7", "8.9", "12.0", "12.1")
+DATA_CENTRE_BLACKWELL = ("10.0", "10.3")
+SUPPORTED = (*UNMEASURED, "9.0", *DATA_CENTRE_BLACKWELL)
+WITH_FP4 = ("12.0", "12.1")
+TORCH = ("torch", "exact")
+
+WITHOUT_KERNELS = {
+    "no card": (None, "NVIDIA"),
+    "ROCm that reports 9.0": (card("9.0", rocm=True), "ROCm"),
+    "ROCm that reports 12.0": (card("12.0", rocm=True), "ROCm"),
+    "7.5": (card("7.5"), "8.0 or later"),
+    "no NVRTC": (card("8.9", nvrtc=None), "NVRTC was not found"),
+    "NVRTC older than the card": (card("12.0", nvrtc=(12, 6)), "NVRTC 12.6 cannot compile"),
+    "a card of the future": (card("15.0"), "NVRTC 13.0 cannot compile"),
+}
+BEYOND_TORCH = {
+    "LSE": {"return_lse": True},
+    "window": {"left": 4096, "right": 4096},
+    "softcap": {"softcap": 30.0},
+    "sinks": {"has_sinks": True},
+    "key_lengths": {"has_key_lengths": True},
+    "packed": {"batch": 1, "sequences": 2},
+}
+BEYOND_KERNELS = {
+    "gradients": call(needs_grad=True, dtype=F32),
+    "dropout": call(dropout_p=0.1),
+    "float64": call(dtype=torch.float64),
+    "512": call(size=512),
+    r"2\^29 tokens": call(64, 2**29, batch=1, heads=1),
+    r"2\^31 rows": call(2**20, batch=64, heads=32),
+    "softcap": call(softcap=1e-60),
+}
+
+
+def chosen(described, capability, precision, route=None):
+    choice = choose(described, card(capability), precision, route)
+    assert choice.reason
+    return choice.route, choice.precision
+
+
+def family(capability):
+    return "wgmma" if capability == "9.0" else "mma"
+
+
+@pytest.mark.parametrize("name", WITHOUT_KERNELS)
+def test_without_kernels_every_call_goes_to_torch_and_a_forced_route_raises(name):
+    given, why = WITHOUT_KERNELS[name]
+    for precision, dtype in itertools.product(FINE_TO_COARSE, (BF16, F32)):
+        described = call(dtype=dtype, return_lse=True)
+        choice = choose(described, given, precision, None)
+        assert (choice.route, choice.precision) == TORCH
+        assert why in choice.reason
+        for route in ("wgmma", "mma"):
+            with pytest.raises(ValueError, match=f'route is "{route}".*{why}'):
+                choose(described, given, precision, route)
+
+
+@pytest.mark.parametrize("capability", DATA_CENTRE_BLACKWELL)
+def test_10x_gets_torch_wherever_it_has_a_kernel(capability):
+    for precision, dtype, right in itertools.product(FINE_TO_COARSE, (BF16, F16, F32), (None, 0)):
+        assert chosen(call(dtype=dtype, right=right), capability, precision) == TORCH
+
+
+@pytest.mark.parametrize("capability", UNMEASURED)
+def test_16_bit_exact_goes_to_torchs_fused_kernel_on_an_unmeasured_card(capability):
+    mask = hollow(2, 1, 1, 32768, dtype=torch.bool)
+    forms = ({}, {"right": 0}, {"key_heads": 4}, {"mask": mask})
+    for precision, dtype, fields in itertools.product(("exact", "fp16"), (BF16, F16), forms):
+        assert chosen(call(dtype=dtype, **fields), capability, precision) == TORCH
+
+
+def test_a_large_masked_call_gets_the_kernels_on_hopper():
+    assert chosen(call(mask=hollow(2, 1, 1, 32768, dtype=torch.bool)), "9.0", "exact") == ("wgmma", "exact")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_what_torch_cannot_fuse_gets_the_kernels(capability):
+    for fields, precision in itertools.product(BEYOND_TORCH.values(), ("exact", "fp8")):
+        assert chosen(call(**fields), capability, precision) == (family(capability), precision), fields
+
+
+@pytest.mark.parametrize("capability", [*UNMEASURED, "9.0"])
+def test_a_large_call_gets_the_precision_that_it_allows(capability):
+    route = family(capability)
+    for dtype in (BF16, F16, F32):
+        for asked, given in (("int8", "int8"), ("fp8", "fp8"), ("fp4", "fp4" if capability in WITH_FP4 else "fp8")):
+            assert chosen(call(dtype=dtype), capability, asked) == (route, given)
+    for precision in ("exact", "fp16"):
+        assert chosen(call(dtype=F32), capability, precision) == (route, precision)
+
+
+@pytest.mark.parametrize(
+    ("given", "described", "why"),
+    [
+        (card("8.9"), call(), "needs compute capability 12.0 or 12.1"),
+        (card("9.0"), call(), "needs compute capability 12.0 or 12.1"),
+        (card("10.0"), call(has_sinks=True), "needs compute capability 12.0 or 12.1"),
+        (card("12.1", nvrtc=(12, 8)), call(), "needs NVRTC 12.9"),
+        (card("12.0"), call(size=160), "up to 128, not 160"),
+    ],
+)
+def test_where_fp4_has_no_kernel_fp8_stands_in_and_says_why(given, described, why):
+    choice = choose(described, given, "fp4", None)
+    assert (choice.route, choice.precision) == (choose(described, given, "fp8", None).route, "fp8")
+    assert why in choice.reason
+    assert "8-bit" in choice.reason
+    with pytest.raises(ValueError, match=why):
+        choose(described, given, "fp4", "mma")
+
+
+@pytest.mark.parametrize("capability", WITH_FP4)
+def test_heads_too_small_for_fp4s_limit_get_fp8(capability):
+    assert chosen(call(9000, size=16), capability, "fp4") == ("mma", "fp8")
+    assert chosen(call(9000, size=32), capability, "fp4") == ("mma", "fp4")
+
+
+@pytest.mark.parametrize("capability", WITH_FP4)
+def test_fp4_pays_where_fp8_does(capability):
+    for queries, keys, fields in itertools.product((1, 300, 9000), (77, 600, 9000), ({}, *BEYOND_TORCH.values())):
+        described = call(queries, keys, **fields)
+        by_fp8 = chosen(described, capability, "fp8")
+        assert chosen(described, capability, "fp4") == (("mma", "fp4") if by_fp8[1] == "fp8" else by_fp8)
+    assert chosen(call(needs_grad=True, has_sinks=True), capability, "fp4") == ("mma", "exact")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_tiny_calls_and_decoding_are_not_quantized(capability):
+    for precision, dtype in itertools.product(FINE_TO_COARSE, (BF16, F32)):
+        host_bound = family(capability) == "wgmma" and dtype == BF16
+        expected = ("wgmma", "exact") if host_bound else TORCH
+        assert chosen(call(32, batch=1, heads=1, dtype=dtype), capability, precision) == expected
+    assert chosen(call(1, 32768, key_heads=4, has_sinks=True), capability, "fp8") == (family(capability), "exact")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_no_choice_is_coarser_than_asked(capability):
+    lengths = [(1, 9000), (100, 100), (3000, 3000), (40000, 77), (40000, 40000)]
+    forms = [{}, {"right": 0}, {"size": 40}, *BEYOND_TORCH.values()]
+    for pair, fields, dtype in itertools.product(lengths, forms, (BF16, F32)):
+        described = call(*pair, dtype=dtype, **fields)
+        for rank, asked in enumerate(FINE_TO_COARSE):
+            route, precision = chosen(described, capability, asked)
+            assert precision in FINE_TO_COARSE[: rank + 1]
+            assert (route, precision) == TORCH or route == family(capability)
+
+
+@pytest.mark.parametrize("why", BEYOND_KERNELS)
+@pytest.mark.parametrize("capability", ["8.9", "9.0"])
+def test_what_the_kernels_lack_goes_to_torch_and_a_forced_route_raises(capability, why):
+    assert chosen(BEYOND_KERNELS[why], capability, "fp8") == TORCH
+    with pytest.raises(ValueError, match=f'route is "{family(capability)}".*{why}.*route="auto"'):
+        chosen(BEYOND_KERNELS[why], capability, "fp8", family(capability))
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_gradients_get_exact_kernels_where_torch_has_no_fused_one(capability):
+    for fields, precision, dtype in itertools.product(BEYOND_TORCH.values(), ("exact", "fp8"), (BF16, F16)):
+        described = call(needs_grad=True, dtype=dtype, **fields)
+        assert chosen(described, capability, precision) == (family(capability), "exact"), fields
+    assert chosen(call(needs_grad=True), capability, "fp8") == TORCH
+    assert chosen(call(needs_grad=True), capability, "exact", "mma") == ("mma", "exact")
+    with pytest.raises(ValueError, match=r"gradients.*in exact precision"):
+        chosen(call(needs_grad=True), capability, "fp8", "mma")
+
+
+@pytest.mark.parametrize(
+    ("why", "described"),
+    [
+        ("float16 and bfloat16", call(dtype=F32)),
+        ("up to 128, not 160", call(size=160)),
+        ("for a mask", call(needs_torchs_grad=True)),
+        ("alike in heads", call_on(*(hollow(1, heads, 99, 64) for heads in (4, 2, 1)))),
+    ],
+)
+def test_gradients_that_the_kernels_lack_go_to_torch_and_a_forced_route_raises(why, described):
+    described = dataclasses.replace(described, needs_grad=True, has_sinks=True)
+    assert chosen(described, "9.0", "exact") == TORCH
+    with pytest.raises(ValueError, match=why):
+        chosen(described, "9.0", "exact", "wgmma")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_a_forced_route_is_obeyed_however_slow(capability):
+    for route, tokens in itertools.product({"mma", family(capability)}, (1, 32, 32768)):
+        for precision in FINE_TO_COARSE[:4]:
+            assert chosen(call(tokens, dtype=F32), capability, precision, route) == (route, precision)
+        assert chosen(call(tokens), capability, "fp16", route) == (route, "exact")
+    for described in (call(), *BEYOND_KERNELS.values()):
+        assert chosen(described, capability, "fp8", "torch") == TORCH
+
+
+@pytest.mark.parametrize("capability", [*UNMEASURED, *DATA_CENTRE_BLACKWELL])
+def test_wgmma_is_refused_off_hopper(capability):
+    with pytest.raises(ValueError, match=f"wgmma needs compute capability 9.0.*has {capability}"):
+        chosen(call(), capability, "exact", "wgmma")
+
+
+# The values' type, the type of a tile's sum (None for one running fp32 sum), and whether products are block-scaled.
+RAW, HALF_SUM, INTEGER = ("bf16", None, False), ("f16", "f16", False), ("i8", "int", False)
+
+
+@pytest.mark.parametrize(
+    ("given", "route", "int8", "fp8"),
+    [
+        (card("8.0"), "mma", RAW, INTEGER),
+        (card("8.6"), "mma", HALF_SUM, INTEGER),
+        (card("8.9"), "mma", HALF_SUM, ("e4m3", "f16", False)),
+        (card("9.0"), "wgmma", RAW, ("e4m3", "float", False)),
+        (card("9.0"), "mma", RAW, INTEGER),
+        (card("10.0"), "mma", RAW, INTEGER),
+        (card("10.3"), "mma", RAW, INTEGER),
+        (card("12.0"), "mma", HALF_SUM, ("e4m3", "float", True)),
+        (card("12.1"), "mma", HALF_SUM, ("e4m3", "float", True)),
+        # It gets a plain sm_120 kernel, which lacks the block-scaled instruction.
+        (card("12.1", nvrtc=(12, 8)), "mma", HALF_SUM, ("e4m3", "f16", False)),
+    ],
+    ids=lambda value: getattr(value, "target", None),
+)
+def test_each_cards_arithmetic(given, route, int8, fp8):
+    def arithmetic(precision, dtype):
+        formats = kernel_route.variant_for(call(dtype=dtype), given, route, precision).formats
+        return formats.key, formats.parts, (formats.value, formats.tile_sum, formats.unit_scaled)
+
+    assert arithmetic("exact", BF16) == ("bf16", 1, RAW)
+    assert arithmetic("exact", F32) == ("f16", 2, ("f16", "float", False))
+    assert arithmetic("fp16", F32) == ("f16", 1, ("f16", "float", False))
+    assert arithmetic("int8", BF16) == ("i8", 1, int8)
+    assert arithmetic("fp8", BF16) == arithmetic("fp8", F32) == ("i8", 1, fp8)
+
+
+@pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "12.0"])
+def test_every_head_size_has_tiles(capability):
+    slopes = Layout.of(hollow(1, 2, dtype=F32))
+    given, route = card(capability), family(capability)
+    for size, value_size, queries in itertools.product((32, 160, 256), (32, 160, 256), (1, 100)):
+        tensors = hollow(1, 2, queries, size, dtype=F32), *(hollow(1, 2, 99, n, dtype=F32) for n in (size, value_size))
+        heaviest = call_on(*tensors, hollow(1, 2, queries, 99, dtype=F32), softcap=3.0, alibi_slopes=slopes)
+        for precision in FINE_TO_COARSE[:4]:
+            plan = kernel_route.plan(heaviest, given, kernel_route.variant_for(heaviest, given, route, precision))
+            assert max(program.shared_bytes for program in plan.programs) <= given.shared_bytes
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)])
+@pytest.mark.parametrize("capability", ["8.6", "9.0", "12.0"])
+def test_no_kernel_depends_on_lengths_strides_or_counts(capability, precision, dtype):
+    given = card(capability)
+
+    def programs(described):
+        variant = kernel_route.variant_for(described, given, family(capability), precision)
+        return frozenset(kernel_route.plan(described, given, variant).programs)
+
+    fused_projection = hollow(3, 777, 3, 5, 128, dtype=dtype).permute(2, 0, 3, 1, 4)
+    broadcast = hollow(1, 1, 500, 128, dtype=dtype).expand(4, 6, -1, -1)
+    calls = [
+        call(dtype=dtype),
+        call(17, 1, batch=1, heads=1, dtype=dtype),
+        call(1001, 503, batch=70, heads=6, key_heads=2, dtype=dtype),
+        call(75600, batch=1, heads=40, dtype=dtype),
+        call_on(*fused_projection),
+        call_on(broadcast, broadcast, broadcast),
+    ]
+    at_run_time = {"left": 100, "right": 0, "scale": -2.0, "has_key_lengths": True, "has_sinks": True}
+    calls += [dataclasses.replace(described, return_lse=True, **at_run_time) for described in calls]
+    assert len(set(map(programs, calls))) == 1
+    decoding = [call(1, 7, dtype=dtype), call(16, 100_000, batch=3, key_heads=2, dtype=dtype)]
+    assert len(set(map(programs, decoding))) == 1

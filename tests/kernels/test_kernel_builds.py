@@ -1,0 +1,47 @@
+"""Covering sets of the kernels compile for the cards that would choose them, with no spill or serialization."""
+
+import pytest
+import torch
+
+from anyattn._jit import compiler
+from anyattn._routes.tile_route import programs
+from tools import kernel_set
+
+CASES = list(kernel_set.covering_cases())
+GROUPS = sorted({(case.card, case.route, case.precision) for case in CASES})
+FEW_CASES = list(kernel_set.arithmetic_cases())
+COMPILERS = kernel_set.compilers()
+OLDEST = sorted(COMPILERS, key=lambda found: found.version)[:1]
+DONE = set()
+
+pytestmark = pytest.mark.slow
+
+
+def name(found):
+    return "nvrtc{}.{}".format(*found.version)
+
+
+def assert_clean(cases, found, monkeypatch):
+    monkeypatch.delenv("_ANYATTN_BOUNDED_WAITS")  # the kernels that users get
+    if cases[0].card_with(found.version).target is None:
+        pytest.skip("this NVRTC is older than the card")
+    assert [fault for case in cases for fault in kernel_set.faults(case, found, DONE)] == []
+
+
+@pytest.mark.parametrize("found", [found for found in COMPILERS if found.version >= (12, 8)], ids=name)
+@pytest.mark.parametrize("group", GROUPS, ids="-".join)
+def test_kernels_compile_cleanly(group, found, monkeypatch):
+    assert_clean([case for case in CASES if case[:3] == group], found, monkeypatch)
+
+
+@pytest.mark.parametrize("found", OLDEST, ids=name)
+@pytest.mark.parametrize("family", sorted({case[:2] for case in FEW_CASES}), ids="-".join)
+def test_the_oldest_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
+    assert_clean([case for case in FEW_CASES if case[:2] == family], found, monkeypatch)
+
+
+@pytest.mark.parametrize("found", OLDEST, ids=name)
+def test_the_oldest_nvrtc_compiles_the_steps_around_sparse_attention(found):
+    movers = [programs.mover(step, programs.Pieces(torch.bfloat16, True)) for step in programs.IN_FLIGHT]
+    for program in (*movers, programs.SELECT_TOP, programs.SELECT_ABOVE):
+        assert compiler.compile_program(program, "sm_89", found).spill_bytes == 0, program

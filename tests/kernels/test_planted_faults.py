@@ -1,0 +1,63 @@
+"""Faults planted in the real kernels must fail the ordinary check, or its passing would prove little."""
+
+import pytest
+import torch
+
+import anyattn
+from emulator import EmulationError, emulate
+from support.caller import Caller
+from support.planting import Fault
+from support.targets import EMULATED_86, EMULATED_90
+
+BARRIERS = {
+    "mma: the block does not meet after its copies": (
+        EMULATED_86,
+        Fault("parts/warps.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
+    ),
+    "mma: copies are not awaited": (EMULATED_86, Fault("parts/warps.cuh", "ptx::wait_copies<0>();", "")),
+    "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(steps);", "")),
+    "wgmma: products are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<BEHIND>();", "")),
+    "wgmma: a buffer is refilled while it is read": (
+        EMULATED_90,
+        Fault("parts/ring.cuh", "ptx::barrier_wait(free(turn), ~(turn / SLOTS) & 1);", ""),
+    ),
+}
+FRAGMENTS = {
+    "mma: the keys' registers": (EMULATED_86, Fault("parts/warps.cuh", "a[s], b + 2,", "a[s], b,")),
+    "wgmma: the weights' step": (
+        EMULATED_90,
+        Fault("forward_wgmma.cu", "words[left][step]", "words[left][step ^ 1]"),
+    ),
+}
+
+
+def check(place, fault=None):
+    with emulate(place.card, edit=fault) as device, anyattn.settings(route=place.route, strict=True):
+        target = Caller(place.name, place, "exact", torch.bfloat16, device.launched)
+        target.check(*target.inputs(150, 700))
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check(monkeypatch):
+    monkeypatch.setattr("anyattn._core.self_check.needed", lambda card: False)
+
+
+@pytest.mark.parametrize("place", [EMULATED_86, EMULATED_90], ids=lambda place: place.name)
+def test_the_check_passes_with_no_fault(place):
+    check(place)
+
+
+@pytest.mark.parametrize("name", BARRIERS)
+def test_a_missing_barrier_fails(name):
+    place, fault = BARRIERS[name]
+    with pytest.raises((EmulationError, AssertionError)):
+        check(place, fault)
+    assert fault.planted
+
+
+@pytest.mark.parametrize("name", FRAGMENTS)
+def test_a_wrong_fragment_index_fails(name):
+    place, fault = FRAGMENTS[name]
+    with pytest.raises(AssertionError, match="relative error"):
+        check(place, fault)
+    assert fault.planted

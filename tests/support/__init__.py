@@ -1,0 +1,1 @@
+"""What the tests share: targets, references, limits, and drivers of other programs."""

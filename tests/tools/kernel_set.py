@@ -1,0 +1,243 @@
+"""The kernels that calls can ask for, and their compilation with NVRTC.
+
+python tests/tools/kernel_set.py            every kernel of every card, which takes hours of processor time
+python tests/tools/kernel_set.py 8.9 12.0   those of some cards
+"""
+
+import dataclasses
+import itertools
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from anyattn._jit import compiler, discovery, nvrtc
+from anyattn._routes import kernel_route
+from anyattn._spec.call import BlockShape, Call, Layout
+from anyattn._spec.cards import Card
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
+ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), ("fp16", F32)]
+RECIPES = ("nvfp4-v1", "fastvideo")
+SIZES = range(32, 257, 32)
+MASKS = [None, *itertools.product(("keys", "rows"), ("bool", "input", "float"))]
+
+OLD_NVRTC = "_ANYATTN_OLD_NVRTC"
+"""Names a folder into which pip has put NVRTC 12.6. One environment cannot hold both that and 12.8."""
+
+
+class Features(NamedTuple):
+    mask: tuple[str, str] | None = None
+    softcap: bool = False
+    slopes: bool = False
+    decoding: bool = False
+    odd_size: bool = False
+    """A size that leaves rows out of line, for loads and for stores."""
+    block: int | None = None
+    gradients: bool = False
+    recipe: str | None = None
+
+
+class Case(NamedTuple):
+    card: str
+    route: str
+    precision: str
+    dtype: torch.dtype
+    size: int
+    value_size: int
+    features: Features
+
+    def __str__(self):
+        named = (f"{name}={value}" for name, value in self.features._asdict().items() if value)
+        return " ".join(
+            (self.card, self.route, self.precision, str(self.dtype), f"{self.size}/{self.value_size}", *named)
+        )
+
+    def card_with(self, version):
+        return Card(self.card, tuple(map(int, self.card.split("."))), 100, version)
+
+    def call(self):
+        features = self.features
+        queries, keys = 1 if features.decoding else 1024, 1024
+        size, value_size = self.size - features.odd_size, self.value_size - features.odd_size
+        mask = None
+        if features.mask:
+            dtype = {"bool": torch.bool, "input": self.dtype, "float": F32}[features.mask[1]]
+            mask = _dense((2, 4, queries, keys) if features.mask[0] == "rows" else (2, 1, 1, keys), dtype)
+        return Call(
+            torch.device("cuda"),
+            _dense((2, 4, queries, size), self.dtype),
+            _dense((2, 4, keys, size), self.dtype),
+            _dense((2, 4, keys, value_size), self.dtype),
+            scale=0.1,
+            mask=mask,
+            blocks=features.block and BlockShape(features.block, 2, 4, 2, True, True),
+            softcap=30.0 if features.softcap else None,
+            alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
+            needs_grad=features.gradients,
+            recipe=features.recipe,
+        )
+
+    def variant(self, version=(13, 0)):
+        return kernel_route.variant_for(self.call(), self.card_with(version), self.route, self.precision)
+
+
+def _dense(shape, dtype):
+    return Layout(shape, tuple(torch.Size(shape[axis + 1 :]).numel() for axis in range(len(shape))), dtype, True)
+
+
+def compilers():
+    """Every NVRTC that is installed, and the one in the folder that `OLD_NVRTC` names."""
+    if not (folder := os.environ.get(OLD_NVRTC)):
+        return nvrtc.find_all()
+    apart = list(discovery.search(discovery.Machine(sys.platform == "win32", [Path(folder)], [], {}), None))
+    assert apart, f"{OLD_NVRTC} is {folder}, which holds no NVRTC"
+    return [*nvrtc.find_all(), *apart]
+
+
+def faults(case, found, done):
+    """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
+    card = case.card_with(found.version)
+    call = case.call()
+    packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
+    if card.target is None or (case.precision == "fp4" and kernel_route.refusal(call, card, case.route, "fp4")):
+        return  # the NVRTC is too old for the card
+    if call.recipe:
+        plan = kernel_route.qat_plan(call, card, case.route)
+    else:
+        plan = kernel_route.plan(packed, card, case.variant(found.version))
+    for program in plan.programs:
+        if (program, card.target, found.version) in done:
+            continue
+        done.add((program, card.target, found.version))
+        compiled = compiler.compile_program(program, card.target, found)
+        checks = {
+            f"spills {compiled.spill_bytes} bytes": compiled.spill_bytes,
+            f"has a stack of {compiled.stack_bytes} bytes": compiled.stack_bytes and not compiled.spill_bytes,
+            "has serialized products": compiled.serialized,
+            f"wants {program.shared_bytes} bytes of shared memory": program.shared_bytes > card.shared_bytes,
+            "has a warning": "warning" in compiled.log,
+        }
+        yield from (
+            f"{case}: {program.name} {fault} with NVRTC {found.version}" for fault, bad in checks.items() if bad
+        )
+
+
+def every_case(cards):
+    flags = [(False, True)] * 4
+    for family, arithmetic, sizes, features in itertools.product(
+        FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags, (None, 64, 128))
+    ):
+        if not cards or family[0] in cards:
+            case = Case(*family, *arithmetic, *sizes, Features(*features))
+            yield case
+            if case.precision == "exact" and case.dtype != F32 and max(sizes) <= 128:
+                yield case._replace(features=case.features._replace(gradients=True))
+            if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
+                yield case._replace(precision="fp4")
+            if case.precision == "exact" and max(sizes) <= 128 and not any(features[:4]):
+                yield from (case._replace(features=case.features._replace(recipe=recipe)) for recipe in RECIPES)
+
+
+def covering_cases():
+    """Each row of each card's tile table, in each arithmetic, at the largest head size and with the heaviest features
+    that choose that row; size 128 with no feature; each pair of features in each family; and backward passes."""
+    light = Features(("keys", "input"))
+    heavy = Features(("rows", "input"), softcap=True, slopes=True)
+    usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
+    for family in FAMILIES:
+        # But for fp8, these have the tables and the arithmetic of 8.9, 9.0 and 12.0.
+        arithmetics = usual[-1:] if family[0] in ("8.6", "10.0", "12.1") else usual
+        yield from (Case(*family, *arithmetic, 128, 128, Features()) for arithmetic in usual)
+        if family in (("9.0", "wgmma"), ("12.0", "mma")):
+            yield from (Case(*family, precision, F32, 128, 128, Features()) for precision in ("int8", "fp8"))
+            arithmetics = [*usual, ("fp16", F32)]
+        for arithmetic in arithmetics:
+            cases = [Case(*family, *arithmetic, size, size, kind) for size in SIZES for kind in (light, heavy)]
+            if family[0] in ("9.0", "8.9", "12.1") and family != ("9.0", "mma") and arithmetic[1] != F32:
+                yield from (Case(*family, *arithmetic, 128, 128, Features(block=block)) for block in (64, 128))
+            yield from {case.variant().tiles: case for case in cases}.values()
+
+    single = [
+        {"mask": ("keys", "bool")},
+        {"mask": ("rows", "bool")},
+        {"mask": ("rows", "float")},
+        {"block": 64},
+        *({name: True} for name in ("softcap", "slopes", "decoding", "odd_size")),
+    ]
+    pairs = [
+        Features(**first, **second) for first, second in itertools.combinations(single, 2) if set(first) != set(second)
+    ]
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        for features, arithmetic in zip(pairs, itertools.cycle(ARITHMETICS)):
+            yield Case(*family, *arithmetic, 96, 128, features)
+    yield from backward_cases()
+    yield from fp4_cases(light, heavy)
+
+
+def fp4_cases(light, heavy):
+    for card in ("12.0", "12.1"):
+        yield from (Case(card, "mma", "fp4", BF16, size, size, Features()) for size in (64, 128))
+    for features in (light, heavy, Features(block=64), Features(block=128)):
+        yield Case("12.0", "mma", "fp4", BF16, 128, 128, features)
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        yield from (Case(*family, "exact", BF16, 128, 128, Features(recipe=recipe)) for recipe in RECIPES)
+    yield Case("9.0", "wgmma", "exact", F16, 64, 64, Features(block=64, recipe=RECIPES[0]))
+    yield Case("12.0", "mma", "exact", BF16, 128, 128, Features(recipe=RECIPES[0]))
+
+
+def backward_cases():
+    """Each costs two kernels more, so these are only the usual sizes and the features that need most registers."""
+    plain, heavy = Features(), Features(("rows", "input"), softcap=True, slopes=True)
+    usual = [(BF16, 128, 128, plain), (BF16, 128, 128, heavy), (BF16, 128, 128, Features(block=64))]
+    others = [
+        (F16, 64, 64, plain),
+        (BF16, 128, 128, Features(("rows", "bool"))),
+        (BF16, 128, 128, Features(block=128)),
+        (BF16, 64, 64, heavy._replace(mask=("rows", "float"))),
+        (F16, 96, 128, Features(("keys", "bool"), odd_size=True)),
+    ]
+    for family, kinds in {
+        ("9.0", "wgmma"): usual + others,
+        ("8.9", "mma"): usual + others,
+        ("8.0", "mma"): usual,
+        ("12.0", "mma"): usual + others[:1],
+        ("9.0", "mma"): usual[:1],
+        ("8.6", "mma"): usual[:1],
+        ("10.0", "mma"): usual[:1],
+    }.items():
+        yield from (Case(*family, "exact", *kind[:3], kind[3]._replace(gradients=True)) for kind in kinds)
+
+
+def arithmetic_cases():
+    """A small set: each arithmetic of each card, and in each family the features with instructions of their own."""
+    usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
+    for family in [*FAMILIES, ("8.7", "mma")]:
+        yield from (Case(*family, *arithmetic, 64, 64, Features()) for arithmetic in usual)
+    yield Case("12.0", "mma", "fp4", BF16, 64, 64, Features())
+    heavy = Features(("rows", "bool"), softcap=True, slopes=True, odd_size=True, block=64)
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        yield Case(*family, "fp8", BF16, 128, 128, Features())
+        yield Case(*family, "fp16", F32, 64, 64, Features(decoding=True))
+        yield Case(*family, "exact", F16, 64, 64, heavy._replace(gradients=True))
+        yield Case(*family, "exact", BF16, 64, 64, Features(recipe=RECIPES[0]))
+
+
+def compile_all(cases):
+    done, count = set(), 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = itertools.product(cases, compilers())
+        while batch := list(itertools.islice(jobs, 1000)):
+            for fault in itertools.chain.from_iterable(pool.map(lambda job: list(faults(*job, done)), batch)):
+                print(fault, flush=True)
+                count += 1
+    print(f"{len(done)} kernels compiled, with {count} faults")
+    return count
+
+
+if __name__ == "__main__":
+    sys.exit(compile_all(every_case(sys.argv[1:])) > 0)

@@ -1,0 +1,120 @@
+"""Runs every kernel under NVIDIA's compute-sanitizer, on a Hopper card.
+
+python tests/tools/sanitizer.py                   memcheck, racecheck and synccheck
+python tests/tools/sanitizer.py racecheck wgmma   the runs whose names contain all these words
+
+The exit status is 1 if a tool finds anything, or if a whole run leaves a kernel out.
+"""
+
+import dataclasses
+import itertools
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import anyattn
+from anyattn._jit import devices
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_120
+
+TOOLS = ("memcheck", "racecheck", "synccheck")
+TARGETS = {
+    target.name: target
+    for target in (
+        *GPU_WGMMA.targets("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16"),
+        *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16"),
+        *POSED_86.targets("exact-bf16", "fp8-bf16"),
+        *POSED_120.targets("fp4-bf16"),
+    )
+}
+KERNELS = {path.stem for path in Path(anyattn.__file__).with_name("_kernels").rglob("*.cu")}
+# A race on a ring's buffer shows only when the buffer is used again, so both lengths go round the longest ring.
+QUERIES, KEYS = 601, 900
+LAUNCHED = "launched: "
+
+
+def dense(target):
+    for size in (64, 128, target.largest_size):
+        target.attention(*target.inputs(QUERIES, KEYS, batch=1, heads=2, size=size))
+    inputs = target.inputs(QUERIES, KEYS, batch=1, heads=2, key_heads=1, size=128)
+    target.attention(*inputs, is_causal=True, align="bottom_right", enable_gqa=True, return_lse=True)
+    target.attention(*inputs, target.chance(0.5, QUERIES, KEYS), enable_gqa=True)
+    target.attention(*inputs, target.positions(KEYS)[None] < KEYS - 70, enable_gqa=True)
+    target.attention(*target.inputs(QUERIES, KEYS, batch=1, heads=2, size=37))
+    target.varlen_attention(*target.packed_inputs([300, 0, 129], [KEYS, 5, 70], heads=2, spare=2))
+
+
+def sparse(target):
+    inputs = target.inputs(QUERIES, KEYS, batch=1, heads=2, size=128)
+    for size in (64, 128):
+        target.attention(*inputs, blocks=target.blocks(QUERIES, KEYS, size, (1, 2)))
+    inputs, grid = target.inputs(630, 630, batch=1, heads=2, size=128), anyattn.sparse.TileGrid((7, 9, 10))
+    anyattn.sparse.video_sparse_attention(*inputs, grid, sparsity=0.5, gate=inputs[0], precision=target.precision)
+    anyattn.sparse.adaptive_attention(*inputs, tau=0.5, precision=target.precision)
+
+
+def training(target):
+    inputs = [operand.requires_grad_() for operand in target.inputs(QUERIES, KEYS, batch=1, heads=2, size=128)]
+    outputs = [
+        target.attention(*inputs),
+        target.attention(*inputs, target.chance(0.5, QUERIES, KEYS)),
+        *(target.attention(*inputs, blocks=target.blocks(QUERIES, KEYS, size, (1, 2))) for size in (64, 128)),
+        *(anyattn.qat_attention(*inputs, recipe=recipe) for recipe in ("nvfp4-v1", "fastvideo")),
+    ]
+    torch.stack(outputs).square().sum().backward()
+
+
+def make_calls(target):
+    target.attention(*target.inputs(4, 2500, batch=1, heads=4, key_heads=2, size=128), enable_gqa=True)
+    # On a card this small, each block of `wgmma` takes several pieces of work.
+    posed = devices.device_for(target.device)
+    posed.card = dataclasses.replace(posed.card, multiprocessors=2)
+    dense(target)
+    sparse(target)
+    if not target.lossy and target.dtype != torch.float32:
+        training(target)
+
+
+def run_under(tool, name):
+    """The kernels that ran, or None on a fault. Others' kernels are left out: they overflow the barrier table."""
+    ours = [f"--kernel-name=kne={kernel}" for kernel in sorted(KERNELS)]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5", *ours]
+    # A pooled allocation would hide an overrun.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+    command += [sys.executable, __file__, "--inside", name]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        print(f"{tool} {name} FAILED\n{done.stdout}{done.stderr}", flush=True)
+        return None
+    launched = json.loads(done.stdout.partition(LAUNCHED)[2].splitlines()[0])
+    print(f"{tool} {name}: {len(launched)} variants, {done.stdout.splitlines()[-1].strip('= ')}", flush=True)
+    return set(launched)
+
+
+def main(words):
+    if words[:1] == ["--inside"]:
+        with TARGETS[words[1]].opened() as target:
+            make_calls(target)
+            torch.cuda.synchronize()
+        print(LAUNCHED + json.dumps([program.name for program in set(target.programs)]))
+        return 0
+    runs = [run for run in itertools.product(TOOLS, TARGETS) if all(word in " ".join(run) for word in words)]
+    if not runs:
+        sys.exit(f"no run has all of {words} in its name")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda run: run_under(*run), runs))
+    if None in results:
+        return 1
+    if not words and (missed := KERNELS.difference(*results)):
+        sys.exit(f"no call reached {', '.join(sorted(missed))}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
