@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 import anyattn
-from anyattn._routes.tile_route import SELECT_ABOVE, TILE
+from anyattn._routes.sparse_ops import SELECT_ABOVE, TILE
 from anyattn.cli import machine, timing
 from anyattn.sparse import TileGrid, _adaptive, _steps, _video, adaptive_attention, video_sparse_attention
 

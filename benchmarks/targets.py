@@ -31,7 +31,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
-from anyattn._core import plans
+from anyattn._core import runner_cache
 from anyattn._jit import devices
 from anyattn._spec.choice import ERROR_LIMITS
 from anyattn.cli import accuracy, display, flex, inputs, machine, rivals, timing
@@ -206,8 +206,8 @@ def as_on_windows(stage: Stage, capability: tuple[int, int] | None = None) -> Ca
             if capability and (real := devices.device_for(stage.device)):
                 posed = mock.Mock(wraps=real, card=replace(real.card, capability=capability), driver_version=0)
                 stack.enter_context(mock.patch.object(devices, "device_for", return_value=posed))
-                stack.callback(plans.clear)
-                plans.clear()
+                stack.callback(runner_cache.clear)
+                runner_cache.clear()
             figure, detail = case.measure()
             return figure, f"{choice_of(case)}, {detail}"
 

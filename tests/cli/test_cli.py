@@ -14,7 +14,7 @@ import anyattn
 from anyattn._core.choice import missing
 from anyattn._jit import cache, devices, nvrtc
 from anyattn._jit.discovery import Nvrtc
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 from anyattn._spec.choice import PRECISIONS
 from anyattn.cli import main
 from anyattn.cli.arguments import make_parser

@@ -12,8 +12,8 @@ from anyattn._core.tuned import store
 from anyattn._core.tuned.table import Case, Winner
 from anyattn._jit import compiler, nvrtc
 from anyattn._jit.program import KernelError
-from anyattn._routes import kernel_route, torch_route
-from anyattn._routes.kernel_route import variant
+from anyattn._routes import cuda, fallback
+from anyattn._routes.cuda import config
 from anyattn.cli import accuracy, inputs, main, timing
 from anyattn.cli.shapes import Shape
 from anyattn.cli.tune import candidates, contest, schedule
@@ -33,7 +33,7 @@ class Rig:
         self.spills, self.refused, self.faults = {}, set(), {}
         self.last = None
         """The rank of the tiles that ran last."""
-        offered, plan, torch_plan = kernel_route.candidates, kernel_route.plan, torch_route.plan
+        offered, plan, torch_plan = cuda.candidates, cuda.plan, fallback.plan
 
         def first_three(*given):
             return offered(*given)[:3]
@@ -43,7 +43,7 @@ class Rig:
 
         def kernel_plan(described, given, chosen):
             real, rank = plan(described, given, chosen), rank_of(described, chosen)
-            spilled[variant.forward(chosen)] = self.spills.get(rank, 0)
+            spilled[config.forward(chosen)] = self.spills.get(rank, 0)
             return SimpleNamespace(
                 **vars(real), programs=real.programs, runner=lambda device: self._runner(real, rank, device)
             )
@@ -61,9 +61,9 @@ class Rig:
             (contest, "PRECISIONS", {"16-bit": ("exact",)}),
             (contest, "_FINAL_ROUNDS", 1),
             (compiler, "spill_bytes", lambda program, target: spilled[program]),
-            (kernel_route, "candidates", first_three),
-            (kernel_route, "plan", kernel_plan),
-            (torch_route, "plan", timed_torch),
+            (cuda, "candidates", first_three),
+            (cuda, "plan", kernel_plan),
+            (fallback, "plan", timed_torch),
         ):
             monkeypatch.setattr(module, name, value)
 
@@ -92,7 +92,7 @@ class Rig:
 
     def winners(self):
         """The rank of each saved case's tiles."""
-        offered = kernel_route.candidates(call(size=SIZE), self.device.card, "mma", "exact")
+        offered = cuda.candidates(call(size=SIZE), self.device.card, "mma", "exact")
         tiles = [dataclasses.asdict(each.tiles) for each in offered]
         return [tiles.index(case.winners[0].tiles) for case in store.load(self.device.card).table]
 
@@ -134,7 +134,7 @@ def test_info_shows_the_routes_that_the_table_gives(rig):
         return json.loads(rig.command("info", "--json").out)["features"]["bf16 inputs"]["exact"]["route"]
 
     assert route_of_plain_calls() == "torch"
-    tiles = kernel_route.variant_for(call(), rig.device.card, "mma", "exact").tiles
+    tiles = cuda.variant_for(call(), rig.device.card, "mma", "exact").tiles
     case = Case("16-bit", 128, False, 1024, None, 0, 10.0, (Winner("mma", "exact", dataclasses.asdict(tiles), 5.0),))
     store.save((case,), rig.device.card, store.path_for(rig.device.card), {})
     assert route_of_plain_calls() == "mma"
@@ -267,16 +267,16 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
 @pytest.mark.skipif(nvrtc.find() is None, reason="needs NVRTC")
 def test_a_candidate_is_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
-    assert compiler.spill_bytes(variant.CLEAR, "sm_86") == 0
+    assert compiler.spill_bytes(config.CLEAR, "sm_86") == 0
     monkeypatch.setattr(compiler, "compile_program", None)
-    assert compiler.spill_bytes(variant.CLEAR, "sm_86") == 0
-    assert compiler.cubins([variant.CLEAR], "sm_86")[0].startswith(b"\x7fELF")
+    assert compiler.spill_bytes(config.CLEAR, "sm_86") == 0
+    assert compiler.cubins([config.CLEAR], "sm_86")[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
 def test_a_real_card_is_tuned(monkeypatch, tmp_path, capsys):
-    offered = kernel_route.candidates
-    monkeypatch.setattr(kernel_route, "candidates", lambda *given: offered(*given)[:2])
+    offered = cuda.candidates
+    monkeypatch.setattr(cuda, "candidates", lambda *given: offered(*given)[:2])
     monkeypatch.setattr(store, "path_for", lambda card: tmp_path / "card.json")
     monkeypatch.setattr(schedule, "LENGTHS", (schedule.Length(1024, 768, 1535),))
     try:

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_attention
 from torch.testing import assert_close
 
 import anyattn
-from anyattn._core import plans
+from anyattn._core import runner_cache
 from anyattn._spec.call import Layout
 from support import watch
 
@@ -404,9 +404,9 @@ def test_no_call_gets_the_plan_of_another(seen):
 
     alone = []
     for call in calls:
-        plans.clear()
+        runner_cache.clear()
         alone.append(outcome(call))
-    plans.clear()
+    runner_cache.clear()
     for call, want in [*zip(calls, alone, strict=True)] * 3:
         got = outcome(call)
         assert got[1] == want[1]
@@ -414,7 +414,7 @@ def test_no_call_gets_the_plan_of_another(seen):
 
 
 def warm(**changes):
-    plans.clear()
+    runner_cache.clear()
     arguments = batched(**changes)
     for _ in range(2):
         anyattn.attention(**arguments)
@@ -424,7 +424,7 @@ def warm(**changes):
 def test_a_warm_plain_call_builds_no_key_and_runs_what_torch_runs(monkeypatch):
     warm(is_causal=True)
     arguments = batched(is_causal=True)
-    monkeypatch.delattr(plans, "key_of")
+    monkeypatch.delattr(runner_cache, "key_of")
     ours, torchs = (functools.partial(function, **arguments) for function in (anyattn.attention, torch_attention))
     assert torch.equal(ours(), torchs())
     assert watch.operators(ours) == watch.operators(torchs)
@@ -480,11 +480,11 @@ def test_an_argument_that_changes_in_place_is_read_again():
 
 
 def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
-    plans.clear()
-    monkeypatch.setattr(plans, "CAPACITY", 4)
+    runner_cache.clear()
+    monkeypatch.setattr(runner_cache, "CAPACITY", 4)
     for queries in range(1, 9):
         anyattn.attention(**batched(query=randn(2, 4, queries, 8)))
-    assert len(plans._plans) == 4
+    assert len(runner_cache._plans) == 4
 
     arguments = packed(max_seqlen_q=torch.tensor(3))
     arguments["output"] = anyattn.varlen_attention(**arguments)

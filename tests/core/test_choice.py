@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from anyattn._core.choice import choose
-from anyattn._routes import kernel_route
+from anyattn._routes import cuda
 from anyattn._spec.call import Layout
 from support.descriptions import call, call_on, card, hollow
 
@@ -233,7 +233,7 @@ RAW, HALF_SUM, INTEGER = ("bf16", None, False), ("f16", "f16", False), ("i8", "i
 )
 def test_each_cards_arithmetic(given, route, int8, fp8):
     def arithmetic(precision, dtype):
-        formats = kernel_route.variant_for(call(dtype=dtype), given, route, precision).formats
+        formats = cuda.variant_for(call(dtype=dtype), given, route, precision).formats
         return formats.key, formats.parts, (formats.value, formats.tile_sum, formats.unit_scaled)
 
     assert arithmetic("exact", BF16) == ("bf16", 1, RAW)
@@ -251,7 +251,7 @@ def test_every_head_size_has_tiles(capability):
         tensors = hollow(1, 2, queries, size, dtype=F32), *(hollow(1, 2, 99, n, dtype=F32) for n in (size, value_size))
         heaviest = call_on(*tensors, hollow(1, 2, queries, 99, dtype=F32), softcap=3.0, alibi_slopes=slopes)
         for precision in FINE_TO_COARSE[:4]:
-            plan = kernel_route.plan(heaviest, given, kernel_route.variant_for(heaviest, given, route, precision))
+            plan = cuda.plan(heaviest, given, cuda.variant_for(heaviest, given, route, precision))
             assert max(program.shared_bytes for program in plan.programs) <= given.shared_bytes
 
 
@@ -261,8 +261,8 @@ def test_no_kernel_depends_on_lengths_strides_or_counts(capability, precision, d
     given = card(capability)
 
     def programs(described):
-        variant = kernel_route.variant_for(described, given, family(capability), precision)
-        return frozenset(kernel_route.plan(described, given, variant).programs)
+        variant = cuda.variant_for(described, given, family(capability), precision)
+        return frozenset(cuda.plan(described, given, variant).programs)
 
     fused_projection = hollow(3, 777, 3, 5, 128, dtype=dtype).permute(2, 0, 3, 1, 4)
     broadcast = hollow(1, 1, 500, 128, dtype=dtype).expand(4, 6, -1, -1)

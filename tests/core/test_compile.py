@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import anyattn
 import anyattn.sparse  # for its ops
 from anyattn import attention, varlen_attention
-from anyattn._routes.torch_route import traced_dropout
+from anyattn._routes.fallback import traced_dropout
 from support import watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
-from anyattn._routes.torch_route import walk
+from anyattn._routes.fallback import walk
 from anyattn.sparse import TileGrid, adaptive_attention, video_sparse_attention
 from routes.test_torch_route import F64, FEATURES, attend, learning, moved
 from support import limits, reference, targets, watch

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core import dispatch, plans, self_check
+from anyattn._core import dispatch, runner_cache, self_check
 from anyattn._jit import devices, nvrtc
 from anyattn._jit.program import KernelError, OutOfMemory
-from anyattn._routes.kernel_route.variant import SOURCES
+from anyattn._routes.cuda.config import SOURCES
 from anyattn._spec.settings import Settings
 from anyattn.sparse import TileGrid
 from emulator import CARDS, EmulatedDevice
@@ -95,7 +95,7 @@ class Machine:
 
 
 def forget():
-    plans.clear()
+    runner_cache.clear()
     self_check._verdicts.clear()
     dispatch._warned.clear()
 

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn import Blocks, qat_attention
-from anyattn._core import plans, qat_dispatch, qat_self_check
+from anyattn._core import qat_dispatch, qat_self_check, runner_cache
 from anyattn._jit.program import KernelError
-from anyattn._routes import kernel_route
-from anyattn._routes.torch_route import qat as by_torch
+from anyattn._routes import cuda
+from anyattn._routes.fallback import qat as by_torch
 from core.test_compile import compiled
 from core.test_fall_backs import KINDS, emulated_only, machine, one_warning  # noqa: F401
 from emulator import CARDS
@@ -251,11 +251,11 @@ def test_a_wrong_kernel_gives_the_right_result_and_one_warning(machine):  # noqa
 def test_the_checks_specimen_needs_the_calls_own_kernels(card, kind):
     operands, keywords = KINDS[kind](Caller(kind, targets.CPU_TORCH, "fp4", torch.float16, []))
     with anyattn.settings(route="torch"), mock.patch.object(by_torch, "passes", wraps=by_torch.passes) as planned:
-        plans.clear()
+        runner_cache.clear()
         qat_attention(*operands, **keywords)
     (call,) = planned.call_args.args
     calls = (call, qat_self_check.specimen(call)[0])
-    own, checked = (set(kernel_route.qat_plan(each, CARDS[card], "mma").programs) for each in calls)
+    own, checked = (set(cuda.qat_plan(each, CARDS[card], "mma").programs) for each in calls)
     assert own == checked
 
 

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from anyattn._core import dispatch, share
+from anyattn._core import dispatch, head_shard
 from anyattn._core.choice import choose
 from anyattn._core.tuned import lookup, store
 from anyattn._core.tuned.table import Case, Winner, from_json
 from anyattn._jit import devices
-from anyattn._routes import kernel_route
+from anyattn._routes import cuda
 from anyattn._spec.call import BlockShape, Layout
 from anyattn._spec.choice import PRECISIONS
 from anyattn._spec.settings import Settings
@@ -27,7 +27,7 @@ ADA, HOPPER = card("8.9"), card("9.0")
 
 
 def last_tiles(given, route, precision):
-    return kernel_route.candidates(call(), given, route, precision)[-1].tiles
+    return cuda.candidates(call(), given, route, precision)[-1].tiles
 
 
 def table_of(given, torch_ms, **times):
@@ -100,7 +100,7 @@ def test_no_table_touches_fp4(route):
     choice = choose(call(), given, "fp4", route, table)
     assert choice == choose(call(), given, "fp4", route)
     assert choice.precision == "fp4"
-    assert lookup.variant_for(call(), given, choice, table[0]) == kernel_route.variant_for(call(), given, "mma", "fp4")
+    assert lookup.variant_for(call(), given, choice, table[0]) == cuda.variant_for(call(), given, "mma", "fp4")
 
 
 UNLIKE = {
@@ -138,7 +138,7 @@ def test_a_share_of_the_heads_gets_the_kernels_of_the_whole(path):
         return dispatch.runner_for(call(8192, batch=1, heads=heads), "fp8", Settings()).variant.tiles
 
     assert tiles(16) == last_tiles(ADA, "mma", "fp8") != tiles(2)
-    with share.working_on(share.Share(2, 2, 16, 16, False)):
+    with head_shard.working_on(head_shard.Share(2, 2, 16, 16, False)):
         assert tiles(2) == last_tiles(ADA, "mma", "fp8")
 
 
@@ -150,7 +150,7 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
         tiles = dispatch.runner_for(call(), precision, strict).variant.tiles
         assert (tiles.rows, tiles.keys, tiles.stages) == (64, keys, 1)
     assert dispatch.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None)
-    assert dispatch.runner_for(call(), "fp8", strict).variant == kernel_route.variant_for(call(), ADA, "mma", "fp8")
+    assert dispatch.runner_for(call(), "fp8", strict).variant == cuda.variant_for(call(), ADA, "mma", "fp8")
     routes = [
         dispatch.choice_for(call(n, size=64, dtype=torch.float32, right=0), "exact", strict) for n in (1535, 1536)
     ]
@@ -161,7 +161,7 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
 def test_a_shape_names_one_candidate(capability):
     given = card(capability)
     for route, size, precision in itertools.product(lookup.routes_of(given), (32, 128, 256), ("exact", "int8", "fp8")):
-        offered = [variant.tiles for variant in kernel_route.candidates(call(size=size), given, route, precision)]
+        offered = [variant.tiles for variant in cuda.candidates(call(size=size), given, route, precision)]
         assert len(set(map(operator.attrgetter(*lookup.SHAPE), offered))) == len(set(offered)) > 0
 
 
@@ -207,7 +207,7 @@ def test_a_damaged_or_foreign_table_is_ignored_with_one_warning(path, name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         variants = {dispatch.runner_for(call(tokens), "int8", Settings()).variant for tokens in (9000, 32768)}
-    assert variants == {kernel_route.variant_for(call(), ADA, "mma", "int8")}
+    assert variants == {cuda.variant_for(call(), ADA, "mma", "int8")}
     (message,) = (str(warning.message) for warning in caught)
     assert all(words in message for words in (str(path), why, "anyattn tune --reset"))
     with pytest.raises(RuntimeError, match="strict is set: the tuning table"):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._core import share
+from anyattn._core import head_shard
 from anyattn.distributed import _laps, _ranks, ring_attention, ulysses_attention
 from anyattn.sparse import TileGrid, video_sparse_attention
 from emulator import emulate
@@ -212,7 +212,7 @@ def test_heads_that_are_folded_into_the_batch_count_for_the_route():
     whole, part = ([torch.empty(batch, 1, 512, 128)] * 3 for batch in (64, 1))
     with emulate("9.0"):
         assert anyattn.explain(*part) != anyattn.explain(*whole)
-        with share.working_on(share.Share(2, 1, all_heads=128, all_key_heads=64, tokens_first=False)):
+        with head_shard.working_on(head_shard.Share(2, 1, all_heads=128, all_key_heads=64, tokens_first=False)):
             found = anyattn.explain(*part)
         assert found == anyattn.explain(*whole)
 

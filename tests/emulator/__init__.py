@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 from .build import Edit
 from .device import EmulatedDevice
@@ -29,7 +29,7 @@ CARDS = {
 @contextmanager
 def emulate(card: Card | str, *, edit: Edit | None = None) -> Iterator[EmulatedDevice]:
     """Make anyattn take the CPU for `card`. `edit(path, text)` may change each source, to plant a fault."""
-    from anyattn._core import plans
+    from anyattn._core import runner_cache
     from anyattn._jit import devices
 
     emulated = EmulatedDevice(CARDS[card] if isinstance(card, str) else card, edit=edit)
@@ -38,9 +38,9 @@ def emulate(card: Card | str, *, edit: Edit | None = None) -> Iterator[EmulatedD
     def device_for(device: torch.device):
         return emulated if device.type == "cpu" else real_device_for(device)
 
-    plans.clear()
+    runner_cache.clear()
     try:
         with mock.patch.object(devices, "device_for", device_for):
             yield emulated
     finally:
-        plans.clear()
+        runner_cache.clear()

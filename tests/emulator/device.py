@@ -10,7 +10,7 @@ import torch
 
 from anyattn._jit.launch import Launch, Launcher
 from anyattn._jit.program import KernelError, Program
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 from . import tensor_maps
 from .build import Edit, Kernel, runtime

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anyattn._jit import compiler
-from anyattn._routes.tile_route import programs
+from anyattn._routes.sparse_ops import programs
 from tools import kernel_set
 
 CASES = list(kernel_set.covering_cases())

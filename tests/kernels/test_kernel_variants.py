@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from anyattn import Blocks
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route import passes
+from anyattn._routes import cuda
+from anyattn._routes.cuda import passes
 from support import gradients, limits, reference, targets
 from support.caller import Sweep
 from support.layouts import laid_out
@@ -162,11 +162,11 @@ def test_mma_with_the_copy_engine(target, stages, overlap, monkeypatch):
     def with_the_engine(*arguments):
         return next(
             variant
-            for variant in kernel_route.candidates(*arguments)
+            for variant in cuda.candidates(*arguments)
             if variant.tiles == dataclasses.replace(variant.tiles, copy_engine=True, stages=stages, overlap=overlap)
         )
 
-    monkeypatch.setattr(kernel_route, "variant_for", with_the_engine)
+    monkeypatch.setattr(cuda, "variant_for", with_the_engine)
     key_heads = 16 if target.place.on_gpu else 1
     shape = {"heads": 2 * key_heads, "key_heads": key_heads, "size": 120}
     query, key, value = target.inputs(141, 203, **shape)
@@ -232,6 +232,6 @@ def test_every_candidate_has_boxes_that_the_copy_engine_takes(family):
     for precision, size in itertools.product(("exact", "int8", "fp8"), kernel_set.SIZES):
         case = kernel_set.Case(*family, precision, torch.bfloat16, size, size, kernel_set.Features())
         call, card = case.call(), case.card_with((13, 0))
-        for variant in kernel_route.candidates(call, card, case.route, precision):
-            launches = kernel_route.plan(call, card, variant).launches
+        for variant in cuda.candidates(call, card, case.route, precision):
+            launches = cuda.plan(call, card, variant).launches
             assert all(max(tensor_map.box) <= 256 for launch in launches for _, tensor_map in launch.maps), variant

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from anyattn import Blocks, attention
-from anyattn._core.options import unpack_blocks
-from anyattn._core.run import run
+from anyattn._core.args.scalars import unpack_blocks
+from anyattn._core.pipeline import run
 from support import limits, reference, targets
 from support.caller import Sweep
 from support.layouts import laid_out

@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._core import op_gradients, plans
+from anyattn._core import runner_cache
+from anyattn._core.ops import gradients as op_gradients
 from anyattn._jit import nvrtc
 from anyattn._jit.program import KernelError
 from core.test_compile import compiled
@@ -226,7 +227,7 @@ def test_an_lse_that_torch_did_not_give_is_never_read(checked):
     by_torch = fast(*leaves)
     with anyattn.settings(route="mma"):
         fast(*(2 * x for x in leaves))
-    plans.clear()
+    runner_cache.clear()
     gradients.judge(torch.autograd.grad(by_torch, leaves, upstream[0]), *case)
     assert kinds_run(checked) == ["forward", "forward", "backward"]
 

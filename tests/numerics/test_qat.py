@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._routes.kernel_route import plans
-from anyattn._routes.torch_route import nvfp4, walk
+from anyattn._routes.cuda import plans
+from anyattn._routes.fallback import nvfp4, walk
 from support import limits, nvfp4_reference, reference, targets, watch
 from support.caller import poisoned_allocations
 from support.targets import on

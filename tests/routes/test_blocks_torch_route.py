@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
 from anyattn import Blocks, attention
-from anyattn._routes import torch_route
-from anyattn._routes.torch_route import walk
-from anyattn._routes.torch_route.lists import Lists
+from anyattn._routes import fallback
+from anyattn._routes.fallback import walk
+from anyattn._routes.fallback.lists import Lists
 from support import reference, watch
 
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
@@ -125,7 +125,7 @@ def test_the_work_follows_the_kept_tiles():
     with watch.routes() as seen:
         attention(*inputs, blocks=two_tiles_each(2048))
     with FlopCounterMode(display=False) as counter:
-        torch_route.plan(seen.ran[0].call)(seen.ran[0].tensors)
+        fallback.plan(seen.ran[0].call)(seen.ran[0].tensors)
     assert counter.get_total_flops() == 4 * 8 * 2 * 2048 * 128
 
 

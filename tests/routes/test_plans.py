@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from anyattn._core import plans
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route import geometry, tiles
-from anyattn._routes.kernel_route.geometry import Extent
+from anyattn._core import runner_cache
+from anyattn._routes import cuda
+from anyattn._routes.cuda import geometry, tiles
+from anyattn._routes.cuda.geometry import Extent
 from anyattn._spec.call import BlockShape
 from support import descriptions, limits
 from support.targets import EMULATED_86, EMULATED_90, GPU_MMA, GPU_WGMMA, POSED_86, on
@@ -58,11 +58,9 @@ def test_slices_give_the_same_bits(target, monkeypatch, make):
     arguments, keywords = make(target)
     call = target.varlen_attention if make is packed_call else target.attention
     made, steps = [], []
-    real_plan = kernel_route.plan
-    monkeypatch.setattr(kernel_route, "plan", lambda *given: made.append(given) or real_plan(*given))
-    monkeypatch.setattr(
-        kernel_route.plans, "slices", lambda whole, step: steps.append(step) or geometry.slices(whole, step)
-    )
+    real_plan = cuda.plan
+    monkeypatch.setattr(cuda, "plan", lambda *given: made.append(given) or real_plan(*given))
+    monkeypatch.setattr(cuda.plans, "slices", lambda whole, step: steps.append(step) or geometry.slices(whole, step))
     whole = call(*arguments, return_lse=True, **keywords)
     target.judge(whole, *arguments, pooled=False, **keywords)
 
@@ -73,12 +71,12 @@ def test_slices_give_the_same_bits(target, monkeypatch, make):
     plan = real_plan(*made[0])
     while steps[-1] != Extent(1, 1, 1):
         limit = plan.scratch_bytes - 1
-        monkeypatch.setattr(kernel_route.plans, "SCRATCH_LIMIT", limit)
+        monkeypatch.setattr(cuda.plans, "SCRATCH_LIMIT", limit)
         plan = real_plan(*made[0])
         assert plan.scratch_bytes <= limit
         if steps[-1] in wanted:
             wanted.remove(steps[-1])
-            plans.clear()
+            runner_cache.clear()
             for got, want in zip(call(*arguments, return_lse=True, **keywords), whole, strict=True):
                 limits.assert_same_bits(got, want, f"result of slices of {steps[-1]}")
     assert not wanted
@@ -93,7 +91,7 @@ def test_keys_and_values_may_differ_in_heads(target, key_heads, value_heads):
 
 def planned(described, capability, precision):
     card, route = descriptions.card(capability), "wgmma" if capability == "9.0" else "mma"
-    return kernel_route.plan(described, card, kernel_route.variant_for(described, card, route, precision))
+    return cuda.plan(described, card, cuda.variant_for(described, card, route, precision))
 
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "12.0"])

@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn._core import plans
-from anyattn._routes import torch_route
-from anyattn._routes.torch_route import fused, masked, walk
+from anyattn._core import runner_cache
+from anyattn._routes import fallback
+from anyattn._routes.fallback import masked, sdpa, walk
 from anyattn._spec.call import Call, Layout, Tensors
 from support import limits, reference, watch
 
@@ -23,7 +23,7 @@ on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
 def _torch_route():
     torch.manual_seed(0)
     anyattn.settings(route="torch", strict=True)
-    plans.clear()
+    runner_cache.clear()
 
 
 @pytest.fixture
@@ -226,7 +226,7 @@ def test_it_is_the_fused_call_where_that_does_the_job(device, kind):
     with watch.routes() as seen:
         got = attend(arguments)
         names = watch.operators(lambda: attend(arguments))
-    assert torch_route.is_fused(seen.planned[0].call)
+    assert fallback.is_fused(seen.planned[0].call)
     assert len(fused_kernels(names)) == 1
     # On grouped heads, older releases of torch take their quadratic kernel, which rounds otherwise.
     slack = 0.02 if kind == "grouped" else 0
@@ -244,7 +244,7 @@ def test_a_call_is_fitted_to_the_fused_kernels(device, feature):
 def test_what_needs_copies_or_chunks_is_not_called_fused(feature):
     with watch.routes() as seen:
         attend(FEATURES[feature]())
-    assert not torch_route.is_fused(seen.planned[0].call)
+    assert not fallback.is_fused(seen.planned[0].call)
 
 
 def test_a_patched_torch_is_not_called(monkeypatch):
@@ -293,7 +293,7 @@ def described_for_a_gpu(query, key, value, attn_mask=None, scale=0.25):
 
 def run_as_on_a_gpu(query, key, value, attn_mask=None, **keywords):
     call = described_for_a_gpu(query, key, value, attn_mask, **keywords)
-    return fused.plan(call, fallback=None)(Tensors(query, key, value, attn_mask))[0]
+    return sdpa.plan(call, fallback=None)(Tensors(query, key, value, attn_mask))[0]
 
 
 FAULTS = {
@@ -312,7 +312,7 @@ def test_the_faults_of_gpu_kernels_are_mended(monkeypatch, small_chunks, place, 
     run = anyattn.attention
     if place == "imitated":
         run = run_as_on_a_gpu
-        monkeypatch.setattr(fused, "_attention", faulty_kernel)
+        monkeypatch.setattr(sdpa, "_attention", faulty_kernel)
     device = "cuda" if place == "cuda" else "cpu"
     tensors, extra = moved(operands(keys=48), device, BF16), moved(FAULTS[fault](), device, BF16)
     untouched = {name: value.clone() for name, value in extra.items() if isinstance(value, torch.Tensor)}
@@ -375,4 +375,4 @@ def test_a_batch_of_upstream_gradients_with_gaps():
 def test_which_calls_are_fused_on_a_gpu(shape, dtype, needs_grad, want):
     tensor = functools.partial(torch.empty, shape, dtype=dtype, device="meta")
     call = dataclasses.replace(described_for_a_gpu(tensor(), tensor(), tensor()), needs_grad=needs_grad)
-    assert torch_route.is_fused(call) == want
+    assert fallback.is_fused(call) == want

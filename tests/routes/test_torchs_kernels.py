@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import anyattn
 from anyattn._core.api import deterministic_attention
 from anyattn._core.choice import choose
-from anyattn._routes.torch_route import fused, halves, kernels, masked, walk
+from anyattn._routes.fallback import halves, kernels, masked, sdpa, walk
 from anyattn._spec.call import Tensors
 from emulator import emulate
 from routes.test_torch_route import (
@@ -234,7 +234,7 @@ def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands)
     def run(query, key, value, align=None, **others):
         tensors = Tensors(query, key, value, None if mask is None else mask[(None,) * (4 - mask.dim())])
         described = dataclasses.replace(described_for_a_gpu(*tensors[:4]), right=0, bottom_right=bool(align))
-        return fused.plan(described, fallback=None)(tensors)[0]
+        return sdpa.plan(described, fallback=None)(tensors)[0]
 
     assert fused_kernels(check_gradients(run, arguments, 1e-5, ("query", "key", "value")))
 

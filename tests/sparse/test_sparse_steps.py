@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core import dispatch, plans, self_check
+from anyattn._core import dispatch, runner_cache, self_check
 from anyattn._jit import compiler, devices, nvrtc
 from anyattn._jit.program import KernelError
-from anyattn._routes.tile_route import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE, programs
+from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE, programs
 from anyattn.sparse import TileGrid, _steps
 from emulator import CARDS, emulate
 from support import limits, sparse_formulas
@@ -194,7 +194,7 @@ def test_the_kernels_compile_with_no_spill(architecture, found):
 
 
 def forget():
-    plans.clear()
+    runner_cache.clear()
     self_check._verdicts.clear()
     dispatch._warned.clear()
 

@@ -4,7 +4,7 @@ import pytest
 
 from anyattn._jit import compiler, nvrtc
 from anyattn._jit.program import Program
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 COMPILERS = ((12, 6), (12, 8), (12, 9), (13, 0))
 CARDS = {

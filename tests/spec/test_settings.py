@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core import plans
+from anyattn._core import runner_cache
 from anyattn._spec import settings as state
 from anyattn._spec.settings import Settings
 from support import watch
@@ -169,7 +169,7 @@ def test_lasting_changes_do_not_pile_up():
 @pytest.mark.parametrize("keywords", [{}, {"softcap": 9.0}], ids=["shortcut", "plan"])
 def test_a_call_reads_the_settings_once(keywords):
     """Another thread opens a block after each read in turn, and no plan of that block may serve a later exact call."""
-    tensors, real = list(torch.randn(3, 1, 2, 4, 8)), plans.state
+    tensors, real = list(torch.randn(3, 1, 2, 4, 8)), runner_cache.state
     for calls_before in range(3):
         with watch.routes() as seen, contextlib.ExitStack() as block:
 
@@ -182,7 +182,7 @@ def test_a_call_reads_the_settings_once(keywords):
                 anyattn.attention(*tensors, **keywords)
             for _ in range(calls_before):
                 anyattn.attention(*tensors, **keywords)
-            with mock.patch.object(plans, "state", then_changed):
+            with mock.patch.object(runner_cache, "state", then_changed):
                 anyattn.attention(*tensors, **keywords)
             block.close()
             for _ in range(2):

@@ -30,7 +30,8 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_config.config_parser import extract_node_configuration
 
 import anyattn
-from anyattn._core import describe, plans
+from anyattn._core import runner_cache
+from anyattn._core import describe
 
 STEPS = 5
 
@@ -67,10 +68,10 @@ def precisions():
         runner = real(call, precision, settings)
         return lambda tensors: asked.append(precision) or runner(tensors)
 
-    plans.clear()
+    runner_cache.clear()
     with mock.patch.object(describe, "runner_for", runner_for):
         yield asked
-    plans.clear()
+    runner_cache.clear()
 
 
 def error(got, want):

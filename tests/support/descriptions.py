@@ -2,8 +2,8 @@
 
 import torch
 
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout
-from anyattn._spec.cards import Card
 
 
 def card(capability, *, nvrtc=(13, 0), rocm=False):

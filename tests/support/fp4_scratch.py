@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from anyattn._jit import devices
-from anyattn._routes.kernel_route.arrays import SLOTS
+from anyattn._routes.cuda.arrays import SLOTS
 from support.nvfp4_reference import KEY_TILE, Operands, Quantized
 
 

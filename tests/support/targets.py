@@ -65,17 +65,17 @@ class Place:
 
     @contextlib.contextmanager
     def _posing(self):
-        from anyattn._core import plans
+        from anyattn._core import runner_cache
         from anyattn._jit import devices
 
         real = devices.device_for(torch.device("cuda", torch.cuda.current_device()))
         posed = PosedDevice(real, tuple(map(int, self.card.split("."))) if self.card else real.card.capability)
-        plans.clear()
+        runner_cache.clear()
         try:
             with mock.patch.object(devices, "device_for", return_value=posed):
                 yield posed.prepared
         finally:
-            plans.clear()
+            runner_cache.clear()
 
 
 class PosedDevice:

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core import dispatch, plans
-from anyattn._routes import torch_route
+from anyattn._core import dispatch, runner_cache
+from anyattn._routes import fallback
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -28,7 +28,7 @@ def routes():
     def runner_for(call, precision, settings):
         request = SimpleNamespace(call=call, precision=precision, settings=settings)
         seen.planned.append(request)
-        runner = torch_route.plan(call)
+        runner = fallback.plan(call)
 
         def run(tensors):
             seen.ran.append(SimpleNamespace(**vars(request), tensors=tensors))
@@ -36,12 +36,12 @@ def routes():
 
         return run
 
-    plans.clear()
+    runner_cache.clear()
     try:
         with mock.patch.object(dispatch, "runner_for", runner_for):
             yield seen
     finally:
-        plans.clear()
+        runner_cache.clear()
 
 
 def _events(function, **options):

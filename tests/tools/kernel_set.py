@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 
 from anyattn._jit import compiler, discovery, nvrtc
-from anyattn._routes import kernel_route
+from anyattn._routes import cuda
+from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
-from anyattn._spec.cards import Card
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
@@ -83,7 +83,7 @@ class Case(NamedTuple):
         )
 
     def variant(self, version=(13, 0)):
-        return kernel_route.variant_for(self.call(), self.card_with(version), self.route, self.precision)
+        return cuda.variant_for(self.call(), self.card_with(version), self.route, self.precision)
 
 
 def _dense(shape, dtype):
@@ -104,12 +104,12 @@ def faults(case, found, done):
     card = case.card_with(found.version)
     call = case.call()
     packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
-    if card.target is None or (case.precision == "fp4" and kernel_route.refusal(call, card, case.route, "fp4")):
+    if card.target is None or (case.precision == "fp4" and cuda.refusal(call, card, case.route, "fp4")):
         return  # the NVRTC is too old for the card
     if call.recipe:
-        plan = kernel_route.qat_plan(call, card, case.route)
+        plan = cuda.qat_plan(call, card, case.route)
     else:
-        plan = kernel_route.plan(packed, card, case.variant(found.version))
+        plan = cuda.plan(packed, card, case.variant(found.version))
     for program in plan.programs:
         if (program, card.target, found.version) in done:
             continue

@@ -28,10 +28,10 @@ import torch
 
 import anyattn
 from anyattn import cli
-from anyattn._core import choice, plans
+from anyattn._core import choice, runner_cache
 from anyattn._core.tuned import lookup, table
 from anyattn._jit import cache, compiler, devices, nvrtc
-from anyattn._routes import kernel_route
+from anyattn._routes import cuda
 from anyattn._spec.call import BlockShape, Layout
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -75,7 +75,7 @@ class Recorder:
 
 def recorded(card, route, run):
     recorder = Recorder(card)
-    plans.clear()
+    runner_cache.clear()
     with (
         mock.patch.object(devices, "device_for", return_value=recorder),
         mock.patch("anyattn._core.self_check.needed", return_value=False),
@@ -261,7 +261,7 @@ def chosen(call, card, precision, route, tuning):
     if found.route == "torch":
         return dataclasses.astuple(found)
     tiles = [lookup.variant_for(call, card, found, lookup.case_for(call, tuning)).tiles]
-    tiles += [variant.tiles for variant in kernel_route.candidates(call, card, found.route, found.precision)]
+    tiles += [variant.tiles for variant in cuda.candidates(call, card, found.route, found.precision)]
     return dataclasses.astuple(found), [tuple(vars(each).values()) for each in tiles]
 
 

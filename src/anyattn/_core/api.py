@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from anyattn._compat import constant_when_compiled
-from anyattn._core.options import Keywords, unpack_blocks
-from anyattn._core.run import choice_for, run
-from anyattn._core.shortcuts import run_plain
+from anyattn._core.args.scalars import Keywords, unpack_blocks
+from anyattn._core.fast_path import run_plain
+from anyattn._core.pipeline import choice_for, run
 from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import Tensors

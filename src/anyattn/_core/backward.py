@@ -6,18 +6,18 @@ import dataclasses
 
 import torch
 
-from anyattn._core import describe, dispatch, plans, self_check
-from anyattn._core.options import Options
+from anyattn._core import describe, dispatch, runner_cache, self_check
+from anyattn._core.args.scalars import Options
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route import training
+from anyattn._routes import cuda
+from anyattn._routes.cuda import autograd
 from anyattn._spec.call import Call, Runner, Tensors
 from anyattn._spec.settings import Settings
 
-Passes = tuple[Runner, training.Backward]
+Passes = tuple[Runner, autograd.Backward]
 
-_known: dict[object, Passes] = plans.new_table()
+_known: dict[object, Passes] = runner_cache.new_table()
 
 
 def by_kernels(
@@ -34,17 +34,17 @@ def by_kernels(
     than `tensors` has, the gradients are these keys' share.
     """
     settings = Settings(route=route)
-    key = plans.key_of(tensors, tuple(options), settings)
+    key = runner_cache.key_of(tensors, tuple(options), settings)
     if (passes := _known.get(key)) is None:
         call = describe.describe(tensors, options, True, learning=(False, False))
         if (passes := _checked_passes(call, options.precision, settings)) is None:
             return None
         if key is not None:
-            plans.put(_known, key, passes)
+            runner_cache.put(_known, key, passes)
     forward, backward = passes
     output, lse = results or forward(tensors)
     assert lse is not None
-    return training.gradients(backward, tensors, output, lse, *upstream, with_sinks)
+    return autograd.gradients(backward, tensors, output, lse, *upstream, with_sinks)
 
 
 def _checked_passes(call: Call, precision: str, settings: Settings) -> Passes | None:
@@ -55,8 +55,8 @@ def _checked_passes(call: Call, precision: str, settings: Settings) -> Passes | 
     choice = dispatch.choice_for(call, precision, settings)
     if choice.route == "torch":
         return None
-    variant = kernel_route.variant_for(call, device.card, choice.route, choice.precision)
-    plan = training.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
+    variant = cuda.variant_for(call, device.card, choice.route, choice.precision)
+    plan = autograd.training_plan(dataclasses.replace(call, return_lse=True), device.card, variant)
     if self_check.must_wait(plan.programs, device):
         return None
     try:

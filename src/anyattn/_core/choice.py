@@ -11,10 +11,10 @@ from anyattn._core.estimates import gain_on_hopper, lengths, reuse, work
 from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
-from anyattn._routes import kernel_route, torch_route
-from anyattn._routes.torch_route.kernels import EFFICIENT
+from anyattn._routes import cuda, fallback
+from anyattn._routes.fallback.kernels import EFFICIENT
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
-from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS, Choice
 
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
@@ -61,7 +61,7 @@ def _route(call: Call, card: Card | None, precision: str, route: str | None, cas
         return Choice("torch", "exact", 'the settings say route="torch"')
     precision = precision if is_lossy(call, precision) else "exact"
     if route is not None:
-        if why := missing(card) or (card and kernel_route.refusal(call, card, route, precision)):
+        if why := missing(card) or (card and cuda.refusal(call, card, route, precision)):
             raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')
         return Choice(route, precision, f'the settings say route="{route}"')
     if card is None or not card.supported:
@@ -76,11 +76,11 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
     if precision == "fp4":
         return _fp4_or_finer(call, card, case)
     route = lookup.routes_of(card)[0]
-    if why := kernel_route.refusal(call, card, route, precision):
+    if why := cuda.refusal(call, card, route, precision):
         return Choice("torch", "exact", why)
     # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.
     outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _outpaces_efficient(call, card)
-    direct = torch_route.is_fused(call)
+    direct = fallback.is_fused(call)
     fused = direct and not outpaced
     # A case that lacks the likeliest winner would send the call to a slower one.
     if case and lookup.timed(case, call, card, route, precision):
@@ -120,7 +120,7 @@ def _fills(call: Call, card: Card) -> bool:
 
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
-    why_not = kernel_route.refusal(call, card, "mma", "fp4")
+    why_not = cuda.refusal(call, card, "mma", "fp4")
     if why_not is None and call.size < _LEAST_FP4_SIZE:
         why_not = f"fp4 keeps its error limit from head size {_LEAST_FP4_SIZE} on"
     if why_not is None and _quantized(call, card, "fp8", fused=False):
@@ -154,7 +154,7 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
         # In a small call, mending the rows that a mask hides wholly costs the host more than our launches do.
         return "torch is faster for many short sequences" if _is_short(call) and _fills(call, card) else None
     # So short a call is over before the host has made the next, and a launch of ours costs the host less than torch's.
-    if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not kernel_route.is_decoding(call):
+    if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
         return None
     large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_ON_HOPPER
     if large and call.size == call.value_size and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
@@ -164,7 +164,7 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
 
 def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
     """Its kernel gives a block all of a head's keys, and puts tokens before heads. Any other order costs a copy."""
-    if kernel_route.is_decoding(call):
+    if cuda.is_decoding(call):
         return call.keys < 1024 or 2 * call.batch * call.heads > card.multiprocessors
     in_its_order = call.heads == 1 or call.output.strides[1] < call.output.strides[2]
     return work(call) < _LEAST_WORK // 32 and (in_its_order or not card.measured)
@@ -173,7 +173,7 @@ def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
 def _quantized(call: Call, card: Card, precision: str, fused: bool) -> str | None:
     """The 8-bit precision, no coarser than the one asked for, that pays for its passes, if one does."""
     allowed = PRECISIONS[PRECISIONS.index("int8") : PRECISIONS.index(precision) + 1]
-    if not allowed or kernel_route.is_decoding(call):
+    if not allowed or cuda.is_decoding(call):
         return None
     if not card.measured:
         return precision if reuse(call) >= _LEAST_REUSE_ELSEWHERE and work(call) >= _LEAST_WORK // 4 else None

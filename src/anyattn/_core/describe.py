@@ -8,9 +8,9 @@ import torch
 
 from anyattn._compat import is_forward_mode, is_transformed, requires_grad
 from anyattn._core import dispatch
+from anyattn._core.args.scalars import Options
 from anyattn._core.observe import watched
-from anyattn._core.options import Options
-from anyattn._routes import torch_route
+from anyattn._routes import fallback
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.choice import Choice
 from anyattn._spec.memory import PLAIN_TENSORS
@@ -40,7 +40,7 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tup
         )
     if options.deterministic and call.as_in_training:
         call = dataclasses.replace(call, deterministic=True)
-    return dataclasses.replace(call, torch_kernel=torch_route.kernel_for(call))
+    return dataclasses.replace(call, torch_kernel=fallback.kernel_for(call))
 
 
 def for_plain_operations(tensors: Tensors, options: Options) -> Call:
@@ -80,7 +80,7 @@ def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     if is_empty(call):
-        return watched(torch_route.plan(call), call, choice_for(call, precision, settings))
+        return watched(fallback.plan(call), call, choice_for(call, precision, settings))
     return dispatch.runner_for(call, precision, settings)
 
 

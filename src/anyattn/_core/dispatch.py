@@ -7,14 +7,14 @@ import functools
 import itertools
 import warnings
 
-from anyattn._core import checkpoints, self_check, share
+from anyattn._core import checkpoints, head_shard, self_check
 from anyattn._core.choice import choose, is_lossy, missing
 from anyattn._core.observe import watched
 from anyattn._core.tuned import lookup, store
 from anyattn._jit import devices
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError, OutOfMemory
-from anyattn._routes import kernel_route, torch_route
+from anyattn._routes import cuda, fallback
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import Settings
@@ -28,13 +28,13 @@ _warned: set[str] = set()
 def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     device = devices.device_for(call.device)
     table = _tuning(device, settings).table
-    choice = choose(share.whole(call), device.card if device else None, precision, settings.route, table)
+    choice = choose(head_shard.whole(call), device.card if device else None, precision, settings.route, table)
     return on_torch(call, choice) if choice.route == "torch" else choice
 
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
-    whole, (table, fault) = share.whole(call), _tuning(device, settings)
+    whole, (table, fault) = head_shard.whole(call), _tuning(device, settings)
     choice = choose(whole, device.card if device else None, precision, settings.route, table)
     if fault:
         warn_once(fault, settings)
@@ -45,10 +45,10 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
             warn_once(f"{choice.reason}. Calls run through torch", settings)
         elif device:
             report_slowness(call, choice.reason, settings)
-        return watched(torch_route.plan(call), call, on_torch(call, choice))
+        return watched(fallback.plan(call), call, on_torch(call, choice))
 
     variant = lookup.variant_for(call, device.card, choice, lookup.case_for(whole, table))
-    plan = kernel_route.plan(call, device.card, variant)
+    plan = cuda.plan(call, device.card, variant)
     if self_check.must_wait(plan.programs, device):
         report_unchecked(settings)
         return _for_now(plan, choice, device, settings, _UNCHECKED)
@@ -61,7 +61,7 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
 
 def on_torch(call: Call, choice: Choice) -> Choice:
     """A choice of the `torch` route, with the way in which that will run the call."""
-    kernel = torch_route.fused_kernel(call)
+    kernel = fallback.fused_kernel(call)
     way = f"torch's fused kernel ({kernel})" if kernel else "chunks"
     return dataclasses.replace(choice, reason=f"{choice.reason}; it runs in {way}")
 
@@ -70,7 +70,7 @@ def _tuning(device: Device | None, settings: Settings) -> store.Found:
     return store.Found() if device is None or settings.route == "torch" else store.load(device.card)
 
 
-def _checked(plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
+def _checked(plan: cuda.Plan, choice: Choice, device: Device, settings: Settings) -> Runner:
     """Raises `OutOfMemory`, which may pass."""
     try:
         runner = self_check.checked_runner(plan, choice.precision, device)
@@ -95,7 +95,7 @@ def _lossy(runner: Runner, precision: str, settings: Settings) -> Runner:
 
 
 def _for_now(
-    plan: kernel_route.Plan, choice: Choice, device: Device, settings: Settings, reason: str, failures: int = 0
+    plan: cuda.Plan, choice: Choice, device: Device, settings: Settings, reason: str, failures: int = 0
 ) -> Runner:
     """torch serves until this plan runs outside a capture, where it can be checked, and finds memory to load in."""
     meanwhile, checked, calls = _fall_back(plan.call, reason), None, itertools.count(1)
@@ -115,7 +115,7 @@ def _for_now(
 
 
 def _fall_back(call: Call, reason: str) -> Runner:
-    return watched(torch_route.plan(call), call, on_torch(call, Choice("torch", "exact", reason)))
+    return watched(fallback.plan(call), call, on_torch(call, Choice("torch", "exact", reason)))
 
 
 def report_lossy_training(precision: str, settings: Settings) -> None:
@@ -126,7 +126,7 @@ def report_slowness(call: Call, reason: str, settings: Settings) -> None:
     """For a call on a GPU that gets the `torch` route, unless the settings ask for it."""
     if settings.route is not None or call.batch * call.heads * call.queries * call.keys <= _MOST_SCORES_IN_SILENCE:
         return
-    if not torch_route.fused_kernel(call):
+    if not fallback.fused_kernel(call):
         warn_once(f"a large call runs in chunks, many times slower than in a kernel: {reason}", settings)
     elif call.deterministic and call.needs_grad:
         warn_once(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route.formats import ceil_div, round_up
+from anyattn._routes import cuda
+from anyattn._routes.cuda.formats import ceil_div, round_up
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
-from anyattn._spec.cards import Card
 
 # torch's time over that of `wgmma` for long sequences of 16-bit inputs, by padded head size.
 _GAINS = {
@@ -54,7 +54,7 @@ def gain_on_hopper(call: Call, card: Card, precision: str) -> float:
     gain /= 1 + _QUANTIZING[precision] / max(reuse(call), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
-    rows = kernel_route.variant_for(call, card, "wgmma", precision).tiles.rows
+    rows = cuda.variant_for(call, card, "wgmma", precision).tiles.rows
     paired = 2 if (call.left is None) != (call.right is None) else 1
     return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / _rows_in_turn(call, card, paired * rows)
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from anyattn._compat import dispatch_modes, is_forward_mode, is_jit_tracing, is_transformed
-from anyattn._core import describe, normalize, plans, qat_dispatch, qat_ops
-from anyattn._core.checks import Frame, check_blocks, check_tensors
-from anyattn._core.options import Keywords, Options, check_options, unpack_blocks
-from anyattn._routes.torch_route.higher_order import first_order_only
+from anyattn._core import describe, qat_dispatch, runner_cache
+from anyattn._core.args import normalize
+from anyattn._core.args.scalars import Keywords, Options, check_options, unpack_blocks
+from anyattn._core.args.tensors import Frame, check_blocks, check_tensors
+from anyattn._core.ops import qat as qat_op
+from anyattn._routes.fallback.higher_order import first_order_only
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import QatPasses, Tensors
 from anyattn._spec.memory import PLAIN_TENSORS, materialized
@@ -56,8 +58,8 @@ def qat_attention(
     plan_key, settings = None, read_settings()
     if not traced:
         try:
-            plan_key = plans.key_of(given, ("qat", is_causal, scale, tiling, recipe), settings)
-            plan = plans.find(plan_key)
+            plan_key = runner_cache.key_of(given, ("qat", is_causal, scale, tiling, recipe), settings)
+            plan = runner_cache.find(plan_key)
         except TypeError:  # The checks will say which argument it was.
             plan_key = plan = None
         if plan is not None:
@@ -68,7 +70,7 @@ def qat_attention(
     keywords = Keywords(None, 0.0, is_causal, scale, True, "exact", None, None, tiling, False, None)
     frame, options = _check(given, keywords, recipe, settings)
     if traced or query.is_meta or any(x is not None and type(x) not in PLAIN_TENSORS for x in given):
-        return qat_ops.attend(normalize.normalize(given, frame), options, recipe)
+        return qat_op.attend(normalize.normalize(given, frame), options, recipe)
     return _run_and_keep(given, frame, options, recipe, settings, plan_key)
 
 
@@ -110,7 +112,7 @@ def _run_and_keep(
 
     if lasting:
         plan = (lambda given: run(normalize.normalize(given, frame))) if converts else run
-        plans.keep(plan_key, plan, tensors.query.device)
+        runner_cache.keep(plan_key, plan, tensors.query.device)
     return run(tensors)
 
 

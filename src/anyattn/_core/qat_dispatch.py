@@ -6,16 +6,16 @@ import dataclasses
 from typing import Any
 
 from anyattn._core import describe, qat_self_check, self_check
+from anyattn._core.args.scalars import Options
 from anyattn._core.choice import missing
 from anyattn._core.dispatch import on_torch, report_failure, report_slowness, report_unchecked, warn_once
 from anyattn._core.observe import watched
-from anyattn._core.options import Options
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError, OutOfMemory
-from anyattn._routes import kernel_route
-from anyattn._routes.torch_route import qat as by_torch
+from anyattn._routes import cuda
+from anyattn._routes.fallback import qat as by_torch
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, QatPasses, Tensors
-from anyattn._spec.cards import Card
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import Settings
 
@@ -27,7 +27,7 @@ def choose(call: Call, card: Card | None, route: str | None) -> Choice:
     if route == "torch":
         return Choice("torch", "fp4", 'the settings say route="torch"')
     family = route or ("wgmma" if card and card.capability == (9, 0) else "mma")
-    why = missing(card) or (card and kernel_route.refusal(call, card, family, "exact"))
+    why = missing(card) or (card and cuda.refusal(call, card, family, "exact"))
     if why and route is not None:
         raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')
     if why:
@@ -49,7 +49,7 @@ def passes_for(
             report_slowness(call, choice.reason, current)
         return _through_torch(call, choice.reason), True
 
-    plan = kernel_route.qat_plan(call, device.card, choice.route)
+    plan = cuda.qat_plan(call, device.card, choice.route)
     if self_check.must_wait(plan.programs, device):
         report_unchecked(current)
         return _through_torch(call, "the kernels are not yet checked on this card"), False

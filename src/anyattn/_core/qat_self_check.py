@@ -8,9 +8,9 @@ import torch
 
 from anyattn._core import self_check
 from anyattn._jit.launch import Device
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route.arrays import moves_in_packets
-from anyattn._routes.torch_route import qat as by_torch
+from anyattn._routes import cuda
+from anyattn._routes.cuda.arrays import moves_in_packets
+from anyattn._routes.fallback import qat as by_torch
 from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Layout, QatPasses, Tensors
 
@@ -22,7 +22,7 @@ _RESULTS = ("output", "unrounded output", "log-sum-exp", "query's gradient", "ke
 
 def examine(like: Call, route: str, device: Device) -> str:
     call, tensors = specimen(like)
-    found = _results(kernel_route.qat_plan(call, device.card, route).passes(device), tensors)
+    found = _results(cuda.qat_plan(call, device.card, route).passes(device), tensors)
     wide = Tensors._make(map(self_check.widened, tensors))
     truths = _results(by_torch.passes(self_check.described(call, wide)), wide)
     for name, got, true in zip(_RESULTS, found, truths, strict=True):

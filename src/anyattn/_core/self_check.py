@@ -12,10 +12,10 @@ from anyattn._compat import with_autograd
 from anyattn._jit import cache, compiler
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError, OutOfMemory, Program
-from anyattn._routes import kernel_route, torch_route
-from anyattn._routes.kernel_route.arrays import moves_in_packets
+from anyattn._routes import cuda, fallback
+from anyattn._routes.cuda.arrays import moves_in_packets
+from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
-from anyattn._spec.cards import Card
 from anyattn._spec.choice import ERROR_LIMITS
 
 PASSED = "passed"
@@ -44,7 +44,7 @@ def must_wait(programs: Programs, device: Device) -> bool:
     return device.is_capturing() and is_due(programs, device)
 
 
-def checked_runner(plan: kernel_route.Plan, precision: str, device: Device) -> Runner:
+def checked_runner(plan: cuda.Plan, precision: str, device: Device) -> Runner:
     """Raises `KernelError` unless the plan's kernels compile, load and are right on this card."""
     runner = plan.runner(device)
     require(plan.programs, device, lambda: examine(plan, precision, device))
@@ -78,11 +78,11 @@ def _cache_key(programs: Programs, device: Device) -> str:
     return f"verdict {kernels} {device.card.name} {device.card.capability} {device.driver_version}"
 
 
-def examine(plan: kernel_route.Plan, precision: str, device: Device) -> str:
+def examine(plan: cuda.Plan, precision: str, device: Device) -> str:
     call, tensors = _specimen(plan)
     wide = Tensors(*(widened(tensor) for tensor in tensors))  # type: ignore[arg-type]
-    found = _results(kernel_route.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
-    truths = _results(torch_route.plan(described(call, wide)), wide, call.needs_grad)
+    found = _results(cuda.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
+    truths = _results(fallback.plan(described(call, wide)), wide, call.needs_grad)
 
     limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
     for name, got, true in zip(_RESULTS, found, truths, strict=False):
@@ -128,7 +128,7 @@ def described(call: Call, tensors: Tensors) -> Call:
     )
 
 
-def _specimen(plan: kernel_route.Plan) -> tuple[Call, Tensors]:
+def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
     """A small call that needs the same kernels: several tiles and a tail, with both plain tiles and edges."""
     like, packed = plan.call, plan.call.sequences is not None
     queries, keys = (13, 1110) if plan.variant.decoding else (171, 406)

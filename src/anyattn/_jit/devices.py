@@ -13,7 +13,7 @@ from anyattn._jit import compiler, driver, nvrtc
 from anyattn._jit.launch import Device, Launch, Launcher
 from anyattn._jit.launcher import make_launcher
 from anyattn._jit.program import KernelError, OutOfMemory, Program
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 
 class CudaDevice:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from anyattn._spec.cards import Version
+from anyattn._spec.archs import Version
 
 # The compiler's name has only the major version; that of its companion has the minor too.
 _LINUX_COMPANION = re.compile(r"libnvrtc-builtins\.so\.(\d\d)\.(\d+)")

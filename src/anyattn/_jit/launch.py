@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from anyattn._jit.program import Program
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 
 class Address(NamedTuple):

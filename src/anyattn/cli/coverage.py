@@ -9,9 +9,9 @@ import torch
 
 from anyattn._core.choice import choose, is_lossy
 from anyattn._core.tuned import store
-from anyattn._routes import kernel_route, torch_route
+from anyattn._routes import cuda, fallback
+from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
-from anyattn._spec.cards import Card
 from anyattn._spec.choice import PRECISIONS, ROUTES
 from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.machine import why_no_kernels
@@ -63,7 +63,7 @@ def _refusal(call: Call, card: Card | None, route: str, precision: str) -> str |
         return "the torch route always runs exact" if is_lossy(call, precision) else None
     if card is None or card.target is None:
         return why_no_kernels(card)
-    return kernel_route.refusal(call, card, route, _in_effect(call, precision))
+    return cuda.refusal(call, card, route, _in_effect(call, precision))
 
 
 def _in_effect(call: Call, precision: str) -> str:
@@ -73,7 +73,7 @@ def _in_effect(call: Call, precision: str) -> str:
 def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
     call = feature.call
     if call.device.type == "cuda" and torch.cuda.is_initialized():
-        call = replace(call, torch_kernel=torch_route.kernel_for(call))
+        call = replace(call, torch_kernel=fallback.kernel_for(call))
     choice = choose(call, card, precision, None, store.load(card).table if card else ())
     if choice.route != "torch" and choice.precision == _in_effect(feature.call, precision):
         return Cell(choice.route, choice.precision, None)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anyattn._jit import cache, nvrtc
-from anyattn._spec.cards import Version
+from anyattn._spec.archs import Version
 from anyattn._spec.choice import PRECISIONS
 from anyattn.cli import coverage, display, machine
 

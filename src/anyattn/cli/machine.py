@@ -10,7 +10,7 @@ import anyattn
 from anyattn._core.choice import missing
 from anyattn._core.tuned import store
 from anyattn._jit import devices
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 from anyattn.cli.arguments import UsageError
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from anyattn._core.torch_forms import is_causal_bias
+from anyattn._core.args.sdpa_forms import is_causal_bias
 from anyattn._spec.blocks import Blocks
 from anyattn.distributed._ranks import Ranks
 

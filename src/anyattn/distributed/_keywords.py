@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._core.torch_forms import is_causal_bias
+from anyattn._core.args.sdpa_forms import is_causal_bias
 from anyattn._spec.blocks import Blocks
 from anyattn.distributed._operands import Operands
 

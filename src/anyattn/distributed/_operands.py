@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._core.checks import cast_dtype, check_tensors
-from anyattn._core.options import check_flag
+from anyattn._core.args.scalars import check_flag
+from anyattn._core.args.tensors import cast_dtype, check_tensors
 from anyattn._spec import settings
 from anyattn._spec.call import Tensors
 

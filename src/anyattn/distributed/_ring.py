@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from anyattn._core.options import Keywords, check_options
+from anyattn._core.args.scalars import Keywords, check_options
 from anyattn._spec import settings
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Holding, Move, by_tokens, exchange

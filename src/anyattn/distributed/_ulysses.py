@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._core.options import check_flag
-from anyattn._core.share import Share, working_on
+from anyattn._core.args.scalars import check_flag
+from anyattn._core.head_shard import Share, working_on
 from anyattn.distributed import _keywords
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Holding, Move, by_tokens, even_runs, exchange

@@ -7,7 +7,7 @@ import math
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._core.options import check_flag
+from anyattn._core.args.scalars import check_flag
 from anyattn.sparse import adaptive_attention
 from anyattn.sparse._operands import check_number
 from anyattn.sparse._steps import needs_grad

@@ -16,8 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 import anyattn._compat as _compat
-from anyattn._core.torch_forms import is_causal_bias
-from anyattn._routes.torch_route import kernels
+from anyattn._core.args.sdpa_forms import is_causal_bias
+from anyattn._routes.fallback import kernels
 from anyattn._spec import settings
 from anyattn.hosts import _adaptive
 

@@ -15,7 +15,7 @@ from anyattn._core import checkpoints, flops, observe
 from anyattn._core.api import attention
 from anyattn._core.audit import recorder
 from anyattn._core.dispatch import warn_once
-from anyattn._routes.tile_route import JOIN, SELECT_ABOVE, TILE
+from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, TILE
 from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks, tiles_in
 from anyattn._spec.call import Tensors

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyattn._compat import is_transformed
-from anyattn._routes.tile_route import TILE, UNTILE
+from anyattn._routes.sparse_ops import TILE, UNTILE
 from anyattn.sparse import _steps, _tiling
 from anyattn.sparse._operands import as_integer, is_integer
 from anyattn.sparse._tiling import Tables

@@ -9,8 +9,8 @@ import torch
 
 from anyattn._core import self_check
 from anyattn._jit.launch import Device
-from anyattn._routes.tile_route import Plan, Step
-from anyattn._routes.tile_route.specimens import Maker
+from anyattn._routes.sparse_ops import Plan, Step
+from anyattn._routes.sparse_ops.specimens import Maker
 from anyattn._spec.call import Layout
 
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from anyattn._compat import dispatch_modes, is_forward_mode, is_jit_tracing, is_transformed
-from anyattn._core import flops, plans
+from anyattn._core import flops, runner_cache
 from anyattn._core.choice import missing
 from anyattn._core.dispatch import report_failure, report_unchecked, warn_once
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError, OutOfMemory
-from anyattn._routes import tile_route
-from anyattn._routes.tile_route import Step
-from anyattn._routes.tile_route.plans import Runner
-from anyattn._routes.torch_route.higher_order import refuse_forward_mode
+from anyattn._routes import sparse_ops
+from anyattn._routes.fallback.higher_order import refuse_forward_mode
+from anyattn._routes.sparse_ops import Step
+from anyattn._routes.sparse_ops.plans import Runner
 from anyattn._spec.call import memory_order
 from anyattn._spec.memory import PLAIN_TENSORS, materialized
 from anyattn._spec.settings import Settings
@@ -31,10 +31,10 @@ def run(step: Step, *tensors: Tensor | None, **options: Any) -> list[Tensor]:
     """With gradients it is the torch form on every route. `_tiling` has backward passes that use the kernels."""
     if not needs_grad(*tensors) and not is_traced(*tensors):
         settings = read_settings()
-        key = plans.key_of(tensors, (step, *options.items()), settings)
+        key = runner_cache.key_of(tensors, (step, *options.items()), settings)
         if key is None:
             tensors = tuple(map(materialized, tensors))
-        runner = plans.find(key) or _new_runner(step, tensors, options, settings, key)
+        runner = runner_cache.find(key) or _new_runner(step, tensors, options, settings, key)
         if runner is not None:
             return runner(tensors)
     return step.by_torch(*tensors, **options)
@@ -86,7 +86,7 @@ def _new_runner(
         return None
     leading = next(tensor for tensor in given if tensor.dim() == 4)
     where, device = leading.device, devices.device_for(leading.device)
-    if why := missing(device.card if device else None) or tile_route.refusal(leading):
+    if why := missing(device.card if device else None) or sparse_ops.refusal(leading):
         _refuse_if_forced(why, settings.route)
         if device and device.card.supported and why == missing(device.card):
             warn_once(f"{why}. Calls run through torch", settings)
@@ -107,7 +107,7 @@ def _new_runner(
         if isinstance(error, OutOfMemory):
             return None
         runner = lambda tensors: step.by_torch(*tensors, **options)  # noqa: E731
-    plans.keep(key, runner, where)
+    runner_cache.keep(key, runner, where)
     return runner
 
 

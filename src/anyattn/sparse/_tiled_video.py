@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._routes.tile_route import TILE
+from anyattn._routes.sparse_ops import TILE
 from anyattn._spec.blocks import Blocks
 from anyattn.sparse import _operands, _steps
 from anyattn.sparse._video import _select

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyattn._compat import is_transformed
-from anyattn._routes.tile_route import TILE, UNTILE
+from anyattn._routes.sparse_ops import TILE, UNTILE
 from anyattn._spec import settings
 from anyattn.sparse import _steps
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from anyattn._core import flops
 from anyattn._core.api import attention
-from anyattn._core.checks import cast_dtype
-from anyattn._core.options import Keywords, unpack_blocks
-from anyattn._core.run import run
-from anyattn._routes.tile_route import SELECT_TOP
+from anyattn._core.args.scalars import Keywords, unpack_blocks
+from anyattn._core.args.tensors import cast_dtype
+from anyattn._core.pipeline import run
+from anyattn._routes.sparse_ops import SELECT_TOP
 from anyattn._spec.blocks import TILE_SIZES, Blocks
 from anyattn._spec.call import Tensors
 from anyattn.sparse import _operands, _steps, _tiling

@@ -7,9 +7,9 @@ import json
 import math
 from typing import Any
 
+from anyattn._core.args.scalars import check_flag
 from anyattn._core.audit import recorder, table
 from anyattn._core.audit.ledger import Calls, Ledger, Report
-from anyattn._core.options import check_flag
 
 
 class Audit:

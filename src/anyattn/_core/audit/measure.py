@@ -11,10 +11,10 @@ import torch
 
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
-from anyattn._routes.torch_route import in_slots, listed
-from anyattn._routes.torch_route.reach import Reach, reach_of
-from anyattn._routes.torch_route.softmax import AnyChunk, softmax_of, visible_product
-from anyattn._routes.torch_route.walk import Chunk
+from anyattn._routes.fallback import in_slots, listed
+from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.softmax import AnyChunk, softmax_of, visible_product
+from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice

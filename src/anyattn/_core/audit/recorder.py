@@ -12,11 +12,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from anyattn._core import describe, observe
+from anyattn._core.args.scalars import Options
 from anyattn._core.audit import matrices
 from anyattn._core.audit.callers import caller
 from anyattn._core.audit.ledger import Calls, Ledger, ScoreMatrices
 from anyattn._core.audit.measure import Measurement, Part, is_capturing
-from anyattn._core.options import Options
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 

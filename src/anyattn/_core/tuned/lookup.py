@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anyattn._core.tuned.table import INPUTS, Case, Table
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route.tiles import Tiles
-from anyattn._routes.kernel_route.variant import Variant
+from anyattn._routes import cuda
+from anyattn._routes.cuda.config import Variant
+from anyattn._routes.cuda.tiles import Tiles
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
-from anyattn._spec.cards import Card
 from anyattn._spec.choice import Choice
 
 LEAST_GAIN = 1.02
@@ -54,7 +54,7 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
         return None
     for winner in case.winners:
         if (winner.route, winner.precision) == (route, precision):
-            for variant in kernel_route.candidates(call, card, route, precision):
+            for variant in cuda.candidates(call, card, route, precision):
                 # Only the fields that both releases have count. A newer one gets the value that is preferred.
                 if all(winner.tiles[name] == getattr(variant.tiles, name) for name in SHAPE if name in winner.tiles):
                     return Timed(variant.tiles, winner.milliseconds)
@@ -62,7 +62,7 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
 
 
 def variant_for(call: Call, card: Card, choice: Choice, case: Case | None) -> Variant:
-    variant = kernel_route.variant_for(call, card, choice.route, choice.precision)
+    variant = cuda.variant_for(call, card, choice.route, choice.precision)
     winner = timed(case, call, card, choice.route, choice.precision)
     return variant if winner is None else replace(variant, tiles=winner.tiles)
 
@@ -72,7 +72,7 @@ def _runs_the_timed_kernels(call: Call) -> bool:
     compiled_in = (call.mask, call.softcap, call.alibi_slopes, call.blocks, call.recipe)
     return (
         all(feature is None for feature in compiled_in)
-        and not (call.needs_grad or call.gathered or kernel_route.is_decoding(call))
+        and not (call.needs_grad or call.gathered or cuda.is_decoding(call))
         and call.size == call.value_size
         and call.output.strides[3] == 1
         and call.left is None

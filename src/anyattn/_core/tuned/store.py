@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from anyattn._core import plans
+from anyattn._core import runner_cache
 from anyattn._core.tuned.table import Table, TableError, from_json, identity, to_json
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 
 class Found(NamedTuple):
@@ -58,7 +58,7 @@ def save(table: Table, card: Card, path: Path, made_with: Mapping[str, object]) 
 def forget() -> None:
     """Makes this process read the files again."""
     _read.cache_clear()
-    plans.clear()
+    runner_cache.clear()
 
 
 def _user_data(platform: str) -> Path:

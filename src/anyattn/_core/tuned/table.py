@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 
 FORMAT, VERSION = "anyattn-tuning", 1
 INPUTS = {2: "16-bit", 4: "fp32"}

@@ -14,7 +14,7 @@ from anyattn._core.tuned import store
 from anyattn._core.tuned.table import INPUTS, Case, Table, Winner
 from anyattn._jit import devices
 from anyattn._jit.launch import Device
-from anyattn._routes import kernel_route
+from anyattn._routes import cuda
 from anyattn.cli import display, machine
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.tune import schedule
@@ -38,8 +38,8 @@ def run(arguments: Namespace) -> int:
     device = devices.device_for(where)
     if arguments.reset and (arguments.size or arguments.dtype or arguments.seconds):
         raise UsageError("--reset removes the card's whole table, and takes no --size, --dtype or --seconds")
-    if max(arguments.size or [0]) > kernel_route.LARGEST_SIZE:
-        raise UsageError(f"--size {max(arguments.size)}: the kernels take head sizes up to {kernel_route.LARGEST_SIZE}")
+    if max(arguments.size or [0]) > cuda.LARGEST_SIZE:
+        raise UsageError(f"--size {max(arguments.size)}: the kernels take head sizes up to {cuda.LARGEST_SIZE}")
     if device is None or (not arguments.reset and device.card.target is None):
         raise UsageError(f"there is nothing to tune here: {machine.why_no_kernels(machine.card_of(where))}")
     path = store.path_for(device.card)

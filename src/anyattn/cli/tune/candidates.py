@@ -12,10 +12,10 @@ from anyattn._core.tuned.lookup import routes_of
 from anyattn._jit import compiler
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError
-from anyattn._routes import kernel_route
-from anyattn._routes.kernel_route.tiles import Tiles
+from anyattn._routes import cuda
+from anyattn._routes.cuda.tiles import Tiles
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout, Runner
-from anyattn._spec.cards import Card
 from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.shapes import Shape
 
@@ -70,9 +70,9 @@ class Candidate:
         verdict = self_check.examine(self._plan(call, device.card), self.precision, device)
         return None if verdict == self_check.PASSED else verdict
 
-    def _plan(self, call: Call, card: Card) -> kernel_route.Plan:
-        variant = kernel_route.variant_for(call, card, self.route, self.precision)
-        return kernel_route.plan(call, card, replace(variant, tiles=self.tiles))
+    def _plan(self, call: Call, card: Card) -> cuda.Plan:
+        variant = cuda.variant_for(call, card, self.route, self.precision)
+        return cuda.plan(call, card, replace(variant, tiles=self.tiles))
 
 
 def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Candidate]:
@@ -80,7 +80,7 @@ def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Cand
     lists = [
         [
             Candidate(route, precision, variant.tiles, usual=rank == 0)
-            for rank, variant in enumerate(kernel_route.candidates(call, card, route, precision))
+            for rank, variant in enumerate(cuda.candidates(call, card, route, precision))
         ]
         for route in routes_of(card)
         for precision in precisions

@@ -15,7 +15,7 @@ import torch
 from anyattn._core.tuned.lookup import LEAST_GAIN, PRECISIONS
 from anyattn._core.tuned.table import Case, Winner
 from anyattn._jit.launch import Device
-from anyattn._routes import torch_route
+from anyattn._routes import fallback
 from anyattn._spec.call import Result, Tensors
 from anyattn._spec.choice import ERROR_LIMITS
 from anyattn.cli import accuracy, inputs, timing
@@ -113,7 +113,7 @@ class Contest:
         self.doing = f"torch on {shape}"
         call, operands = describe(shape, self._where), inputs.gaussians(shape, self._where)
         tensors, error_of = Tensors(*operands), _judge(operands, shape.causal)
-        rival = partial(torch_route.plan(call), tensors)
+        rival = partial(fallback.plan(call), tensors)
         limits = ERROR_LIMITS | {"exact": _exact_limit(error_of(rival()), call.dtype)}
         calls = {}
         for candidate in list(self._standing):

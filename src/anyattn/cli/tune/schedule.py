@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyattn._spec.cards import Card
+from anyattn._spec.archs import Card
 from anyattn.cli.shapes import Shape
 
 SECONDS = 240

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._routes.tile_route import TILE
+from anyattn._routes.sparse_ops import TILE
 from anyattn._spec.blocks import TILE_SIZES, tiles_in
 from anyattn.hosts.stand_ins.calls import plain
 from anyattn.sparse import TileGrid, _steps

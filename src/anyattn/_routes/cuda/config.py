@@ -1,0 +1,207 @@
+"""What a call's kernels are compiled for. No length, stride or count of heads is part of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyattn._jit.program import Program
+from anyattn._routes.cuda import tiles as tile_tables
+from anyattn._routes.cuda.arrays import Array
+from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
+from anyattn._routes.cuda.tiles import Tiles
+from anyattn._spec.archs import Card
+from anyattn._spec.call import Call, Layout
+
+SOURCES = Path(__file__).parents[2] / "_kernels"
+MOST_DECODING_QUERIES = 16
+
+
+def is_decoding(call: Call) -> bool:
+    return call.queries <= MOST_DECODING_QUERIES and call.sequences is None and call.blocks is None
+
+
+@dataclass(frozen=True)
+class Variant:
+    route: str
+    formats: Formats
+    tiles: Tiles
+    decoding: bool
+    mask: str | None
+    mask_has_rows: bool
+    """Whether the mask differs between the rows of a tile."""
+    lists: bool
+    softcap: bool
+    slopes: bool
+    output: str
+    wide_stores: bool
+    """Whether four channels of the output can be written at once."""
+
+
+def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
+    return candidates(call, card, route, precision)[0]
+
+
+def candidates(call: Call, card: Card, route: str, precision: str) -> list[Variant]:
+    """One for each shape of tile that fits, the likely fastest first."""
+    # A tile of decoding holds several heads, whose keys would each have another bias.
+    decoding = is_decoding(call) and precision != "fp4" and call.recipe is None
+    wide_stores = call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1)
+    choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding)
+    return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+
+
+def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
+    mask = call.mask.turned() if call.mask and transposed else call.mask
+    wide_stores = call.size % 4 == call.value_size % 4 == 0
+    choose_tiles = functools.partial(tile_tables.backward_tiles, transposed=transposed)
+    return _variants(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)[0]
+
+
+def _variants(
+    call: Call,
+    card: Card,
+    route: str,
+    precision: str,
+    mask: Layout | None,
+    choose_tiles: Callable[..., tuple[Tiles, ...]],
+    *,
+    decoding: bool,
+    wide_stores: bool,
+) -> list[Variant]:
+    """`mask` is turned so that its rows are the kernel's."""
+    formats = formats_for(call, card, route, precision)
+    softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
+    places = None if mask is None else Array.of("mask", mask)
+    mask_has_rows = places is not None and bool(places.token or (decoding and places.head))
+    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
+    with_tiles = functools.partial(
+        Variant,
+        route,
+        formats,
+        decoding=decoding,
+        mask=None if mask is None else TYPE_NAMES[mask.dtype],
+        mask_has_rows=mask_has_rows,
+        lists=call.blocks is not None,
+        softcap=softcap,
+        slopes=slopes,
+        output="float" if decoding else formats.input,
+        wide_stores=wide_stores,
+    )
+    return list(map(with_tiles, choose_tiles(route, formats, hooks, card, block=call.blocks and call.blocks.size)))
+
+
+def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str | int) -> Program:
+    """A string names a type."""
+    lines = [
+        f"using {key} = {value};"
+        if isinstance(value, str)
+        else f"constexpr {type(value).__name__} {key} = {str(value).lower()};"
+        for key, value in (constants | {"THREADS": threads, "SHARED_BYTES": shared_bytes}).items()
+    ]
+    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes)
+
+
+def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
+    return {
+        "Input": formats.input,
+        "Key": formats.key,
+        "Value": formats.value,
+        "TileSum": formats.tile_sum or "float",
+        "PARTS": formats.parts,
+        "PREPARED_VALUES": formats.prepares_values,
+        "SIZE": formats.size,
+        "VALUE_SIZE": formats.value_size,
+        "KEYS": keys,
+        "QAT": formats.recipe is not None,
+        "FASTVIDEO": formats.recipe == "fastvideo",
+    }
+
+
+@functools.cache
+def forward(variant: Variant) -> Program:
+    return _main_loop("forward", variant, tile_tables.shared_bytes(variant.route, variant.formats, variant.tiles))
+
+
+@functools.cache
+def backward(variant: Variant, transposed: bool) -> Program:
+    shared_bytes = tile_tables.backward_shared_bytes(variant.route, variant.formats, variant.tiles, transposed)
+    return _main_loop("backward", variant, shared_bytes, transposed)
+
+
+@functools.cache
+def row_statistics(given: str, value_size: int, tile: int) -> Program:
+    return _program("row_statistics", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
+
+
+def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: bool = False) -> Program:
+    formats, tiles = variant.formats, variant.tiles
+    return _program(
+        f"{direction}_{variant.route}",
+        tiles.threads,
+        shared_bytes,
+        TRANSPOSED=transposed,
+        **_format_constants(formats, tiles.keys),
+        CHANNELS=tiles.channels,
+        OVERLAP=tiles.overlap,
+        SUM_BY_PRODUCT=tiles.sum_by_product,
+        ROWS=tiles.rows,
+        TILES=tiles.at_once,
+        COPY_ENGINE=tiles.copy_engine,
+        TEAMS=tiles.teams,
+        STAGES=tiles.stages,
+        BLOCKS=tiles.blocks,
+        UNIT_SCALED=formats.unit_scaled,
+        Mask=variant.mask or "void",
+        MASK_HAS_ROWS=variant.mask_has_rows,
+        HAS_LISTS=variant.lists,
+        FENCED=tiles.fenced,
+        HAS_SOFTCAP=variant.softcap,
+        HAS_SLOPES=variant.slopes,
+        Output=variant.output,
+        WIDE_STORES=variant.wide_stores,
+    )
+
+
+@functools.cache
+def quantize(formats: Formats, keys: int) -> Program:
+    threads, widest = 4 * keys, max(formats.size, formats.value_size)
+    if formats.fp4:
+        shared_bytes = 24 * threads // 32 + 4 * keys * (formats.value_size + 4)
+        return _program("quantize_fp4", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=2)
+    shared_bytes = 4 * (threads // 32 + 1) * formats.value_size + keys * (formats.value_size + 16)
+    resident_threads = 1024 if widest <= 128 and formats.input != "float" else 512
+    blocks = min(resident_threads // threads, 4)
+    return _program("quantize", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=blocks)
+
+
+@functools.cache
+def find_centres(given: str) -> Program:
+    return _program("find_centres", 256, 12 * 256, Input=given)
+
+
+@functools.cache
+def restore_gradient(given: str, size: int) -> Program:
+    return _program("restore_gradient", 256, Input=given, SIZE=size)
+
+
+@functools.cache
+def survey_mask(mask: str, keys: int) -> Program:
+    return _program("survey_mask", 128, Mask=mask, KEYS=keys)
+
+
+@functools.cache
+def list_tiles(keys: int) -> Program:
+    return _program("list_tiles", 128, 4096, KEYS=keys)
+
+
+@functools.cache
+def merge_splits(output: str) -> Program:
+    return _program("merge_splits", 128, Output=output)
+
+
+REALIGN = _program("realign", 256)
+CLEAR = _program("clear", 256)
+INDEX_SEQUENCES = _program("index_sequences", 256, 8 * 256)

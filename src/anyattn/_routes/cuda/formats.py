@@ -1,0 +1,104 @@
+"""The arithmetic that each card uses for each precision. `parts/formats.cuh` is the kernels' side of this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from anyattn._spec.archs import Card
+from anyattn._spec.call import Call
+
+TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", torch.bool: "bool"}
+TYPE_BITS = {"e2m1": 4, "i8": 8, "e4m3": 8, "f16": 16, "bf16": 16, "float": 32}
+FP4_KEYS = 64
+"""The key tile of nvfp4-v1."""
+FASTVIDEO_KEYS = 32
+BLOCK_SCALED_TARGETS = ("sm_120a", "sm_121a")
+_FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3 = (12, 8)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+@dataclass(frozen=True)
+class Formats:
+    """Types have their names in the kernels."""
+
+    input: str
+    size: int
+    """Padded to a multiple of 32, like `value_size`."""
+    value_size: int
+    key: str
+    """What the tensor cores read of queries and keys."""
+    value: str
+    tile_sum: str | None = None
+    """The type in which a tile of prepared values is summed, or None if the caller's values are read as they are."""
+    parts: int = 1
+    """2 where a number is an f16 and its remainder."""
+    unit_scaled: bool = False
+    """Whether e4m3 products take the block-scaled instruction."""
+    recipe: str | None = None
+    """In training for fp4, which rounding it is that bf16 stands for."""
+
+    @property
+    def fp4(self) -> bool:
+        return self.key == "e2m1"
+
+    @property
+    def prepares_keys(self) -> bool:
+        return self.key != self.input
+
+    @property
+    def prepares_values(self) -> bool:
+        return self.tile_sum is not None
+
+    @property
+    def values_by_channel(self) -> bool:
+        return TYPE_BITS[self.value] <= 8
+
+    @property
+    def key_row_bytes(self) -> int:
+        return self.parts * self.size * TYPE_BITS[self.key] // 8
+
+    def with_block_scales(self, rows: int) -> int:
+        return rows + rows // 8 if self.fp4 else rows
+
+    def value_tile(self, keys: int) -> tuple[int, int]:
+        """The rows in a tile of values, and the bytes in a row."""
+        if not self.values_by_channel:
+            return keys, self.parts * self.value_size * 2
+        scale_rows = round_up(ceil_div(4 * self.value_size, keys), 8) if self.value == "i8" else 0
+        return self.with_block_scales(self.value_size) + scale_rows, keys * TYPE_BITS[self.value] // 8
+
+
+def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
+    given = TYPE_NAMES[call.dtype]
+    if precision == "fp4":
+        sizes = (round_up(call.size, 64), round_up(call.value_size, 64))
+        return Formats(given, *sizes, "e2m1", "e2m1", "float", recipe=call.recipe)
+    base = (given, round_up(call.size, 32), round_up(call.value_size, 32))
+    # These cards multiply at half their rate when the sum is fp32.
+    geforce = card.capability in ((8, 6), (8, 9)) or card.capability[0] == 12
+    if precision in ("exact", "fp16"):
+        if given != "float":
+            return Formats(*base, given, given, recipe=call.recipe)
+        return Formats(*base, "f16", "f16", "float", parts=2 if precision == "exact" else 1)
+    if precision == "int8":
+        if geforce or given == "float":
+            return Formats(*base, "i8", "f16", "f16" if geforce else "float")
+        return Formats(*base, "i8", given)
+    if route == "wgmma":
+        return Formats(*base, "i8", "e4m3", "float")
+    if card.target in BLOCK_SCALED_TARGETS:
+        return Formats(*base, "i8", "e4m3", "float", unit_scaled=True)
+    if geforce and card.capability >= (8, 9) and (card.nvrtc or (0, 0)) >= _FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3:
+        return Formats(*base, "i8", "e4m3", "f16")
+    # Ampere has no FP8, and in the later data-centre cards `mma.sync` converts it to f16.
+    # On 8.9 an older NVRTC has only fp32 sums of e4m3, which run at half the rate of integers.
+    return Formats(*base, "i8", "i8", "int")

@@ -1,0 +1,100 @@
+"""How a call is cut: into slices of heads that run one after another, and each slice into tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from anyattn._jit.launch import Address
+from anyattn._routes.cuda.formats import ceil_div, round_up
+from anyattn._spec.call import Call
+
+_LEAST_SPLIT_KEYS, _MOST_SPLITS = 512, 64
+
+
+class Extent(NamedTuple):
+    batch: int
+    key_heads: int
+    group: int
+    """Query heads for each key head."""
+
+    @classmethod
+    def of(cls, call: Call) -> Extent:
+        """Where keys and values differ in heads, a group is the query heads that share both."""
+        key_heads = math.lcm(call.key_heads, call.value.shape[1])
+        return cls(call.batch, key_heads, call.heads // key_heads)
+
+    @property
+    def heads(self) -> int:
+        return self.key_heads * self.group
+
+
+class Slice(NamedTuple):
+    """Neighbouring heads of neighbouring batch entries: whole groups, or a part of one."""
+
+    first_batch: int
+    first_head: int
+    extent: Extent
+
+
+def slices(whole: Extent, step: Extent) -> Iterator[Slice]:
+    for batch in range(0, whole.batch, step.batch):
+        for key_head in range(0, whole.key_heads, step.key_heads):
+            for member in range(0, whole.group, step.group):
+                rest = (whole.batch - batch, whole.key_heads - key_head, whole.group - member)
+                yield Slice(batch, key_head * whole.group + member, Extent(*map(min, step, rest)))
+
+
+class Problem(NamedTuple):
+    """The kernels' structure of this name."""
+
+    spans: Address | None
+    key_lengths: Address | None
+    span_count: int
+    batch: int
+    key_heads: int
+    group: int
+    queries: int
+    keys: int
+    size: int
+    value_size: int
+    left: int
+    right: int
+    bottom_right: bool
+    transposed: bool = False
+
+    def turned(self) -> Problem:
+        swapped = self._replace(queries=self.keys, keys=self.queries, left=self.right, right=self.left)
+        return swapped._replace(transposed=not self.transposed)
+
+    def tile_slots(self, tokens: int, tile_tokens: int) -> int:
+        """The tiles of one head, with room for each packed sequence to start a new one."""
+        return tokens // tile_tokens + self.span_count if self.spans else ceil_div(tokens, tile_tokens)
+
+
+class Tiling(NamedTuple):
+    """The kernels' structure of this name."""
+
+    query_tiles: int
+    query_bits: int
+    tile_queries: int
+    group_tiles: int
+    tile_heads: int
+    splits: int
+    split_keys: int
+
+
+def tiling_for(problem: Problem, rows: int, decoding: bool) -> Tiling:
+    if not decoding:
+        return Tiling(problem.tile_slots(problem.queries, rows), 8, rows, problem.group, 1, 1, problem.keys)
+    bits = max(_ceil_log2(problem.queries), _ceil_log2(rows) - _ceil_log2(problem.group))
+    tile_heads = rows >> bits
+    # The number of keys alone decides, so that a row's result does not depend on the batch that it is in.
+    split_keys = max(_LEAST_SPLIT_KEYS, round_up(ceil_div(problem.keys, _MOST_SPLITS), 128))
+    splits = ceil_div(problem.keys, split_keys)
+    return Tiling(1, bits, 1 << bits, ceil_div(problem.group, tile_heads), tile_heads, splits, split_keys)
+
+
+def _ceil_log2(count: int) -> int:
+    return (count - 1).bit_length()

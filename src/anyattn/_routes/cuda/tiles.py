@@ -1,0 +1,199 @@
+"""The shape of a block's work in each family: the first of a table that fits the card's registers and memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anyattn._routes.cuda.formats import FASTVIDEO_KEYS, FP4_KEYS, TYPE_BITS, Formats, round_up
+from anyattn._spec.archs import Card
+
+DECODING_ROWS = 64
+_MOST_COPIED_ROWS = 256  # in one box of the copy engine
+_BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
+_BOOKKEEPING = {"wgmma": 512, "mma": 120}
+# Warps, strips, keys and blocks. Two strips halve the reads of shared memory, and eight warps on a multiprocessor hide
+# each other's softmax.
+_MMA_SHAPES = (
+    *((4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)),
+    *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
+)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    keys: int
+    threads: int
+    stages: int
+    blocks: int = 1
+    """How many share a multiprocessor."""
+    teams: int = 1
+    """The tiles that a block of `wgmma` works on at once."""
+    channels: int = 128
+    """In one `wgmma` with the values."""
+    overlap: bool = False
+    """Whether weighing overlaps the product with the values: in `wgmma`, that of the step before."""
+    sum_by_product: bool = False
+    """Whether rows of ones among the values sum the weights."""
+    fenced: bool = True
+    """Whether branches keep the assembler from starting loads and products so early that it spills."""
+    at_once: int = 1
+    """The key tiles in a step of `wgmma`."""
+    copy_engine: bool = False
+    """Whether keys and values come by the copy engine, as they always do in `wgmma`."""
+
+    @classmethod
+    def of_warpgroups(cls, groups: int, keys: int, stages: int, teams: int = 1, **options: Any) -> Tiles:
+        """The producer is a warpgroup where it must give its registers away, and otherwise a warp."""
+        consumers = groups * teams
+        threads = 160 if consumers == 1 else 128 * (consumers + 1)
+        return cls(64 * groups, keys, threads, stages, teams=teams, copy_engine=True, **options)
+
+    @classmethod
+    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, **options: Any) -> Tiles:
+        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks, **options)
+
+
+class Hooks(NamedTuple):
+    """The features that need registers beside the scores."""
+
+    mask_bytes: int
+    """Of an element of a mask that differs between rows, or 0."""
+    arithmetic: bool
+    """Whether there is a cap or there are slopes."""
+
+    def registers(self, keys: int) -> int:
+        return keys * self.mask_bytes // 8 + 24 * self.arithmetic
+
+
+def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
+    value_rows, value_row_bytes = formats.value_tile(tiles.keys)
+    value_rows += 8 * tiles.sum_by_product
+    queries, keys = (
+        round_up(formats.with_block_scales(rows) * formats.key_row_bytes, 1024)
+        for rows in (tiles.rows, tiles.at_once * tiles.keys)
+    )
+    return _block_bytes(route, tiles, queries, keys + round_up(tiles.at_once * value_rows * value_row_bytes, 1024))
+
+
+def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
+    team = own_rows + tiles.stages * stage + _BOOKKEEPING[route]
+    return (tiles.teams - 1) * round_up(team, 1024) + team
+
+
+@functools.cache
+def forward_tiles(
+    route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None
+) -> tuple[Tiles, ...]:
+    """All that fit, the likely fastest first. A tile lies within one `block` of a sparse call."""
+    keys = FASTVIDEO_KEYS if formats.recipe == "fastvideo" else FP4_KEYS if formats.fp4 or formats.recipe else None
+    table = _wgmma_table(formats, hooks, block) if route == "wgmma" else _mma_table(formats, hooks, card)
+    return tuple(
+        tiles
+        for tiles in table
+        if (tiles.rows == DECODING_ROWS or not decoding)
+        and keys in (None, tiles.keys)
+        and _fits(tiles, shared_bytes(route, formats, tiles), card, block)
+    )
+
+
+def _fits(tiles: Tiles, shared: int, card: Card, block: int | None) -> bool:
+    within_block = block is None or block % tiles.rows == block % tiles.keys == 0
+    return within_block and tiles.blocks * (shared + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
+
+
+# The counts of registers below are of a thread's large arrays. Their limits are where the assembler starts to spill.
+
+
+def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[Tiles]:
+    """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
+    outputs = 2 if formats.recipe else 1
+    out, prepared = outputs * formats.value_size // 2, formats.prepares_values
+    sum_by_product = formats.value == "e4m3"
+    roomy = not prepared or (sum_by_product and not any(hooks))
+    channels = 128 if not prepared else 64 if out <= 64 or roomy else 32
+    light = outputs == 1 and out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
+    # No block has rows for three warpgroups, so each of the three follows a list of its own.
+    if block and light and prepared:
+        keys = min(block, 128)
+        if block == 64 and formats.size in (64, 128):
+            yield Tiles.of_warpgroups(1, 64, 2, 3, channels=64, sum_by_product=True, at_once=2, fenced=False)
+        for stages in (3, 2, 1):
+            yield Tiles.of_warpgroups(1, keys, stages, 3, channels=128 * 64 // keys, sum_by_product=True)
+    elif block == 64 and light:
+        yield Tiles.of_warpgroups(1, 64, 2, teams=3, overlap=True)
+        yield Tiles.of_warpgroups(1, 64, 1, blocks=3)
+    for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
+        scores = keys // 2 + hooks.registers(keys)
+        weights = outputs * formats.parts * keys * TYPE_BITS[formats.value] // 64
+        values = weights + prepared * min(channels, out) // (2 if sum_by_product and out > 64 else 1)
+        if groups == 3:
+            fits = light and out > 16
+        else:
+            fits = out + max(scores, values) <= (192 if roomy else 160) or groups * keys == 32
+        overlap = (
+            groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
+        )
+        options = {"channels": channels, "overlap": overlap, "sum_by_product": sum_by_product, "fenced": groups < 3}
+        yield from (Tiles.of_warpgroups(groups, keys, stages, **options) for stages in (4, 2) if fits)
+
+
+def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
+    outputs = 2 if formats.recipe else 1
+    # The copy engine is the faster on Hopper. On 12.x it has never run, so only `anyattn tune` chooses it there.
+    has_engine = card.capability[0] in (9, 12) and formats.parts == outputs == 1 and not (formats.fp4 or any(hooks))
+    engines = (card.measured, not card.measured) if has_engine else (False,)
+    # In 99 KiB, two blocks of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
+    raw = formats.key == formats.value == formats.input and outputs == 1 and not any(hooks)
+    if raw and formats.size == formats.value_size == 128 and card.shared_bytes < 128 * 1024:
+        yield Tiles.of_warps(8, 1, 128, 1, 1, fenced=False, overlap=True)
+    for copy_engine, (warps, strips, keys, blocks) in itertools.product(engines, _MMA_SHAPES):
+        registers = strips * outputs * (formats.value_size + formats.parts * keys) // 2 + hooks.registers(keys)
+        deep_enough = keys * TYPE_BITS[formats.value] >= 256
+        copyable = not copy_engine or formats.value_tile(keys)[0] <= _MOST_COPIED_ROWS
+        if deep_enough and copyable and (registers <= (192 if formats.parts == 1 else 184) or keys == 16):
+            fenced = not (copy_engine and card.measured and formats.key == "i8")
+            options = {"fenced": fenced, "copy_engine": copy_engine, "overlap": registers <= 128}
+            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, **options) for stages in (2, 1))
+
+
+def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
+    token = 2 * (formats.size + formats.value_size)
+    return _block_bytes(route, tiles, tiles.rows * token, tiles.keys * token + 1024 * transposed)
+
+
+@functools.cache
+def backward_tiles(
+    route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
+) -> tuple[Tiles, ...]:
+    if route == "wgmma":
+        # A mask of up to 16 bits finds room beside the scores.
+        hooks = hooks if hooks.arithmetic or hooks.mask_bytes > 2 else Hooks(0, False)
+        # Without the values' gradient there are registers for a third warpgroup.
+        table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
+        shapes = ((2, 1), (1, 2))
+        table += [
+            Tiles.of_warpgroups(groups, keys, stages, teams)
+            for groups, teams in shapes
+            for keys in (128, 64, 32)
+            for stages in (4, 2)
+        ]
+    else:
+        fenced = not card.measured or any(hooks)
+        table = [Tiles.of_warps(*shape[:3], 2, shape[3], fenced=fenced) for shape in _MMA_SHAPES[:-1]]
+
+    def fits(tiles: Tiles) -> bool:
+        strips = 1 if route == "wgmma" else 2 * tiles.rows // tiles.threads
+        sums = (formats.size + transposed * formats.value_size) // 2
+        registers = strips * (sums + tiles.keys) + hooks.registers(tiles.keys)
+        return (
+            (registers <= 192 or (strips, tiles.keys) == (1, 32))
+            and (tiles.keys <= 64 or not transposed)
+            and _fits(tiles, backward_shared_bytes(route, formats, tiles, transposed), card, block)
+        )
+
+    return tuple(filter(fits, table))

@@ -1,0 +1,155 @@
+"""Attention in chunks of plain torch operations. Backward redoes each chunk, so that only the inputs are kept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyattn._compat import is_functionalizing
+from anyattn._routes.fallback import higher_order, plain
+from anyattn._routes.fallback.dropout import draw_seed
+from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.operands import chunks_of, working_dtype
+from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
+from anyattn._spec.call import Call, Result, Tensors
+
+
+def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
+    if seed is None and call.dropout_p > 0:
+        seed = draw_seed(tensors.query.device)
+    if call.forward_mode or is_functionalizing():
+        output, lse = plain.attend(call, tensors, seed)
+    elif call.needs_grad:
+        output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
+    else:
+        output, lse = _forward(call, tensors, seed)
+    return output, lse if call.return_lse else None
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        call, seed, *tensors = arguments
+        return _forward(call, Tensors(*tensors), seed)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> Any:
+        return higher_order.vmap_by_loop(_Differentiable, info.batch_size, axes, arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        (seed, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+
+        def compute(seed: torch.Tensor | None, grad_output: torch.Tensor, grad_lse: torch.Tensor, *tensors: Any) -> Any:
+            return backward(ctx.call, Tensors(*tensors), seed, wanted, grad_output, grad_lse)
+
+        return None, None, *higher_order.gradients(compute, ctx.call, wanted, seed, upstream, tensors)
+
+
+def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    layout = call.output
+    output = tensors.query.new_empty_strided(layout.shape, layout.strides)
+    lse = tensors.query.new_empty(layout.shape[:3], dtype=torch.float32)
+    reach = reach_of(call, tensors)
+    with torch.autocast(call.device.type, enabled=False):
+        for chunk, query, key, value in chunks_of(call, tensors, reach):
+            softmax = softmax_of(call, tensors, reach, chunk, query, key)
+            if seed is not None:
+                softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
+            rows = chunk.row_index()
+            output[rows] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total).to(call.dtype)
+            lse[rows] = softmax.lse[..., 0].float()
+    if reach.invalid is not None:
+        output.masked_fill_(reach.invalid, math.nan)
+        lse.masked_fill_(reach.invalid[..., 0], math.nan)
+    return output, lse
+
+
+def backward(
+    call: Call,
+    tensors: Tensors,
+    seed: torch.Tensor | None,
+    wanted: Sequence[bool],
+    grad_output: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+) -> list[torch.Tensor | None]:
+    """One gradient for each field of `Tensors`, None unless wanted."""
+    dtype = working_dtype(call)
+    sums: Any = [
+        torch.zeros_like(tensor, dtype=dtype) if needed and tensor is not None else None
+        for tensor, needed in zip(tensors, wanted, strict=True)
+    ]
+    reach = reach_of(call, tensors)
+    with torch.autocast(call.device.type, enabled=False):
+        for chunk, *operands in chunks_of(call, tensors, reach):
+            rows = chunk.row_index()
+            upstream = grad_output[rows].to(dtype), None if grad_lse is None else grad_lse[rows][..., None]
+            _add_gradients(call, tensors, seed, reach, chunk, operands, upstream, Tensors(*sums))
+    if reach.invalid is not None and sums[0] is not None:
+        sums[0].masked_fill_(reach.invalid, math.nan)
+    return [
+        None if tensor is None or total is None else total.to(tensor.dtype)
+        for tensor, total in zip(tensors, sums, strict=True)
+    ]
+
+
+def _add_gradients(
+    call: Call,
+    tensors: Tensors,
+    seed: torch.Tensor | None,
+    reach: Reach,
+    chunk: AnyChunk,
+    operands: list[torch.Tensor],
+    upstream: tuple[torch.Tensor, torch.Tensor | None],
+    sums: Any,
+) -> None:
+    query, key, value = operands
+    grad_output, grad_lse = upstream
+    softmax = softmax_of(call, tensors, reach, chunk, query, key)
+    hidden_from_keys = None if softmax.hidden is None else softmax.hidden.mT
+
+    def visible(values: torch.Tensor) -> torch.Tensor:
+        return values if softmax.hidden is None else values.masked_fill_(softmax.hidden, 0)
+
+    weights = kept = visible(softmax.weights.div_(softmax.total))
+    grad_weights = visible(grad_output @ value.mT)
+    if seed is not None:
+        factors = dropout_factors(call, seed, chunk, query.dtype)
+        grad_weights *= factors
+        kept = factors.mul_(weights)
+    if sums.value is not None:
+        chunk.add_to_keys(call, sums.value, visible_product(kept.mT, grad_output, hidden_from_keys))
+
+    baseline = (weights * grad_weights).sum(3, keepdim=True)
+    if grad_lse is not None:
+        baseline -= grad_lse
+    grad_scores = visible(grad_weights.sub_(baseline).mul_(weights))
+    if sums.sinks is not None and softmax.sink_weight is not None:
+        chunk.add_to(sums.sinks[None, :, None, None], -softmax.sink_weight / softmax.total * baseline)
+    if sums.mask is not None:
+        chunk.add_to(sums.mask, grad_scores)
+    if sums.alibi_slopes is not None and softmax.distance is not None:
+        _add_to_slopes(sums.alibi_slopes, reach, chunk, -(grad_scores * softmax.distance).sum(3))
+
+    if softmax.tanh is not None:
+        grad_scores *= visible(1 - softmax.tanh.square_())
+    if sums.query is not None:
+        sums.query[chunk.row_index()] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
+    if sums.key is not None:
+        grad_key = visible_product(grad_scores.mT, query, hidden_from_keys).mul_(call.scale)
+        chunk.add_to_keys(call, sums.key, grad_key)
+
+
+def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: AnyChunk, by_row: torch.Tensor) -> None:
+    if reach.sequence is None or total.shape[0] == 1:
+        chunk.add_to(total[:, :, None, None], by_row[..., None])
+    else:
+        total[:, chunk.heads].index_put_((reach.sequence[0, 0, chunk.rows, 0],), by_row[0].T, accumulate=True)

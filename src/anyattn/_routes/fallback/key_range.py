@@ -1,0 +1,100 @@
+"""The range of keys that each query reaches, from windows, key lengths and packing. It is found on the device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from anyattn._routes.fallback.lists import Lists, lists_of
+from anyattn._spec.call import Call, Tensors
+
+
+class Reach(NamedTuple):
+    """Each tensor is (batch or 1, 1, queries, 1)."""
+
+    first: torch.Tensor
+    stop: torch.Tensor
+    diagonal: torch.Tensor
+    """The key on each row's diagonal."""
+    invalid: torch.Tensor | None
+    """The rows whose metadata is out of range. They reach nothing. With blocks they may differ by head."""
+    sequence: torch.Tensor | None
+    """Each row's packed sequence; any, for a row outside all."""
+    lists: Lists | None = None
+
+
+def is_limited(call: Call) -> bool:
+    return call.left is not None or call.right is not None or call.has_key_lengths or call.sequences is not None
+
+
+def reach_of(call: Call, tensors: Tensors) -> Reach:
+    rows = torch.arange(call.queries, device=tensors.query.device).view(1, -1)
+    first, stop, diagonal, invalid, sequence, _ = (
+        _batched(call, tensors, rows) if call.sequences is None else _packed(call, tensors, rows)
+    )
+    if call.left is not None:
+        first = torch.maximum(first, diagonal - call.left)
+    if call.right is not None:
+        stop = torch.minimum(stop, diagonal + call.right + 1)
+
+    def column(values: torch.Tensor) -> torch.Tensor:
+        return values.expand(-1, call.queries)[:, None, :, None]
+
+    reach = Reach(
+        column(first),
+        column(stop),
+        column(diagonal),
+        None if invalid is None else column(invalid),
+        None if sequence is None else column(sequence),
+    )
+    if call.blocks is None:
+        return reach
+    lists = lists_of(call, tensors)
+    spoiled = lists.invalid[:, :, rows[0] // lists.size, None]
+    return reach._replace(invalid=spoiled if reach.invalid is None else spoiled | reach.invalid, lists=lists)
+
+
+def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:
+    lengths, invalid = rows.new_full((1, 1), call.keys), None
+    if tensors.key_lengths is not None:
+        lengths = tensors.key_lengths.long()[:, None]
+        invalid = (lengths < 0) | (lengths > call.keys)
+        lengths = lengths.masked_fill(invalid, 0)
+    diagonal = rows + (lengths - call.queries) if call.bottom_right else rows
+    return Reach(torch.zeros_like(rows), lengths, diagonal, invalid, None)
+
+
+def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:
+    assert tensors.cu_seqlens_q is not None
+    assert tensors.cu_seqlens_k is not None
+    if not call.sequences:
+        return Reach(rows, rows, rows, None, None)
+    query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
+    good = _in_order(query_offsets, call.queries) & _in_order(key_offsets, call.keys)
+    lengths = key_offsets.diff()
+    if tensors.key_lengths is not None:
+        good &= (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
+        lengths = tensors.key_lengths.long()
+
+    # The running maximum is sorted even when the offsets are not, and leaves a good sequence's own as they are.
+    found = torch.searchsorted(query_offsets.cummax(0).values, rows, right=True) - 1
+    sequence = found.clamp(0, call.sequences - 1)
+    served = (found == sequence) & good[sequence]
+    first = key_offsets[sequence]
+    stop = first + lengths[sequence]
+    diagonal = rows + (stop - query_offsets[sequence + 1] if call.bottom_right else first - query_offsets[sequence])
+    return Reach(first * served, stop * served, diagonal, _claimed(query_offsets, call.queries) & ~served, sequence)
+
+
+def _in_order(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+    starts, ends = offsets[:-1], offsets[1:]
+    return (starts >= 0) & (starts == starts.cummax(0).values) & (starts <= ends) & (ends <= tokens)
+
+
+def _claimed(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The rows that lie between the start and the end of some sequence, good or bad."""
+    offsets = offsets.clamp(0, tokens)
+    opens = (offsets.diff() > 0).long()
+    steps = offsets.new_zeros(tokens + 1).index_add_(0, offsets[:-1], opens).index_add_(0, offsets[1:], -opens)
+    return steps.cumsum(0)[None, :-1] > 0

@@ -1,0 +1,53 @@
+"""Each chunk's query, key and value, in the dtype to work in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from anyattn._routes.fallback import listed, walk
+from anyattn._routes.fallback.key_range import Reach
+from anyattn._routes.fallback.softmax import AnyChunk
+from anyattn._routes.fallback.walk import Chunk
+from anyattn._spec.call import Call, Tensors
+
+
+def chunks_of(
+    call: Call, tensors: Tensors, reach: Reach
+) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
+    dtype = working_dtype(call)
+    if reach.lists is not None:
+        for chunk in listed.chunks(call, reach.lists):
+            yield chunk, *chunk.operands(call, tensors, dtype)
+        return
+    bands = walk.bands_of(call, reach)
+    for batch, heads in walk.head_groups(call, bands):
+        key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
+        for rows, keys in bands:
+            query = tensors.query[batch, heads, rows].to(dtype)
+            yield Chunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
+
+
+def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+    if operand.shape[1] == call.heads:
+        return operand[:, heads]
+    return operand.index_select(1, walk.shared_heads(call, operand, heads))
+
+
+def working_dtype(call: Call) -> torch.dtype:
+    """fp32, unless the inputs or torch's settings call for fp64. Those settings belong to all threads, so they stay."""
+    # TF32 holds 16-bit inputs exactly, and the weights as well as a fused kernel does.
+    at_risk = call.device.type == "cpu" or (call.device.type == "cuda" and call.dtype == torch.float32)
+    if call.dtype == torch.float64 or (at_risk and _rounds_fp32_products(call.device)):
+        return torch.float64
+    return torch.float32
+
+
+def _rounds_fp32_products(device: torch.device) -> bool:
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    try:
+        return backend.matmul.fp32_precision in ("tf32", "bf16")
+    except AttributeError:  # Before torch 2.9 there is one setting for all backends.
+        return torch.get_float32_matmul_precision() != "highest"

@@ -1,0 +1,115 @@
+"""How a call is cut into chunks of bounded size. A chunk holds every key that its rows reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from anyattn._routes.fallback.key_range import Reach, is_limited
+from anyattn._spec.call import Call
+
+
+class Chunk(NamedTuple):
+    batch: slice
+    heads: slice
+    rows: slice
+    keys: slice
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its part of a tensor that broadcasts to the scores."""
+        return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, self, strict=True))]
+
+    @property
+    def hidden(self) -> None:
+        """The scores that are hidden by the way the chunk is cut."""
+        return None
+
+    def row_numbers(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """The batch entry, head and query of its scores. Each broadcasts to those."""
+        batch, heads, rows = (torch.arange(part.start, part.stop, device=device) for part in self[:3])
+        return batch[:, None, None, None], heads[:, None, None], rows[:, None]
+
+    def key_numbers(self, device: torch.device) -> torch.Tensor:
+        return torch.arange(self.keys.start, self.keys.stop, device=device)
+
+    def add_to(self, total: torch.Tensor, values: torch.Tensor) -> None:
+        """The reverse of `of`."""
+        part = self.of(total)
+        part += values.sum_to_size(part.shape)
+
+    def row_index(self) -> tuple[slice, ...]:
+        """Its rows in a tensor of (batch, heads, queries, ...)."""
+        return self[:3]
+
+    def add_to_keys(self, call: Call, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        """`gradient` has a head for each query head, and `total` may have fewer."""
+        if total.shape[1] == call.heads:
+            total[self.batch, self.heads, self.keys].add_(gradient)
+            return
+        # A key head at a time, since `index_add_` sums in no fixed order on a GPU.
+        group, first = call.heads // total.shape[1], self.heads.start
+        for head in range(first // group, (self.heads.stop - 1) // group + 1):
+            own = gradient[:, max(head * group - first, 0) : (head + 1) * group - first]
+            total[self.batch, head, self.keys].add_(own.sum(1))
+
+
+def shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+    return torch.arange(heads.start, heads.stop, device=operand.device) // (call.heads // operand.shape[1])
+
+
+def chunk_elements(device: torch.device) -> int:
+    """The most scores to hold at once: few on a CPU, for its cache, and more elsewhere, for fewer launches."""
+    return 2**21 if device.type == "cpu" else 2**24
+
+
+def head_groups(call: Call, bands: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
+    """Slices of the batch and of the heads that go through each band together."""
+    scores = max((_length(rows) * _length(keys) for rows, keys in bands), default=0)
+    operands = (call.keys + max((_length(rows) for rows, _ in bands), default=0)) * (call.size + call.value_size)
+    together = max(1, chunk_elements(call.device) // max(scores, operands, 1))
+    for batch in slices(call.batch, max(1, together // max(call.heads, 1))):
+        for heads in slices(call.heads, together):
+            yield batch, heads
+
+
+def bands_of(call: Call, reach: Reach) -> list[tuple[slice, slice]]:
+    """Slices of the queries, each with the keys that it reaches."""
+    budget = chunk_elements(call.device)
+    # Low bands waste few scores beyond the diagonal.
+    tallest = (256 if call.device.type == "cpu" else 1024) if is_limited(call) else call.queries
+    bands, start = [], 0
+    while start < call.queries:
+        rows = slice(start, min(start + tallest, call.queries))
+        keys = _keys_reached(call, reach, rows)
+        if _length(rows) * _length(keys) > budget:
+            rows = slice(start, start + max(1, budget // _length(keys)))
+            keys = _keys_reached(call, reach, rows)
+        bands.append((rows, keys))
+        start = rows.stop
+    return bands
+
+
+def _keys_reached(call: Call, reach: Reach, rows: slice) -> slice:
+    if call.sequences is not None:
+        # Only a CPU can read the offsets without a wait. Elsewhere every band spans all the keys.
+        if call.device.type != "cpu":
+            return slice(0, call.keys)
+        firsts, stops = reach.first[:, :, rows], reach.stop[:, :, rows]
+        first, stop = int(firsts.masked_fill(firsts >= stops, call.keys).min()), int(stops.max())
+    else:
+        highest = call.keys - call.queries if call.bottom_right else 0
+        lowest = -call.queries if call.bottom_right and call.has_key_lengths else highest
+        first = 0 if call.left is None else rows.start + lowest - call.left
+        stop = call.keys if call.right is None else rows.stop + highest + call.right
+    first = min(max(first, 0), call.keys)
+    return slice(first, min(max(stop, first), call.keys))
+
+
+def slices(total: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def _length(part: slice) -> int:
+    return int(part.stop - part.start)
