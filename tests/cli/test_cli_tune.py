@@ -1,6 +1,5 @@
 """`anyattn tune` on an emulated card. The kernels really run; a fake clock says how long they take."""
 
-import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -9,7 +8,7 @@ import torch
 
 import anyattn
 from anyattn._core.tuned import store
-from anyattn._core.tuned.table import Case, Winner
+from anyattn._core.tuned.table import Case, Winner, stored_tiles
 from anyattn._jit import compiler, nvrtc
 from anyattn._jit.program import KernelError
 from anyattn._routes import cuda, fallback
@@ -93,7 +92,7 @@ class Rig:
     def winners(self):
         """The rank of each saved case's tiles."""
         offered = cuda.candidates(call(size=SIZE), self.device.card, "mma", "exact")
-        tiles = [dataclasses.asdict(each.tiles) for each in offered]
+        tiles = [stored_tiles(each.tiles) for each in offered]
         return [tiles.index(case.winners[0].tiles) for case in store.load(self.device.card).table]
 
 
@@ -135,7 +134,7 @@ def test_info_shows_the_routes_that_the_table_gives(rig):
 
     assert route_of_plain_calls() == "torch"
     tiles = cuda.variant_for(call(), rig.device.card, "mma", "exact").tiles
-    case = Case("16-bit", 128, False, 1024, None, 0, 10.0, (Winner("mma", "exact", dataclasses.asdict(tiles), 5.0),))
+    case = Case("16-bit", 128, False, 1024, None, 0, 10.0, (Winner("mma", "exact", stored_tiles(tiles), 5.0),))
     store.save((case,), rig.device.card, store.path_for(rig.device.card), {})
     assert route_of_plain_calls() == "mma"
 
@@ -155,7 +154,11 @@ def spoil(where):
     [
         ("spills", {SECOND: 400, THIRD: 8}, "spills 400 bytes"),
         ("refused", {SECOND}, "the compiler gave up"),
-        ("faults", {SECOND: spoil(lambda described: described.right == 0 and not described.has_sinks)}, "causal"),
+        (
+            "faults",
+            {SECOND: spoil(lambda described: described.window_right == 0 and not described.has_sinks)},
+            "causal",
+        ),
         ("faults", {SECOND: spoil(lambda described: described.has_key_lengths)}, "is off by"),
         ("faults", {SECOND: spoil(lambda described: described.dtype == torch.float16)}, "is off by"),
         ("faults", {SECOND: lambda described, output: output[0, 1, 9].fill_(torch.nan)}, "off by nan"),
@@ -176,13 +179,13 @@ def test_wrong_results_from_the_usual_tiles_are_a_failure(rig):
 
 def test_a_fault_on_the_card_ends_the_run_and_keeps_what_was_finished(rig):
     def fault(described, output):
-        if described.size == 24:
+        if described.head_dim == 24:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     rig.faults = {THIRD: fault}
     report = rig.tune("24", "16", status=1)
     assert all(words in report["failure"] for words in ("size 24", "mma exact rows=", "illegal memory access"))
-    assert {case.size for case in store.load(rig.device.card).table} == {SIZE}
+    assert {case.head_dim for case in store.load(rig.device.card).table} == {SIZE}
 
 
 def test_a_shape_that_does_not_fit_spares_the_next(rig, monkeypatch):

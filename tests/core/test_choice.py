@@ -30,7 +30,7 @@ WITHOUT_KERNELS = {
 }
 BEYOND_TORCH = {
     "LSE": {"return_lse": True},
-    "window": {"left": 4096, "right": 4096},
+    "window": {"window_left": 4096, "window_right": 4096},
     "softcap": {"softcap": 30.0},
     "sinks": {"has_sinks": True},
     "key_lengths": {"has_key_lengths": True},
@@ -73,13 +73,13 @@ def test_without_kernels_every_call_goes_to_torch_and_a_forced_route_raises(name
 @pytest.mark.parametrize("capability", DATA_CENTRE_BLACKWELL)
 def test_10x_gets_torch_wherever_it_has_a_kernel(capability):
     for precision, dtype, right in itertools.product(FINE_TO_COARSE, (BF16, F16, F32), (None, 0)):
-        assert chosen(call(dtype=dtype, right=right), capability, precision) == TORCH
+        assert chosen(call(dtype=dtype, window_right=right), capability, precision) == TORCH
 
 
 @pytest.mark.parametrize("capability", UNMEASURED)
 def test_16_bit_exact_goes_to_torchs_fused_kernel_on_an_unmeasured_card(capability):
     mask = hollow(2, 1, 1, 32768, dtype=torch.bool)
-    forms = ({}, {"right": 0}, {"key_heads": 4}, {"mask": mask})
+    forms = ({}, {"window_right": 0}, {"key_heads": 4}, {"mask": mask})
     for precision, dtype, fields in itertools.product(("exact", "fp16"), (BF16, F16), forms):
         assert chosen(call(dtype=dtype, **fields), capability, precision) == TORCH
 
@@ -150,7 +150,7 @@ def test_tiny_calls_and_decoding_are_not_quantized(capability):
 @pytest.mark.parametrize("capability", SUPPORTED)
 def test_no_choice_is_coarser_than_asked(capability):
     lengths = [(1, 9000), (100, 100), (3000, 3000), (40000, 77), (40000, 40000)]
-    forms = [{}, {"right": 0}, {"size": 40}, *BEYOND_TORCH.values()]
+    forms = [{}, {"window_right": 0}, {"size": 40}, *BEYOND_TORCH.values()]
     for pair, fields, dtype in itertools.product(lengths, forms, (BF16, F32)):
         described = call(*pair, dtype=dtype, **fields)
         for rank, asked in enumerate(FINE_TO_COARSE):
@@ -234,7 +234,7 @@ RAW, HALF_SUM, INTEGER = ("bf16", None, False), ("f16", "f16", False), ("i8", "i
 def test_each_cards_arithmetic(given, route, int8, fp8):
     def arithmetic(precision, dtype):
         formats = cuda.variant_for(call(dtype=dtype), given, route, precision).formats
-        return formats.key, formats.parts, (formats.value, formats.tile_sum, formats.unit_scaled)
+        return formats.key, formats.f16_splits, (formats.value, formats.tile_sum, formats.unit_scaled)
 
     assert arithmetic("exact", BF16) == ("bf16", 1, RAW)
     assert arithmetic("exact", F32) == ("f16", 2, ("f16", "float", False))
@@ -274,7 +274,7 @@ def test_no_kernel_depends_on_lengths_strides_or_counts(capability, precision, d
         call_on(*fused_projection),
         call_on(broadcast, broadcast, broadcast),
     ]
-    at_run_time = {"left": 100, "right": 0, "scale": -2.0, "has_key_lengths": True, "has_sinks": True}
+    at_run_time = {"window_left": 100, "window_right": 0, "scale": -2.0, "has_key_lengths": True, "has_sinks": True}
     calls += [dataclasses.replace(described, return_lse=True, **at_run_time) for described in calls]
     assert len(set(map(programs, calls))) == 1
     decoding = [call(1, 7, dtype=dtype), call(16, 100_000, batch=3, key_heads=2, dtype=dtype)]

@@ -24,10 +24,10 @@ def route_of(described, precision="exact"):
     ("described", "queries", "keys"),
     [
         (call(1000, 3000), 1000, 3000),
-        (call(1000, right=0), 500, 500),
-        (call(1000, 9000, right=0), 500, 500),
-        (call(1000, 9000, right=0, bottom_right=True), 1000, 9000),
-        (call(1000, left=10, right=20), 31, 31),
+        (call(1000, window_right=0), 500, 500),
+        (call(1000, 9000, window_right=0), 500, 500),
+        (call(1000, 9000, window_right=0, bottom_right=True), 1000, 9000),
+        (call(1000, window_left=10, window_right=20), 31, 31),
         (call(1000, 3000, batch=1, sequences=4), 250, 750),
         (call(1000, blocks=BlockShape(64, 1, 1, 3, False, False)), 1000, 192),
     ],
@@ -96,7 +96,7 @@ def drawn_call(draw, size, value_size):
     mask = hollow(1, 1, draw.choice([1, queries]), keys, dtype=draw.choice([torch.bool, dtype, F32]))
     blocks = BlockShape(draw.choice([64, 128, 256]), 1, 1, draw.choice([0, 100]), False, False)
     form = draw.choice([{}, {"mask": mask}, {"blocks": blocks}, {"mask": mask, "blocks": blocks}, {"sequences": 9999}])
-    sides = {side: draw.choice([None, 0, 500]) for side in ("left", "right")}
+    sides = {side: draw.choice([None, 0, 500]) for side in ("window_left", "window_right")}
     shapes = ((heads, queries, size), (1, keys, size), (1, keys, value_size))
     operands = (hollow(1, *shape, dtype=dtype) for shape in shapes)
     return call_on(*operands, **form, **sides, softcap=draw.choice([None, 3.0]))

@@ -34,7 +34,7 @@ pytestmark = [
 WRONG = Fault("parts/warps.cuh", "a[s], b + 2,", "a[s], b,")
 NOT_A_NUMBER = Fault("parts/epilogue.cuh", "if (sequence.bad) sum", "if (row.query == 170) sum")
 WRONG_LSE = Fault("parts/epilogue.cuh", "lse * LN_2", "lse")
-WRONG_EDGE = Fault("parts/hooks.cuh", "p.problem.right + 1", "p.problem.right + 2")
+WRONG_EDGE = Fault("parts/hooks.cuh", "p.problem.window_right + 1", "p.problem.window_right + 2")
 UNBUILDABLE = Fault("parts/warps.cuh", "constexpr int STRIPS", "#error planted\nconstexpr int STRIPS")
 
 

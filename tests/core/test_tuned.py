@@ -14,7 +14,7 @@ import torch
 from anyattn._core import dispatch, head_shard
 from anyattn._core.choice import choose
 from anyattn._core.tuned import lookup, store
-from anyattn._core.tuned.table import Case, Winner, from_json
+from anyattn._core.tuned.table import Case, Winner, from_json, stored_tiles
 from anyattn._jit import devices
 from anyattn._routes import cuda
 from anyattn._spec.call import BlockShape, Layout
@@ -33,7 +33,7 @@ def last_tiles(given, route, precision):
 def table_of(given, torch_ms, **times):
     """One case, for long calls of size 128. `mma_fp8=2` is a winner, with the tiles that are least preferred."""
     pairs = {tuple(name.split("_")): milliseconds for name, milliseconds in times.items()}
-    winners = (Winner(*pair, dataclasses.asdict(last_tiles(given, *pair)), time) for pair, time in pairs.items())
+    winners = (Winner(*pair, stored_tiles(last_tiles(given, *pair)), time) for pair, time in pairs.items())
     return (Case("16-bit", 128, False, 8192, None, 65536, torch_ms, tuple(winners)),)
 
 
@@ -107,8 +107,8 @@ UNLIKE = {
     "shorter": call(8191),
     "few rows": call(batch=1, heads=1),
     "cross-attention": call(2**17, 8192),
-    "causal": call(right=0),
-    "window": call(left=9000),
+    "causal": call(window_right=0),
+    "window": call(window_left=9000),
     "another size": call(size=120),
     "another value size": call_on(*(hollow(2, 16, 32768, size) for size in (128, 128, 64))),
     "channels apart": call_on(*[hollow(2, 16, 128, 32768).mT] * 3),
@@ -138,7 +138,7 @@ def test_a_share_of_the_heads_gets_the_kernels_of_the_whole(path):
         return dispatch.runner_for(call(8192, batch=1, heads=heads), "fp8", Settings()).variant.tiles
 
     assert tiles(16) == last_tiles(ADA, "mma", "fp8") != tiles(2)
-    with head_shard.working_on(head_shard.Share(2, 2, 16, 16, False)):
+    with head_shard.working_on(head_shard.HeadShard(2, 2, 16, 16, False)):
         assert tiles(2) == last_tiles(ADA, "mma", "fp8")
 
 
@@ -148,11 +148,12 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
     for precision, keys in (("exact", 32), ("int8", 64)):
         assert "`anyattn tune` found it" in dispatch.choice_for(call(), precision, strict).reason
         tiles = dispatch.runner_for(call(), precision, strict).variant.tiles
-        assert (tiles.rows, tiles.keys, tiles.stages) == (64, keys, 1)
+        assert (tiles.block_m, tiles.block_n, tiles.stages) == (64, keys, 1)
     assert dispatch.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None)
     assert dispatch.runner_for(call(), "fp8", strict).variant == cuda.variant_for(call(), ADA, "mma", "fp8")
     routes = [
-        dispatch.choice_for(call(n, size=64, dtype=torch.float32, right=0), "exact", strict) for n in (1535, 1536)
+        dispatch.choice_for(call(n, size=64, dtype=torch.float32, window_right=0), "exact", strict)
+        for n in (1535, 1536)
     ]
     assert [choice.route for choice in routes] == ["torch", "mma"]
 
@@ -162,7 +163,9 @@ def test_a_shape_names_one_candidate(capability):
     given = card(capability)
     for route, size, precision in itertools.product(lookup.routes_of(given), (32, 128, 256), ("exact", "int8", "fp8")):
         offered = [variant.tiles for variant in cuda.candidates(call(size=size), given, route, precision)]
-        assert len(set(map(operator.attrgetter(*lookup.SHAPE), offered))) == len(set(offered)) > 0
+        assert (
+            len({operator.itemgetter(*lookup.SHAPE)(stored_tiles(tiles)) for tiles in offered}) == len(set(offered)) > 0
+        )
 
 
 def test_fields_and_names_of_other_releases_are_passed_over():

@@ -212,7 +212,7 @@ def test_heads_that_are_folded_into_the_batch_count_for_the_route():
     whole, part = ([torch.empty(batch, 1, 512, 128)] * 3 for batch in (64, 1))
     with emulate("9.0"):
         assert anyattn.explain(*part) != anyattn.explain(*whole)
-        with head_shard.working_on(head_shard.Share(2, 1, all_heads=128, all_key_heads=64, tokens_first=False)):
+        with head_shard.working_on(head_shard.HeadShard(2, 1, all_heads=128, all_key_heads=64, tokens_first=False)):
             found = anyattn.explain(*part)
         assert found == anyattn.explain(*whole)
 

@@ -53,7 +53,7 @@ class Kernel:
     def __init__(self, program: Program, edit: Edit | None = None) -> None:
         runtime()
         self._symbol = f"{program.name}_kernel"
-        self._library = _build(_sources_of(program, edit), f"{program.name}.cu", _KERNEL_FLAGS)
+        self._library = _build(_sources_of(program, edit), program.path, _KERNEL_FLAGS)
         try:
             self.header = _Header.in_dll(_load(self._library), self._symbol)
         except (OSError, ValueError) as error:
@@ -95,7 +95,7 @@ def cache_folder() -> Path:
 def _sources_of(program: Program, edit: Edit | None) -> dict[str, str]:
     """The kernel's file and all that it includes, with this folder's files in place of the program's own."""
     sources: dict[str, str] = {}
-    wanted = [f"{program.name}.cu"]
+    wanted = [program.path]
     while wanted:
         path = wanted.pop()
         file = (HERE if path.startswith(("ptx/", "runtime/")) else program.root) / path

@@ -53,7 +53,7 @@ class EmulatedDevice:
         self._kernels: dict[Program, Kernel] = {}
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
-        loaded = [(launch, self._load(launch.program)) for launch in launches if launch.blocks]
+        loaded = [(launch, self._load(launch.program)) for launch in launches if launch.grid]
         for launch, kernel in loaded:
             _check_launch(launch, kernel)
 
@@ -89,7 +89,7 @@ class EmulatedDevice:
             spans=b"".join(struct.pack("=QQ", *span) for span in spans),
             target=target.encode(),
             span_count=len(spans),
-            blocks=launch.blocks,
+            blocks=launch.grid,
             threads=program.threads,
             shared_bytes=program.shared_bytes,
             architecture=int(target.removeprefix("sm_").removesuffix("a")),
@@ -104,8 +104,8 @@ class EmulatedDevice:
 
 def _check_launch(launch: Launch, kernel: Kernel) -> None:
     program, header = launch.program, kernel.header
-    if not 1 <= launch.blocks < 2**31:
-        raise EmulationError(f"{program.name} is launched with {launch.blocks} blocks")
+    if not 1 <= launch.grid < 2**31:
+        raise EmulationError(f"{program.name} is launched with {launch.grid} blocks")
     if not 1 <= program.threads <= min(header.most_threads, 1024):
         raise EmulationError(f"{program.name} is launched with {program.threads} threads, for {header.most_threads}")
     # ctypes cannot align a structure as a tensor map does, so it may lack the padding at the end.

@@ -163,7 +163,7 @@ def test_mma_with_the_copy_engine(target, stages, overlap, monkeypatch):
         return next(
             variant
             for variant in cuda.candidates(*arguments)
-            if variant.tiles == dataclasses.replace(variant.tiles, copy_engine=True, stages=stages, overlap=overlap)
+            if variant.tiles == dataclasses.replace(variant.tiles, tma=True, stages=stages, overlap_pv=overlap)
         )
 
     monkeypatch.setattr(cuda, "variant_for", with_the_engine)

@@ -136,7 +136,7 @@ def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
     def forward_tiles(*given, **named):
         shape = tiles.Tiles.of_warpgroups(groups, keys, stages=2)
         usual = real_tiles(*given, **named)[0]
-        overlap = usual.overlap and groups < 3
+        overlap = usual.overlap_pv and groups < 3
         return [
             dataclasses.replace(usual, rows=shape.rows, keys=keys, threads=shape.threads, stages=2, overlap=overlap)
         ]

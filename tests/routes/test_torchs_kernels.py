@@ -233,7 +233,7 @@ def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands)
 
     def run(query, key, value, align=None, **others):
         tensors = Tensors(query, key, value, None if mask is None else mask[(None,) * (4 - mask.dim())])
-        described = dataclasses.replace(described_for_a_gpu(*tensors[:4]), right=0, bottom_right=bool(align))
+        described = dataclasses.replace(described_for_a_gpu(*tensors[:4]), window_right=0, bottom_right=bool(align))
         return sdpa.plan(described, fallback=None)(tensors)[0]
 
     assert fused_kernels(check_gradients(run, arguments, 1e-5, ("query", "key", "value")))

@@ -230,8 +230,8 @@ def described_calls():
     mask = descriptions.hollow(1, 1, 1, 1)
     features = {
         "plain": lambda queries, keys: {},
-        "causal": lambda queries, keys: {"right": 0},
-        "window": lambda queries, keys: {"left": 30, "right": 30},
+        "causal": lambda queries, keys: {"window_right": 0},
+        "window": lambda queries, keys: {"window_left": 30, "window_right": 30},
         "mask": lambda queries, keys: {"mask": mask.new_empty(1, 1, queries, keys)},
         "softcap": lambda queries, keys: {"softcap": 30.0},
         "alibi": lambda queries, keys: {"alibi_slopes": Layout((1, 16), (16, 1), F32, True)},

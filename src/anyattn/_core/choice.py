@@ -28,7 +28,7 @@ _FASTEST = "it is the fastest within the precision"
 _TUNED = "`anyattn tune` found it the fastest within the precision"
 
 
-def missing(card: Card | None) -> str | None:
+def why_no_kernels(card: Card | None) -> str | None:
     """Why no kernel can run here, with the remedy if there is one."""
     if card is None:
         return "the kernels need an NVIDIA card, and the tensors are not on one"
@@ -61,13 +61,13 @@ def _route(call: Call, card: Card | None, precision: str, route: str | None, cas
         return Choice("torch", "exact", 'the settings say route="torch"')
     precision = precision if is_lossy(call, precision) else "exact"
     if route is not None:
-        if why := missing(card) or (card and cuda.refusal(call, card, route, precision)):
+        if why := why_no_kernels(card) or (card and cuda.refusal(call, card, route, precision)):
             raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')
         return Choice(route, precision, f'the settings say route="{route}"')
     if card is None or not card.supported:
-        return Choice("torch", "exact", str(missing(card)))
+        return Choice("torch", "exact", str(why_no_kernels(card)))
     fastest = _fastest(call, card, "exact" if call.needs_grad else precision, case)
-    if fastest.route != "torch" and (why := missing(card)):
+    if fastest.route != "torch" and (why := why_no_kernels(card)):
         return Choice("torch", "exact", why)
     return fastest
 
@@ -121,7 +121,7 @@ def _fills(call: Call, card: Card) -> bool:
 
 def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
     why_not = cuda.refusal(call, card, "mma", "fp4")
-    if why_not is None and call.size < _LEAST_FP4_SIZE:
+    if why_not is None and call.head_dim < _LEAST_FP4_SIZE:
         why_not = f"fp4 keeps its error limit from head size {_LEAST_FP4_SIZE} on"
     if why_not is None and _quantized(call, card, "fp8", fused=False):
         return Choice("mma", "fp4", _FASTEST)
@@ -149,7 +149,7 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     if call.mask is not None:
         # torch must convert a bool mask, which costs it more than it gains in a forward pass alone.
         costly = call.mask.shape[2] > 1 and (call.needs_grad or call.mask.dtype != torch.bool)
-        if costly and max(call.size, call.value_size) <= 96 and work(call) >= _LEAST_WORK:
+        if costly and max(call.head_dim, call.head_dim_v) <= 96 and work(call) >= _LEAST_WORK:
             return "torch is faster where reading the mask is most of the work"
         # In a small call, mending the rows that a mask hides wholly costs the host more than our launches do.
         return "torch is faster for many short sequences" if _is_short(call) and _fills(call, card) else None
@@ -157,7 +157,7 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
         return None
     large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_ON_HOPPER
-    if large and call.size == call.value_size and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
+    if large and call.head_dim == call.head_dim_v and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
         return None
     return "torch's kernel is as fast"
 

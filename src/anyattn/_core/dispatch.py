@@ -8,7 +8,7 @@ import itertools
 import warnings
 
 from anyattn._core import checkpoints, head_shard, self_check
-from anyattn._core.choice import choose, is_lossy, missing
+from anyattn._core.choice import choose, is_lossy, why_no_kernels
 from anyattn._core.observe import watched
 from anyattn._core.tuned import lookup, store
 from anyattn._jit import devices
@@ -41,7 +41,7 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     if call.needs_grad and settings.route is None and is_lossy(call, precision):
         report_lossy_training(precision, settings)
     if device is None or choice.route == "torch":
-        if device and device.card.supported and choice.reason == missing(device.card):
+        if device and device.card.supported and choice.reason == why_no_kernels(device.card):
             warn_once(f"{choice.reason}. Calls run through torch", settings)
         elif device:
             report_slowness(call, choice.reason, settings)

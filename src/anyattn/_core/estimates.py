@@ -29,17 +29,19 @@ def lengths(call: Call) -> tuple[int, int]:
     queries, keys = call.queries // sequences, call.keys // sequences
     if call.blocks is not None:
         keys = min(keys, call.blocks.width * call.blocks.size)
-    if call.left is not None and call.right is not None:
-        return min(queries, call.left + call.right + 1), min(keys, call.left + call.right + 1)
-    if call.right is not None and not call.bottom_right:
-        keys = min(keys, queries + call.right)
-    halved = (call.left is not None or call.right is not None) and keys <= 2 * queries
+    if call.window_left is not None and call.window_right is not None:
+        return min(queries, call.window_left + call.window_right + 1), min(
+            keys, call.window_left + call.window_right + 1
+        )
+    if call.window_right is not None and not call.bottom_right:
+        keys = min(keys, queries + call.window_right)
+    halved = (call.window_left is not None or call.window_right is not None) and keys <= 2 * queries
     return (queries // 2, keys // 2) if halved else (queries, keys)
 
 
 def work(call: Call) -> int:
     """In multiply-adds."""
-    return call.batch * call.heads * call.queries * lengths(call)[1] * (call.size + call.value_size)
+    return call.batch * call.heads * call.queries * lengths(call)[1] * (call.head_dim + call.head_dim_v)
 
 
 def reuse(call: Call) -> int:
@@ -50,12 +52,12 @@ def reuse(call: Call) -> int:
 
 def gain_on_hopper(call: Call, card: Card, precision: str) -> float:
     """torch's time without a mask over ours."""
-    gain = _GAINS[round_up(max(call.size, call.value_size), 32)][precision]
+    gain = _GAINS[round_up(max(call.head_dim, call.head_dim_v), 32)][precision]
     gain /= 1 + _QUANTIZING[precision] / max(reuse(call), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
-    rows = cuda.variant_for(call, card, "wgmma", precision).tiles.rows
-    paired = 2 if (call.left is None) != (call.right is None) else 1
+    rows = cuda.variant_for(call, card, "wgmma", precision).tiles.block_m
+    paired = 2 if (call.window_left is None) != (call.window_right is None) else 1
     return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / _rows_in_turn(call, card, paired * rows)
 
 

@@ -11,48 +11,48 @@ from typing import NamedTuple
 from anyattn._spec.call import Call, Layout, strides_in_order_of
 
 
-class Share(NamedTuple):
+class HeadShard(NamedTuple):
     heads: int
     key_heads: int
     all_heads: int
     all_key_heads: int
     tokens_first: bool
-    """Whether the whole query has its tokens outside its heads in memory. A share of one head cannot show that."""
+    """Whether the whole query has its tokens outside its heads in memory. A shard of one head cannot show that."""
 
 
 class _Thread(threading.local):
-    share: Share | None = None
+    shard: HeadShard | None = None
 
 
 thread = _Thread()
-"""Plans are keyed on its share."""
+"""Plans are keyed on its shard."""
 
 
 @contextmanager
-def working_on(share: Share) -> Iterator[None]:
-    before, thread.share = thread.share, share
+def working_on(shard: HeadShard) -> Iterator[None]:
+    before, thread.shard = thread.shard, shard
     try:
         yield
     finally:
-        thread.share = before
+        thread.shard = before
 
 
 def whole(call: Call) -> Call:
     """The call as it would be with all the heads. It serves for a choice only: no tensor has these strides."""
-    share = thread.share
-    if share is None:
+    shard = thread.shard
+    if shard is None:
         return call
-    if (call.heads, call.key_heads, call.value.shape[1]) == (share.heads, share.key_heads, share.key_heads):
-        axis, counts = 1, (share.all_heads, share.all_key_heads, share.all_key_heads)
+    if (call.heads, call.key_heads, call.value.shape[1]) == (shard.heads, shard.key_heads, shard.key_heads):
+        axis, counts = 1, (shard.all_heads, shard.all_key_heads, shard.all_key_heads)
     else:
         # The caller has folded its heads into the batch.
-        axis, counts = 0, (call.batch * share.all_heads // share.heads,) * 3
+        axis, counts = 0, (call.batch * shard.all_heads // shard.heads,) * 3
 
     def grown(layout: Layout, count: int) -> Layout:
         return layout._replace(shape=(*layout.shape[:axis], count, *layout.shape[axis + 1 :]))
 
     query, key, value = map(grown, (call.query, call.key, call.value), counts)
     if axis == 1:
-        order = (4, 2, 3, 1) if share.tokens_first else (4, 3, 2, 1)
+        order = (4, 2, 3, 1) if shard.tokens_first else (4, 3, 2, 1)
         query = query._replace(strides=strides_in_order_of(order, query.shape))
     return dataclasses.replace(call, query=query, key=key, value=value)

@@ -12,7 +12,7 @@ from anyattn._compat import dispatch_modes, is_jit_tracing, is_transformed
 from anyattn._core import describe, runner_cache
 from anyattn._core.args import normalize, sdpa_forms
 from anyattn._core.args.scalars import Keywords, Options, check_flag, check_options
-from anyattn._core.args.tensors import Frame, check_blocks, check_tensors
+from anyattn._core.args.tensors import BroadcastShape, check_blocks, check_tensors
 from anyattn._core.ops import attention as attention_op
 from anyattn._routes import fallback
 from anyattn._routes.fallback.sdpa import FusedRunner
@@ -53,10 +53,10 @@ def choice_for(given: Tensors, keywords: Keywords, settings: Settings) -> Choice
         return sdpa_forms.NESTED_CHOICE
     if sdpa_forms.is_causal_bias(given.mask):
         given, keywords = sdpa_forms.without_causal_bias(given, keywords)
-    frame, options = _check(given, keywords, settings)
-    if normalize.would_copy_mask(given.mask, frame):
-        return choice_for(normalize.first_dimension_at(given, 0, frame), keywords, settings)
-    tensors = normalize.normalize(given, frame)
+    broadcast, options = _check(given, keywords, settings)
+    if normalize.would_copy_mask(given.mask, broadcast):
+        return choice_for(normalize.first_dimension_at(given, 0, broadcast), keywords, settings)
+    tensors = normalize.normalize(given, broadcast)
     call = describe.describe(tensors, options, describe.needs_grad(tensors) or is_transformed())
     return describe.choice_for(call, options.precision, settings)
 
@@ -70,12 +70,12 @@ def _with_pairs_spread(keywords: tuple[Any, ...]) -> tuple[Any, ...]:
     return (type(window), len(sides), *sides, *keywords[1:_LONGEST], *keywords[_LONGEST + 1 :], len(hints), *hints)
 
 
-def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[Frame, Options]:
-    frame = check_tensors(given, keywords.longest is not None, check_flag("enable_gqa", keywords.enable_gqa))
-    options = check_options(keywords, frame.queries, frame.keys, given.alibi_slopes is not None, settings)
+def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[BroadcastShape, Options]:
+    broadcast = check_tensors(given, keywords.longest is not None, check_flag("enable_gqa", keywords.enable_gqa))
+    options = check_options(keywords, broadcast.queries, broadcast.keys, given.alibi_slopes is not None, settings)
     if options.block_size is not None:
-        check_blocks(given, frame, options.block_size, keywords.tiling[1])
-    return frame, options
+        check_blocks(given, broadcast, options.block_size, keywords.tiling[1])
+    return broadcast, options
 
 
 def _run_cold(fields: tuple[Any, ...], keywords: Keywords, settings: Settings, key: Hashable, traced: bool) -> Any:
@@ -87,21 +87,23 @@ def _run_cold(fields: tuple[Any, ...], keywords: Keywords, settings: Settings, k
     if sdpa_forms.is_causal_bias(given.mask):
         given, keywords = sdpa_forms.without_causal_bias(given, keywords)
         return run(given, keywords, settings)
-    frame, options = _check(given, keywords, settings)
-    if normalize.would_copy_mask(given.mask, frame):
-        return _run_in_parts(given, keywords, frame, settings)
+    broadcast, options = _check(given, keywords, settings)
+    if normalize.would_copy_mask(given.mask, broadcast):
+        return _run_in_parts(given, keywords, broadcast, settings)
     if traced or _holds_no_data(given):
-        return _finish(attention_op.attend(normalize.normalize(given, frame), options, settings), given.query, frame)
+        return _finish(
+            attention_op.attend(normalize.normalize(given, broadcast), options, settings), given.query, broadcast
+        )
 
-    tensors = normalize.normalize(given if is_transformed() else Tensors(*map(materialized, given)), frame)
+    tensors = normalize.normalize(given if is_transformed() else Tensors(*map(materialized, given)), broadcast)
     call = describe.describe(tensors, options, describe.needs_grad(tensors) or is_transformed())
     runner = describe.runner_for(call, options.precision, settings)
     if _lacks_second_derivatives(call, given, keywords, options, settings):
         runner = fallback.twice_differentiable(runner, call)
     result = runner(tensors)
-    finished = _finish(result, given.query, frame)
+    finished = _finish(result, given.query, broadcast)
     if key is not None:
-        runner_cache.keep(key, _plan(runner, frame, fields, tensors, result, finished), call.device)
+        runner_cache.keep(key, _plan(runner, broadcast, fields, tensors, result, finished), call.device)
     return finished
 
 
@@ -119,10 +121,10 @@ def _holds_no_data(given: Tensors) -> bool:
     return given.query.is_meta or any(tensor is not None and type(tensor) not in PLAIN_TENSORS for tensor in given)
 
 
-def _run_in_parts(given: Tensors, keywords: Keywords, frame: Frame, settings: Settings) -> Any:
+def _run_in_parts(given: Tensors, keywords: Keywords, broadcast: BroadcastShape, settings: Settings) -> Any:
     parts = [
-        run(normalize.first_dimension_at(given, index, frame), keywords, settings)
-        for index in range(frame.batch_shape[0])
+        run(normalize.first_dimension_at(given, index, broadcast), keywords, settings)
+        for index in range(broadcast.batch_shape[0])
     ]
     if not keywords.return_lse:
         return normalize.in_order_of(given.query, torch.stack(parts))
@@ -130,22 +132,22 @@ def _run_in_parts(given: Tensors, keywords: Keywords, frame: Frame, settings: Se
     return output, torch.stack([part[1] for part in parts])
 
 
-def _finish(result: Result, query: torch.Tensor, frame: Frame) -> Any:
-    output = normalize.restore_output(result[0], query, frame)
-    return output if result[1] is None else (output, normalize.restore_lse(result[1], frame))
+def _finish(result: Result, query: torch.Tensor, broadcast: BroadcastShape) -> Any:
+    output = normalize.restore_output(result[0], query, broadcast)
+    return output if result[1] is None else (output, normalize.restore_lse(result[1], broadcast))
 
 
 def _plan(
-    runner: Runner, frame: Frame, given: tuple[Any, ...], tensors: Tensors, result: Result, finished: Any
+    runner: Runner, broadcast: BroadcastShape, given: tuple[Any, ...], tensors: Tensors, result: Result, finished: Any
 ) -> runner_cache.Plan:
     """What later calls with the same key need to do, and no more, learnt from what this one did."""
     conversions = [
-        (slot, _as_one_view(before, after) or _converter(slot, frame))
+        (slot, _as_one_view(before, after) or _converter(slot, broadcast))
         for slot, (before, after) in enumerate(zip(given, tensors, strict=False))
         if before is not None and after is not None and after is not before
     ]
     returns_lse, absent = result[1] is not None, (None,) * (len(tensors) - len(given))
-    if not conversions and frame.rank == 4:
+    if not conversions and broadcast.rank == 4:
         if isinstance(runner, FusedRunner) and runner.direct:
             return runner.direct
         if returns_lse:
@@ -158,14 +160,14 @@ def _plan(
         for slot, convert in conversions:
             tensors[slot] = convert(tensors[slot])
         result = runner(_new_tuple(Tensors, tensors))
-        return restore(result[0]) if restore else _finish(result, given[0], frame)
+        return restore(result[0]) if restore else _finish(result, given[0], broadcast)
 
     return convert_and_run
 
 
-def _converter(slot: int, frame: Frame) -> Callable[[torch.Tensor], torch.Tensor]:
+def _converter(slot: int, broadcast: BroadcastShape) -> Callable[[torch.Tensor], torch.Tensor]:
     convert = normalize.CONVERSIONS[slot]
-    return lambda tensor: convert(tensor, frame)
+    return lambda tensor: convert(tensor, broadcast)
 
 
 def _as_one_view(before: torch.Tensor, after: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:

@@ -13,7 +13,7 @@ from anyattn._compat import dispatch_modes, is_forward_mode, is_jit_tracing, is_
 from anyattn._core import describe, qat_dispatch, runner_cache
 from anyattn._core.args import normalize
 from anyattn._core.args.scalars import Keywords, Options, check_options, unpack_blocks
-from anyattn._core.args.tensors import Frame, check_blocks, check_tensors
+from anyattn._core.args.tensors import BroadcastShape, check_blocks, check_tensors
 from anyattn._core.ops import qat as qat_op
 from anyattn._routes.fallback.higher_order import first_order_only
 from anyattn._spec.blocks import Blocks
@@ -68,15 +68,15 @@ def qat_attention(
         raise RuntimeError("qat_attention does not work under torch.func or forward-mode AD; use torch.autograd")
 
     keywords = Keywords(None, 0.0, is_causal, scale, True, "exact", None, None, tiling, False, None)
-    frame, options = _check(given, keywords, recipe, settings)
+    broadcast, options = _check(given, keywords, recipe, settings)
     if traced or query.is_meta or any(x is not None and type(x) not in PLAIN_TENSORS for x in given):
-        return qat_op.attend(normalize.normalize(given, frame), options, recipe)
-    return _run_and_keep(given, frame, options, recipe, settings, plan_key)
+        return qat_op.attend(normalize.normalize(given, broadcast), options, recipe)
+    return _run_and_keep(given, broadcast, options, recipe, settings, plan_key)
 
 
-def _check(given: Tensors, keywords: Keywords, recipe: str, settings: Settings) -> tuple[Frame, Options]:
+def _check(given: Tensors, keywords: Keywords, recipe: str, settings: Settings) -> tuple[BroadcastShape, Options]:
     check_one_of("recipe", recipe, RECIPES)
-    frame = check_tensors(given, packed=False, enable_gqa=True)
+    broadcast = check_tensors(given, packed=False, enable_gqa=True)
     for name, tensor in (("query", given.query), ("key", given.key), ("value", given.value)):
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be (batch, heads, tokens, size)")
@@ -91,16 +91,16 @@ def _check(given: Tensors, keywords: Keywords, recipe: str, settings: Settings) 
             )
     if given.value.shape[1] != given.key.shape[1]:
         raise ValueError(f"value has {given.value.shape[1]} heads; it must have as many as key, {given.key.shape[1]}")
-    options = check_options(keywords, frame.queries, frame.keys, has_slopes=False, settings=settings)
+    options = check_options(keywords, broadcast.queries, broadcast.keys, has_slopes=False, settings=settings)
     if options.block_size is not None:
-        check_blocks(given, frame, options.block_size, keywords.tiling[1])
-    return frame, options
+        check_blocks(given, broadcast, options.block_size, keywords.tiling[1])
+    return broadcast, options
 
 
 def _run_and_keep(
-    given: Tensors, frame: Frame, options: Options, recipe: str, settings: Settings, plan_key: Hashable
+    given: Tensors, broadcast: BroadcastShape, options: Options, recipe: str, settings: Settings, plan_key: Hashable
 ) -> Tensor:
-    tensors = normalize.normalize(Tensors(*map(materialized, given)), frame)
+    tensors = normalize.normalize(Tensors(*map(materialized, given)), broadcast)
     needs_grad = describe.needs_grad(tensors)
     passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad, settings)
     converts = any(before is not after for before, after in zip(given, tensors, strict=True))
@@ -111,7 +111,7 @@ def _run_and_keep(
         return passes.forward(tensors)[0]
 
     if lasting:
-        plan = (lambda given: run(normalize.normalize(given, frame))) if converts else run
+        plan = (lambda given: run(normalize.normalize(given, broadcast))) if converts else run
         runner_cache.keep(plan_key, plan, tensors.query.device)
     return run(tensors)
 

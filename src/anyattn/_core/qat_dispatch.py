@@ -7,7 +7,7 @@ from typing import Any
 
 from anyattn._core import describe, qat_self_check, self_check
 from anyattn._core.args.scalars import Options
-from anyattn._core.choice import missing
+from anyattn._core.choice import why_no_kernels
 from anyattn._core.dispatch import on_torch, report_failure, report_slowness, report_unchecked, warn_once
 from anyattn._core.observe import watched
 from anyattn._jit import devices
@@ -27,7 +27,7 @@ def choose(call: Call, card: Card | None, route: str | None) -> Choice:
     if route == "torch":
         return Choice("torch", "fp4", 'the settings say route="torch"')
     family = route or ("wgmma" if card and card.capability == (9, 0) else "mma")
-    why = missing(card) or (card and cuda.refusal(call, card, family, "exact"))
+    why = why_no_kernels(card) or (card and cuda.refusal(call, card, family, "exact"))
     if why and route is not None:
         raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')
     if why:
@@ -43,7 +43,7 @@ def passes_for(
     device = devices.device_for(call.device)
     choice = choose(call, device.card if device else None, current.route)
     if device is None or choice.route == "torch":
-        if device and device.card.supported and choice.reason == missing(device.card):
+        if device and device.card.supported and choice.reason == why_no_kernels(device.card):
             warn_once(f"{choice.reason}. Calls run through torch", current)
         elif device:
             report_slowness(call, choice.reason, current)

@@ -9,7 +9,7 @@ import torch
 from anyattn._core import self_check
 from anyattn._jit.launch import Device
 from anyattn._routes import cuda
-from anyattn._routes.cuda.arrays import moves_in_packets
+from anyattn._routes.cuda.arrays import is_16b_aligned
 from anyattn._routes.fallback import qat as by_torch
 from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Layout, QatPasses, Tensors
@@ -44,7 +44,7 @@ def specimen(like: Call) -> tuple[Call, Tensors]:
     generator = torch.Generator("cpu").manual_seed(0)
 
     def operand(layout: Layout, heads: int, tokens: int) -> torch.Tensor:
-        size, start = layout.shape[3], 0 if moves_in_packets(layout) else 1
+        size, start = layout.shape[3], 0 if is_16b_aligned(layout) else 1
         shape = (_BATCH, heads, tokens, size + 8 - size % 8)
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.5
         return values.to(like.device, like.dtype)[..., start : start + size]
@@ -71,5 +71,7 @@ def specimen(like: Call) -> tuple[Call, Tensors]:
             query_sizes=integers(*reversed(sizes[: len(lists)])),
         )
         blocks = blocks._replace(batch=1, heads=1, width=width, has_key_sizes=True, has_query_sizes=True)
-    call = dataclasses.replace(self_check.described(like, tensors), blocks=blocks, scale=like.size**-0.5, right=0)
+    call = dataclasses.replace(
+        self_check.described(like, tensors), blocks=blocks, scale=like.head_dim**-0.5, window_right=0
+    )
     return call, tensors

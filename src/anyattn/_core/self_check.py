@@ -13,7 +13,7 @@ from anyattn._jit import cache, compiler
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._routes import cuda, fallback
-from anyattn._routes.cuda.arrays import moves_in_packets
+from anyattn._routes.cuda.arrays import is_16b_aligned
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.choice import ERROR_LIMITS
@@ -135,7 +135,7 @@ def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
     queries = keys if like.gathered else queries
     batch, tokens = (1, _BATCH) if packed else (_BATCH, 1)
     # The rows of a head share much of their error, so a head of few channels is too small a sample.
-    heads, key_heads = (count * -(-8 // like.value_size) for count in (_HEADS, _KEY_HEADS))
+    heads, key_heads = (count * -(-8 // like.head_dim_v) for count in (_HEADS, _KEY_HEADS))
     generator = torch.Generator("cpu").manual_seed(0)
 
     def gaussian(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -144,7 +144,7 @@ def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
     def operand(layout: Layout, heads: int, length: int) -> torch.Tensor:
         size = layout.shape[3]
         # Rows that are out of line need one kernel more.
-        start = 0 if moves_in_packets(layout) else 1
+        start = 0 if is_16b_aligned(layout) else 1
         return gaussian(batch, heads, tokens * length, size + 8 - size % 8, dtype=like.dtype)[..., start : start + size]
 
     def integers(*values: int) -> torch.Tensor:
@@ -181,9 +181,9 @@ def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
     call = dataclasses.replace(
         described(like, tensors),
         blocks=blocks,
-        scale=like.size**-0.5,
-        left=None,
-        right=0,
+        scale=like.head_dim**-0.5,
+        window_left=None,
+        window_right=0,
         bottom_right=True,
         softcap=like.softcap and 3.0,
         has_key_lengths=True,

@@ -169,10 +169,10 @@ def _sources(program: Program) -> tuple[bytes, dict[str, bytes]]:
         files = _files(program.root)
     except OSError as error:
         raise KernelError(f"the kernels' sources could not be read: {error}") from error
-    if f"{program.name}.cu" not in files:
-        raise KernelError(f"there is no {program.name}.cu in {program.root}")
+    if program.path not in files:
+        raise KernelError(f"there is no {program.path} in {program.root}")
     headers = {name: text for name, text in files.items() if name.endswith(".cuh")}
-    return files[f"{program.name}.cu"], headers | {"config.cuh": program.config.encode()}
+    return files[program.path], headers | {"config.cuh": program.config.encode()}
 
 
 @functools.cache

@@ -32,7 +32,7 @@ class CudaDevice:
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
         target = self._target()
-        launches = [launch for launch in launches if launch.blocks]
+        launches = [launch for launch in launches if launch.grid]
         try:
             with driver.load().inside(self._context):
                 self._load([launch.program for launch in launches], target)

@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A tiled, five-dimensional map for the copy engine, innermost dimension first."""
+    """A tiled, five-dimensional map for TMA, innermost dimension first."""
 
     address: Address
     """Where coordinates (0, 0, 0, 0, 0) lie. That may be before the tensor, if no copy reads there."""
@@ -40,7 +40,8 @@ class TensorMap(NamedTuple):
 @dataclass(frozen=True)
 class Launch:
     program: Program
-    blocks: int
+    grid: int
+    """The number of CTAs."""
     parameters: ctypes.Structure
     """The kernel's one argument, with its addresses and maps left out."""
     addresses: tuple[tuple[int, Address], ...]

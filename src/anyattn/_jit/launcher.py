@@ -40,7 +40,7 @@ def make_launcher(
             driver.encode_map(place, tensor_map)
             maps.append((len(maps), place, *tensor_map.address))
         program = launch.program
-        config = LaunchConfig((launch.blocks, 1, 1), (program.threads, 1, 1), program.shared_bytes)
+        config = LaunchConfig((launch.grid, 1, 1), (program.threads, 1, 1), program.shared_bytes)
         configs.append(config)
         kernels.append((program.name, byref(config), functions[program], byref(c_void_p(start))))
         start += size

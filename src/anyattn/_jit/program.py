@@ -16,6 +16,12 @@ class Program:
     """The text that the sources include as `<config.cuh>`."""
     threads: int
     shared_bytes: int
+    folder: str = ""
+    """Where its file lies within `root`."""
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.name}.cu".lstrip("/")
 
 
 class KernelError(RuntimeError):

@@ -58,10 +58,10 @@ def structures(header: Path) -> dict[str, type[ctypes.Structure]]:
     return {name: structure for name, (structure, _) in types.items() if name not in _BUILT_IN}
 
 
-def make_launch(program: Program, blocks: int, structure_type: type[ctypes.Structure], /, **fields: object) -> Launch:
+def make_launch(program: Program, grid: int, structure_type: type[ctypes.Structure], /, **fields: object) -> Launch:
     """A field's value is a number, an `Address`, a `TensorMap` or a nested struct's dict. None or no value is zero."""
-    if not 0 <= blocks < 2**31:
-        raise ValueError(f"a launch of {program.name} cannot have {blocks} blocks")
+    if not 0 <= grid < 2**31:
+        raise ValueError(f"a launch of {program.name} cannot have {grid} blocks")
     parameters = structure_type()
     addresses: list[tuple[int, Address]] = []
     maps: list[tuple[int, TensorMap]] = []
@@ -93,7 +93,7 @@ def make_launch(program: Program, blocks: int, structure_type: type[ctypes.Struc
                 raise TypeError(f"{owner.__name__}.{name}, a {kind.__name__}, cannot be {value!r}")
 
     fill(parameters, 0, fields)
-    return Launch(program, blocks, parameters, tuple(addresses), tuple(maps))
+    return Launch(program, grid, parameters, tuple(addresses), tuple(maps))
 
 
 def _members(struct: str, body: str, types: _Types) -> _Types:

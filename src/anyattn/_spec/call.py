@@ -72,7 +72,7 @@ class BlockShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """Query i sees key j when `-left <= j - i - diagonal <= right`. Causality is a `right` of 0.
+    """Query i sees key j when `-window_left <= j - i - diagonal <= window_right`. Causal is `window_right=0`.
 
     The diagonal is 0, or with `bottom_right` the sequence's keys (after `key_lengths`) less its queries.
     A score is `cap(scale q.k) - slope |j - i - diagonal| + mask`, where `cap(x) = softcap tanh(x / softcap)`.
@@ -84,8 +84,8 @@ class Call:
     value: Layout
     scale: float
     mask: Layout | None = None
-    left: int | None = None
-    right: int | None = None
+    window_left: int | None = None
+    window_right: int | None = None
     bottom_right: bool = False
     dropout_p: float = 0.0
     softcap: float | None = None
@@ -138,11 +138,11 @@ class Call:
         return self.key.shape[2]
 
     @property
-    def size(self) -> int:
+    def head_dim(self) -> int:
         return self.query.shape[3]
 
     @property
-    def value_size(self) -> int:
+    def head_dim_v(self) -> int:
         return self.value.shape[3]
 
     @property
@@ -157,7 +157,7 @@ class Call:
 
     @property
     def output(self) -> Layout:
-        shape = (self.batch, self.heads, self.queries, self.value_size)
+        shape = (self.batch, self.heads, self.queries, self.head_dim_v)
         return Layout(shape, strides_in_order_of(self.query.strides, shape), self.dtype, aligned=True)
 
 

@@ -101,10 +101,10 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "bf16 inputs": _Feature(plain),
         "fp16 inputs": _Feature(shaped(dtype="fp16")),
         "fp32 inputs": _Feature(shaped(dtype="fp32")),
-        "causal": _Feature(replace(plain, right=0)),
+        "causal": _Feature(replace(plain, window_right=0)),
         "bool mask": _Feature(replace(plain, mask=_dense(scores, torch.bool))),
         "additive mask": _Feature(replace(plain, mask=_dense(scores, plain.dtype))),
-        "window": _Feature(replace(plain, left=512, right=512)),
+        "window": _Feature(replace(plain, window_left=512, window_right=512)),
         "key_lengths": _Feature(replace(plain, has_key_lengths=True)),
         "softcap": _Feature(replace(plain, softcap=30.0)),
         "alibi_slopes": _Feature(replace(plain, alibi_slopes=_dense((1, TYPICAL.heads), torch.float32))),
@@ -119,7 +119,7 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "head size 512": _Feature(shaped(size=512)),
         "dropout": _Feature(replace(plain, dropout_p=0.1), "for inference, pass dropout_p=0 or call model.eval()"),
         "gradients": _Feature(replace(plain, needs_grad=True), _INFERENCE),
-        "gradients, window": _Feature(replace(plain, needs_grad=True, left=512, right=512), _INFERENCE),
+        "gradients, window": _Feature(replace(plain, needs_grad=True, window_left=512, window_right=512), _INFERENCE),
     }
 
 

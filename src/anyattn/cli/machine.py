@@ -7,7 +7,7 @@ import platform
 import torch
 
 import anyattn
-from anyattn._core.choice import missing
+from anyattn._core import choice
 from anyattn._core.tuned import store
 from anyattn._jit import devices
 from anyattn._spec.archs import Card
@@ -39,7 +39,7 @@ def card_of(device: torch.device) -> Card | None:
 def why_no_kernels(card: Card | None) -> str | None:
     """With the remedy. A call knows only that its tensors are on the CPU; a command can say why they are."""
     if card is not None:
-        return missing(card)
+        return choice.why_no_kernels(card)
     if gpus():
         return "the kernels need an NVIDIA card: leave out --device cpu"
     if torch.version.cuda is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn._core.api import attention
 from anyattn._core.args.scalars import check_flag
-from anyattn._core.head_shard import Share, working_on
+from anyattn._core.head_shard import HeadShard, working_on
 from anyattn.distributed import _keywords
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Holding, Move, by_tokens, even_runs, exchange
@@ -82,7 +82,9 @@ def _ulysses(
         if text is not None:
             for slot, run in enumerate((own_heads, own_key_heads, own_key_heads)):
                 local[slot] = torch.cat((local[slot], text[slot][:, run.start : run.stop]), dim=2)
-        with working_on(Share(len(own_heads), len(own_key_heads), heads, key_heads, query.stride(1) < query.stride(2))):
+        with working_on(
+            HeadShard(len(own_heads), len(own_key_heads), heads, key_heads, query.stride(1) < query.stride(2))
+        ):
             results = _attend_locally(attend, local, _keywords.for_heads(keywords, own_heads))
         agreement.numbers = results[0].requires_grad, results[-1].requires_grad
     differentiable = agreement.settle()

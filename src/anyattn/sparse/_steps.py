@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from anyattn._compat import dispatch_modes, is_forward_mode, is_jit_tracing, is_transformed
 from anyattn._core import flops, runner_cache
-from anyattn._core.choice import missing
+from anyattn._core.choice import why_no_kernels
 from anyattn._core.dispatch import report_failure, report_unchecked, warn_once
 from anyattn._jit import devices
 from anyattn._jit.program import KernelError, OutOfMemory
@@ -86,9 +86,9 @@ def _new_runner(
         return None
     leading = next(tensor for tensor in given if tensor.dim() == 4)
     where, device = leading.device, devices.device_for(leading.device)
-    if why := missing(device.card if device else None) or sparse_ops.refusal(leading):
+    if why := why_no_kernels(device.card if device else None) or sparse_ops.refusal(leading):
         _refuse_if_forced(why, settings.route)
-        if device and device.card.supported and why == missing(device.card):
+        if device and device.card.supported and why == why_no_kernels(device.card):
             warn_once(f"{why}. Calls run through torch", settings)
         return None
 

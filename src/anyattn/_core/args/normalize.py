@@ -10,29 +10,29 @@ from collections.abc import Callable
 
 import torch
 
-from anyattn._core.args.tensors import Frame, cast_dtype
+from anyattn._core.args.tensors import BroadcastShape, cast_dtype
 from anyattn._spec.call import Tensors, memory_order
 
 _INT32_MAX = 2**31 - 1
 
 
-def normalize(given: Tensors, frame: Frame) -> Tensors:
-    converted = [None if tensor is None else CONVERSIONS[slot](tensor, frame) for slot, tensor in enumerate(given)]
+def normalize(given: Tensors, broadcast: BroadcastShape) -> Tensors:
+    converted = [None if tensor is None else CONVERSIONS[slot](tensor, broadcast) for slot, tensor in enumerate(given)]
     return Tensors(*converted)  # type: ignore[arg-type]
 
 
-def restore_output(output: torch.Tensor, query: torch.Tensor, frame: Frame) -> torch.Tensor:
+def restore_output(output: torch.Tensor, query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     """`query` is as the caller gave it."""
-    if frame.packed:
+    if broadcast.packed:
         return output.squeeze(0).transpose(0, 1)
-    output = _restore_batch(output, frame)
-    if frame.rank > 4 and not _batch_merges(query, frame):
+    output = _restore_batch(output, broadcast)
+    if broadcast.rank > 4 and not _batch_merges(query, broadcast):
         return in_order_of(query, output)
     return output
 
 
-def restore_lse(lse: torch.Tensor, frame: Frame) -> torch.Tensor:
-    return _restore_batch(lse, frame)
+def restore_lse(lse: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    return _restore_batch(lse, broadcast)
 
 
 def in_order_of(query: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
@@ -47,50 +47,50 @@ def empty_in_order_of(query: torch.Tensor, shape: tuple[int, ...], dtype: torch.
     return torch.empty_permuted(shape, order, dtype=dtype, device=query.device)
 
 
-def would_copy_mask(mask: torch.Tensor | None, frame: Frame) -> bool:
+def would_copy_mask(mask: torch.Tensor | None, broadcast: BroadcastShape) -> bool:
     """Whether merging the batch dimensions into one would copy something of queries by keys."""
-    if mask is None or frame.rank <= 4 or mask.dim() < 2 or 0 in frame.batch_shape:
+    if mask is None or broadcast.rank <= 4 or mask.dim() < 2 or 0 in broadcast.batch_shape:
         return False
     mask = _without_repeats(mask)
-    return mask.shape[-2] != 1 and mask.shape[-1] != 1 and not _batch_merges(mask, frame)
+    return mask.shape[-2] != 1 and mask.shape[-1] != 1 and not _batch_merges(mask, broadcast)
 
 
-def first_dimension_at(given: Tensors, index: int, frame: Frame) -> Tensors:
+def first_dimension_at(given: Tensors, index: int, broadcast: BroadcastShape) -> Tensors:
     """The part of a call of five or more dimensions that has this index in the first."""
 
     def part(tensor: torch.Tensor, full_rank: int) -> torch.Tensor:
         return tensor if tensor.dim() < full_rank else tensor[0 if tensor.shape[0] == 1 else index]
 
     return Tensors(
-        part(given.query, frame.rank),
-        part(given.key, frame.rank),
-        part(given.value, frame.rank),
-        None if given.mask is None else part(given.mask, frame.rank),
-        None if given.key_lengths is None else part(given.key_lengths, frame.rank - 3),
-        None if given.alibi_slopes is None else part(given.alibi_slopes, frame.rank - 2),
+        part(given.query, broadcast.rank),
+        part(given.key, broadcast.rank),
+        part(given.value, broadcast.rank),
+        None if given.mask is None else part(given.mask, broadcast.rank),
+        None if given.key_lengths is None else part(given.key_lengths, broadcast.rank - 3),
+        None if given.alibi_slopes is None else part(given.alibi_slopes, broadcast.rank - 2),
         given.sinks,
         None,
         None,
-        None if given.block_indices is None else part(given.block_indices, frame.rank),
-        None if given.block_counts is None else part(given.block_counts, frame.rank - 1),
+        None if given.block_indices is None else part(given.block_indices, broadcast.rank),
+        None if given.block_counts is None else part(given.block_counts, broadcast.rank - 1),
         given.key_sizes,
         given.query_sizes,
     )
 
 
-def _restore_batch(result: torch.Tensor, frame: Frame) -> torch.Tensor:
-    if frame.rank > 4:
-        return torch.unflatten(result, 0, frame.batch_shape)
-    for _ in range(4 - frame.rank):
+def _restore_batch(result: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    if broadcast.rank > 4:
+        return torch.unflatten(result, 0, broadcast.batch_shape)
+    for _ in range(4 - broadcast.rank):
         result = result.squeeze(0)
     return result
 
 
-def _batch_merges(tensor: torch.Tensor, frame: Frame) -> bool:
+def _batch_merges(tensor: torch.Tensor, broadcast: BroadcastShape) -> bool:
     """Whether its broadcast batch dimensions can be viewed as one."""
-    tensor = _with_rank(tensor, frame.rank)
-    tensor = tensor.expand(*frame.batch_shape, -1, -1, -1)
-    axes = [axis for axis, size in enumerate(frame.batch_shape) if size != 1]
+    tensor = _with_rank(tensor, broadcast.rank)
+    tensor = tensor.expand(*broadcast.batch_shape, -1, -1, -1)
+    axes = [axis for axis, size in enumerate(broadcast.batch_shape) if size != 1]
     for place in range(1, len(axes)):
         if tensor.stride(axes[place - 1]) != tensor.stride(axes[place]) * tensor.shape[axes[place]]:
             return False
@@ -101,14 +101,14 @@ def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return tensor if tensor.dim() >= rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _with_one_batch_dimension(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
-    if frame.rank < 4 or (frame.rank == 4 and tensor.shape[0] == frame.batch_shape[0]):
+def _with_one_batch_dimension(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    if broadcast.rank < 4 or (broadcast.rank == 4 and tensor.shape[0] == broadcast.batch_shape[0]):
         return tensor
-    return tensor.expand(*frame.batch_shape, -1, -1, -1).flatten(0, -4)
+    return tensor.expand(*broadcast.batch_shape, -1, -1, -1).flatten(0, -4)
 
 
-def _autocast(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
-    return tensor if frame.autocast is None else tensor.to(cast_dtype(tensor, frame.autocast))
+def _autocast(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    return tensor if broadcast.autocast is None else tensor.to(cast_dtype(tensor, broadcast.autocast))
 
 
 def _without_repeats(mask: torch.Tensor) -> torch.Tensor:
@@ -124,34 +124,34 @@ def _repeated_axes(tensor: torch.Tensor) -> list[int]:
     return [axis for axis in range(tensor.dim()) if tensor.stride(axis) == 0 and tensor.shape[axis] > 1]
 
 
-def _operand(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
-    tensor = _autocast(tensor, frame)
-    if frame.packed:
+def _operand(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    tensor = _autocast(tensor, broadcast)
+    if broadcast.packed:
         return tensor.transpose(0, 1).unsqueeze(0)
-    return _with_one_batch_dimension(_with_rank(tensor, max(frame.rank, 4)), frame)
+    return _with_one_batch_dimension(_with_rank(tensor, max(broadcast.rank, 4)), broadcast)
 
 
-def _query(query: torch.Tensor, frame: Frame) -> torch.Tensor:
-    query = _operand(query, frame)
-    return query if query.shape[1] == frame.heads else query.expand(-1, frame.heads, -1, -1)
+def _query(query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    query = _operand(query, broadcast)
+    return query if query.shape[1] == broadcast.heads else query.expand(-1, broadcast.heads, -1, -1)
 
 
-def _mask(mask: torch.Tensor, frame: Frame) -> torch.Tensor:
+def _mask(mask: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     mask = _without_repeats(mask)
     # An expanded bias that needs a gradient stays as it is, since a cast would fill it out; routes take fp32 too.
     if mask.dtype != torch.float32 or not _repeated_axes(mask):
-        mask = _autocast(mask, frame)
-    return _with_four_dimensions(mask, frame)
+        mask = _autocast(mask, broadcast)
+    return _with_four_dimensions(mask, broadcast)
 
 
-def _with_four_dimensions(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
+def _with_four_dimensions(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     """The first is the whole batch, or 1."""
-    tensor = _with_rank(tensor, max(frame.rank, 4))
-    if frame.rank <= 4:
+    tensor = _with_rank(tensor, max(broadcast.rank, 4))
+    if broadcast.rank <= 4:
         return tensor
     if math.prod(tensor.shape[:-3]) == 1:
         return tensor.flatten(0, -4)
-    return _with_one_batch_dimension(tensor, frame)
+    return _with_one_batch_dimension(tensor, broadcast)
 
 
 def _int32(table: torch.Tensor) -> torch.Tensor:
@@ -159,29 +159,29 @@ def _int32(table: torch.Tensor) -> torch.Tensor:
     return table if table.dtype == torch.int32 else table.to(torch.int64).clamp(-1, _INT32_MAX).to(torch.int32)
 
 
-def _integers(table: torch.Tensor, frame: Frame) -> torch.Tensor:
+def _integers(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _int32(table).flatten().contiguous()
 
 
-def _indices(indices: torch.Tensor, frame: Frame) -> torch.Tensor:
-    return _with_four_dimensions(_int32(indices), frame).contiguous()
+def _indices(indices: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    return _with_four_dimensions(_int32(indices), broadcast).contiguous()
 
 
-def _counts(counts: torch.Tensor, frame: Frame) -> torch.Tensor:
-    if frame.rank > 4:
-        return _indices(counts[..., None], frame)[..., 0]
+def _counts(counts: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    if broadcast.rank > 4:
+        return _indices(counts[..., None], broadcast)[..., 0]
     return _with_rank(_int32(counts), 3).contiguous()
 
 
-def _slopes(slopes: torch.Tensor, frame: Frame) -> torch.Tensor:
+def _slopes(slopes: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _with_rank(slopes, 2).flatten(0, -2).to(torch.float32).contiguous()
 
 
-def _sinks(sinks: torch.Tensor, frame: Frame) -> torch.Tensor:
+def _sinks(sinks: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return sinks.to(torch.float32).contiguous()
 
 
-CONVERSIONS: tuple[Callable[[torch.Tensor, Frame], torch.Tensor], ...]
+CONVERSIONS: tuple[Callable[[torch.Tensor, BroadcastShape], torch.Tensor], ...]
 CONVERSIONS = (
     *(_query, _operand, _operand, _mask, _integers, _slopes, _sinks, _integers, _integers),
     *(_indices, _counts, _integers, _integers, _integers),

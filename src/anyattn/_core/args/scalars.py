@@ -39,8 +39,8 @@ class Options(NamedTuple):
     """Checked, and in the order of the custom ops' schemas. `Call` says what they mean."""
 
     scale: float | None
-    left: int | None
-    right: int | None
+    window_left: int | None
+    window_right: int | None
     bottom_right: bool
     dropout_p: float
     softcap: float | None

@@ -15,7 +15,7 @@ _LISTS = ("blocks.indices", "blocks.counts", "blocks.key_sizes", "blocks.query_s
 _NAMES = (*_OPERANDS, "attn_mask", "key_lengths", "alibi_slopes", "sinks", *_OFFSETS, *_LISTS)
 
 
-class Frame(NamedTuple):
+class BroadcastShape(NamedTuple):
     """What a call's tensors come to after broadcasting and autocast."""
 
     batch_shape: tuple[int, ...]
@@ -28,31 +28,31 @@ class Frame(NamedTuple):
     autocast: torch.dtype | None
 
 
-def check_tensors(given: Tensors, packed: bool, enable_gqa: bool) -> Frame:
+def check_tensors(given: Tensors, packed: bool, enable_gqa: bool) -> BroadcastShape:
     _check_kinds(given, packed)
     autocast = _autocast_dtype(given.query)
     _check_dtypes(given, autocast)
-    frame = _check_shapes(given, packed, enable_gqa, autocast)
+    broadcast = _check_shapes(given, packed, enable_gqa, autocast)
     if given.mask is not None:
-        _check_mask(given.mask, cast_dtype(given.query, autocast), frame)
-    _check_metadata(given, frame)
-    return frame
+        _check_mask(given.mask, cast_dtype(given.query, autocast), broadcast)
+    _check_metadata(given, broadcast)
+    return broadcast
 
 
-def check_blocks(given: Tensors, frame: Frame, size: int, made_for: int | None) -> None:
+def check_blocks(given: Tensors, broadcast: BroadcastShape, size: int, made_for: int | None) -> None:
     check_lists(given.block_indices, given.block_counts, given.key_sizes, given.query_sizes)
     assert given.block_indices is not None
-    query_tiles, key_tiles = tiles_in(frame.queries, size), tiles_in(frame.keys, size)
-    shape, leading = tuple(given.block_indices.shape), (*frame.batch_shape, frame.heads)[: frame.rank - 2]
+    query_tiles, key_tiles = tiles_in(broadcast.queries, size), tiles_in(broadcast.keys, size)
+    shape, leading = tuple(given.block_indices.shape), (*broadcast.batch_shape, broadcast.heads)[: broadcast.rank - 2]
     if shape[-2] != query_tiles:
         raise ValueError(
-            f"blocks has {shape[-2]} query tiles; {frame.queries} queries in tiles of {size} need {query_tiles}"
+            f"blocks has {shape[-2]} query tiles; {broadcast.queries} queries in tiles of {size} need {query_tiles}"
         )
     if made_for is not None and made_for != key_tiles:
         raise ValueError(
-            f"blocks is from a mask of {made_for} key tiles; {frame.keys} keys in tiles of {size} need {key_tiles}"
+            f"blocks is from a mask of {made_for} key tiles; {broadcast.keys} keys in tiles of {size} need {key_tiles}"
         )
-    if len(shape) > frame.rank or not _broadcasts_to(shape[:-2], leading):
+    if len(shape) > broadcast.rank or not _broadcasts_to(shape[:-2], leading):
         raise ValueError(f"blocks has leading dimensions {shape[:-2]}; they must broadcast to {leading}")
     if given.key_sizes is not None:
         _check_table("blocks.key_sizes", given.key_sizes, INTEGERS, [(key_tiles,)], "one for each key tile")
@@ -95,7 +95,7 @@ def _check_dtypes(given: Tensors, autocast: torch.dtype | None) -> None:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must have the query's, {dtype}")
 
 
-def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torch.dtype | None) -> Frame:
+def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torch.dtype | None) -> BroadcastShape:
     rank = max(given.query.dim(), given.key.dim(), given.value.dim())
     query = _padded_shape("query", given.query, rank, packed)
     key = _padded_shape("key", given.key, rank, packed)
@@ -112,7 +112,7 @@ def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torc
             heads = shape[-3]
         _check_heads(name, shape[-3], heads, enable_gqa)
     queries, keys = (query[-2], key[-2]) if given.sources is None else (given.sources.shape[0],) * 2
-    return Frame(batch_shape, heads, queries, keys, rank, packed, autocast)
+    return BroadcastShape(batch_shape, heads, queries, keys, rank, packed, autocast)
 
 
 def _padded_shape(name: str, tensor: torch.Tensor, rank: int, packed: bool) -> tuple[int, ...]:
@@ -146,13 +146,13 @@ def _check_heads(name: str, own: int, heads: int, enable_gqa: bool) -> None:
         raise ValueError(f"{name} has {own} heads for {heads} query heads; pass enable_gqa=True to share them")
 
 
-def _check_mask(mask: torch.Tensor, dtype: torch.dtype, frame: Frame) -> None:
-    if cast_dtype(mask, frame.autocast) not in (torch.bool, torch.float32, dtype):
+def _check_mask(mask: torch.Tensor, dtype: torch.dtype, broadcast: BroadcastShape) -> None:
+    if cast_dtype(mask, broadcast.autocast) not in (torch.bool, torch.float32, dtype):
         raise TypeError(f"attn_mask has dtype {mask.dtype}; it must be bool, float32 or the query's, {dtype}")
-    scores = (*frame.batch_shape, frame.heads, frame.queries, frame.keys)[-frame.rank :]
+    scores = (*broadcast.batch_shape, broadcast.heads, broadcast.queries, broadcast.keys)[-broadcast.rank :]
     # As in torch on the CPU, only inputs of four dimensions need a mask of two or more.
-    least = "have at least two dimensions and " if frame.rank == 4 else ""
-    if mask.dim() > frame.rank or (least and mask.dim() < 2) or not _broadcasts_to(tuple(mask.shape), scores):
+    least = "have at least two dimensions and " if broadcast.rank == 4 else ""
+    if mask.dim() > broadcast.rank or (least and mask.dim() < 2) or not _broadcasts_to(tuple(mask.shape), scores):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must {least}broadcast to {scores}")
 
 
@@ -160,8 +160,8 @@ def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return all(shape[-axis] == 1 or shape[-axis] == target[-axis] for axis in range(1, len(shape) + 1))
 
 
-def _check_metadata(given: Tensors, frame: Frame) -> None:
-    entries = frame.batch_shape
+def _check_metadata(given: Tensors, broadcast: BroadcastShape) -> None:
+    entries = broadcast.batch_shape
     if given.cu_seqlens_q is not None and given.cu_seqlens_k is not None:
         offsets = tuple(given.cu_seqlens_q.shape)
         if len(offsets) != 1 or offsets[0] == 0:
@@ -169,7 +169,7 @@ def _check_metadata(given: Tensors, frame: Frame) -> None:
         _check_table("cu_seqlens_q", given.cu_seqlens_q, INTEGERS, [offsets], "(sequences + 1,)")
         _check_table("cu_seqlens_k", given.cu_seqlens_k, INTEGERS, [offsets], "that of cu_seqlens_q")
         entries = (offsets[0] - 1,)
-    entry = "sequence" if frame.packed else "batch entry"
+    entry = "sequence" if broadcast.packed else "batch entry"
     if given.key_lengths is not None:
         if len(entries) == 0:
             raise ValueError(
@@ -178,10 +178,10 @@ def _check_metadata(given: Tensors, frame: Frame) -> None:
             )
         _check_table("key_lengths", given.key_lengths, INTEGERS, [entries], f"one for each {entry}")
     if given.alibi_slopes is not None:
-        shapes = [(frame.heads,), (1, frame.heads), (*entries, frame.heads)]
+        shapes = [(broadcast.heads,), (1, broadcast.heads), (*entries, broadcast.heads)]
         _check_table("alibi_slopes", given.alibi_slopes, _FLOATS, shapes, f"one a head, or a row for each {entry}")
     if given.sinks is not None:
-        _check_table("sinks", given.sinks, _FLOATS, [(frame.heads,)], "one a head")
+        _check_table("sinks", given.sinks, _FLOATS, [(broadcast.heads,)], "one a head")
 
 
 def _check_table(

@@ -116,8 +116,8 @@ def _worst(one: float | None, other: float | None) -> float | None:
 def _features(call: Call) -> tuple[str, ...]:
     present = {
         "mask": call.mask is not None,
-        "causal": call.right == 0,
-        "window": call.left is not None or bool(call.right),
+        "causal": call.window_right == 0,
+        "window": call.window_left is not None or bool(call.window_right),
         "packed": call.sequences is not None,
         "blocks": call.blocks is not None,
         "key_lengths": call.has_key_lengths,

@@ -12,7 +12,7 @@ import torch
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
 from anyattn._routes.fallback import in_slots, listed
-from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.softmax import AnyChunk, softmax_of, visible_product
 from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.blocks import tiles_in
@@ -103,10 +103,10 @@ def _are_finite(tensors: Tensors, output: torch.Tensor) -> dict[str, torch.Tenso
 def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.Tensor:
     """Relative L2, on evenly spaced rows of evenly spaced heads."""
     dtype = torch.float32 if call.dtype.itemsize == 2 or call.device.type == "mps" else torch.float64
-    reach = reach_of(call, tensors)
+    key_range = key_range_of(call, tensors)
     found, expected = [], []
-    for chunk, query, key, value in _samples(call, tensors, reach, dtype):
-        softmax = softmax_of(call, tensors, reach, chunk, query, key)
+    for chunk, query, key, value in _samples(call, tensors, key_range, dtype):
+        softmax = softmax_of(call, tensors, key_range, chunk, query, key)
         expected.append(visible_product(softmax.weights, value, softmax.hidden) / softmax.total)
         found.append(output[chunk.row_index()])
     exact = torch.cat(expected)
@@ -115,14 +115,16 @@ def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.
 
 
 def _samples(
-    call: Call, tensors: Tensors, reach: Reach, dtype: torch.dtype
+    call: Call, tensors: Tensors, key_range: KeyRange, dtype: torch.dtype
 ) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Chunks with their query, key and value. With blocks, each is the front of one query tile."""
-    if reach.lists is not None:
-        tiles = max(call.queries // reach.lists.size, 1)
+    if key_range.lists is not None:
+        tiles = max(call.queries // key_range.lists.size, 1)
         for number in _spread(call.batch * call.heads * tiles):
             place = torch.full((1,), number, device=tensors.query.device)
-            tile = listed.chunk_of(call, reach.lists, place // tiles, place % tiles, min(_SAMPLED_ROWS, call.queries))
+            tile = listed.chunk_of(
+                call, key_range.lists, place // tiles, place % tiles, min(_SAMPLED_ROWS, call.queries)
+            )
             yield tile, *tile.operands(call, tensors, dtype)
         return
     step = math.ceil(call.queries / _SAMPLED_ROWS)

@@ -62,7 +62,7 @@ def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
             _report_lossy_training(options.precision)
         diagonal = tensors.key.shape[2] - tensors.query.shape[2] if options.bottom_right else 0
         output = traced_dropout.attend(
-            tensors, options.dropout_p, None if options.right is None else diagonal, options.scale
+            tensors, options.dropout_p, None if options.window_right is None else diagonal, options.scale
         )
         return normalize.in_order_of(tensors.query, output), None
     # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
@@ -79,7 +79,9 @@ def _is_torchs_dropout(tensors: Tensors, options: Options, settings: Settings) -
         return False
     if (settings.strict and options.precision != "exact") or settings.route not in (None, "torch"):
         return False
-    return not is_forward_mode() and traced_dropout.takes(tensors, options.left, options.right, options.bottom_right)
+    return not is_forward_mode() and traced_dropout.takes(
+        tensors, options.window_left, options.window_right, options.bottom_right
+    )
 
 
 @constant_when_compiled

@@ -76,5 +76,5 @@ def _kind(tensors: Tensors, options: Options) -> Hashable:
     """What both passes see alike. Lengths count by their order of magnitude, so that the kinds stay few."""
     shapes = [None if x is None else (x.dtype, *map(int.bit_length, x.shape)) for x in tensors]
     heads = tuple((x.shape[1], x.shape[3]) for x in tensors[:3])
-    features = (options.left is None, options.right is None, options.softcap is None, options.return_lse)
+    features = (options.window_left is None, options.window_right is None, options.softcap is None, options.return_lse)
     return (tensors.query.device, *shapes, heads, features, options.precision)

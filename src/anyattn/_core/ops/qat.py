@@ -40,7 +40,7 @@ _attention_backward = torch.ops.anyattn.qat_attention_backward_v1.default
 def attend(tensors: Tensors, options: Options, recipe: str) -> Tensor:
     flops.register()
     lists = (tensors.block_indices, tensors.block_counts, tensors.key_sizes, tensors.query_sizes)
-    scalars = (options.scale, options.right is not None, options.block_size, recipe)
+    scalars = (options.scale, options.window_right is not None, options.block_size, recipe)
     output: Tensor = _attention(tensors.query, tensors.key, tensors.value, *lists, *scalars)[0]
     return output
 

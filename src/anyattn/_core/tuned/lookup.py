@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyattn._core.tuned.table import INPUTS, Case, Table
+from anyattn._core.tuned.table import INPUTS, Case, Table, stored_tiles
 from anyattn._routes import cuda
 from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.tiles import Tiles
@@ -20,7 +20,7 @@ PRECISIONS = {"16-bit": ("exact", "int8", "fp8"), "fp32": ("exact", "fp16")}
 """Those that are tuned. fp4 is not, since its key tile is part of its arithmetic."""
 
 SHAPE = ("rows", "keys", "threads", "stages", "blocks", "teams", "at_once", "copy_engine")
-"""The fields of `Tiles` that tell candidates apart. The others follow from these, by rules that releases change."""
+"""The stored keys that tell candidates apart. The others follow from these, by rules that releases change."""
 
 _MOST_UNEVEN = 4
 
@@ -41,9 +41,9 @@ def case_for(call: Call, table: Table) -> Case | None:
     shorter, longer = sorted(tokens // (call.sequences or 1) for tokens in (call.queries, call.keys))
     if longer > _MOST_UNEVEN * shorter:
         return None
-    kind = (INPUTS.get(call.dtype.itemsize), call.size, call.right is not None)
+    kind = (INPUTS.get(call.dtype.itemsize), call.head_dim, call.window_right is not None)
     for case in table:
-        if (case.inputs, case.size, case.causal) == kind and case.shortest <= shorter <= (case.longest or shorter):
+        if (case.inputs, case.head_dim, case.causal) == kind and case.shortest <= shorter <= (case.longest or shorter):
             return case if call.batch * call.heads * call.queries >= case.least_rows else None
     return None
 
@@ -56,7 +56,8 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
         if (winner.route, winner.precision) == (route, precision):
             for variant in cuda.candidates(call, card, route, precision):
                 # Only the fields that both releases have count. A newer one gets the value that is preferred.
-                if all(winner.tiles[name] == getattr(variant.tiles, name) for name in SHAPE if name in winner.tiles):
+                offered = stored_tiles(variant.tiles)
+                if all(winner.tiles[name] == offered[name] for name in SHAPE if name in winner.tiles):
                     return Timed(variant.tiles, winner.milliseconds)
     return None
 
@@ -73,8 +74,8 @@ def _runs_the_timed_kernels(call: Call) -> bool:
     return (
         all(feature is None for feature in compiled_in)
         and not (call.needs_grad or call.gathered or cuda.is_decoding(call))
-        and call.size == call.value_size
+        and call.head_dim == call.head_dim_v
         and call.output.strides[3] == 1
-        and call.left is None
-        and call.right in (None, 0)
+        and call.window_left is None
+        and call.window_right in (None, 0)
     )

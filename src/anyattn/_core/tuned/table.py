@@ -9,14 +9,31 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 
 FORMAT, VERSION = "anyattn-tuning", 1
 INPUTS = {2: "16-bit", 4: "fp32"}
 """By the bytes of an element. fp16 and bf16 run at one speed."""
+
+_TILE_FIELDS = {
+    "rows": "block_m",
+    "keys": "block_n",
+    "threads": "threads",
+    "stages": "stages",
+    "blocks": "ctas_per_sm",
+    "teams": "pipelines",
+    "channels": "pv_width",
+    "overlap": "overlap_pv",
+    "sum_by_product": "sum_by_product",
+    "fenced": "sched_barriers",
+    "at_once": "kv_tiles_per_step",
+    "copy_engine": "tma",
+}
+"""Each stored key, which never changes, and the field of `Tiles` that it holds."""
 
 T = TypeVar("T")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole number", bool: "true or false"}
@@ -33,6 +50,7 @@ class Winner:
     route: str
     precision: str
     tiles: Mapping[str, object]
+    """As `stored_tiles` gives them."""
     milliseconds: float
 
 
@@ -41,7 +59,7 @@ class Case:
     """One timed shape, and the calls that it speaks for."""
 
     inputs: str
-    size: int
+    head_dim: int
     causal: bool
     shortest: int
     longest: int | None
@@ -52,7 +70,7 @@ class Case:
     winners: tuple[Winner, ...]
 
     def overlaps(self, other: Case) -> bool:
-        alike = (self.inputs, self.size, self.causal) == (other.inputs, other.size, other.causal)
+        alike = (self.inputs, self.head_dim, self.causal) == (other.inputs, other.head_dim, other.causal)
         return alike and max(self.shortest, other.shortest) <= min(self.longest or math.inf, other.longest or math.inf)
 
 
@@ -64,9 +82,30 @@ def identity(card: Card) -> dict[str, object]:
     return {"name": card.name, "capability": "{}.{}".format(*card.capability), "multiprocessors": card.multiprocessors}
 
 
+def stored_tiles(tiles: Tiles) -> dict[str, object]:
+    return {key: getattr(tiles, field) for key, field in _TILE_FIELDS.items()}
+
+
+def stored_case(case: Case) -> dict[str, Any]:
+    winners = [
+        {"route": each.route, "precision": each.precision, "tiles": dict(each.tiles), "milliseconds": each.milliseconds}
+        for each in case.winners
+    ]
+    return {
+        "inputs": case.inputs,
+        "size": case.head_dim,
+        "causal": case.causal,
+        "shortest": case.shortest,
+        "longest": case.longest,
+        "least_rows": case.least_rows,
+        "torch_milliseconds": case.torch_milliseconds,
+        "winners": winners,
+    }
+
+
 def to_json(table: Table, card: Card, made_with: Mapping[str, object]) -> str:
     head = {"format": FORMAT, "version": VERSION, "card": identity(card), "made_with": made_with}
-    return json.dumps(head | {"cases": [asdict(case) for case in table]}, indent=1, allow_nan=False) + "\n"
+    return json.dumps(head | {"cases": list(map(stored_case, table))}, indent=1, allow_nan=False) + "\n"
 
 
 def from_json(content: bytes, card: Card) -> Table:

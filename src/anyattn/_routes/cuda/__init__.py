@@ -27,7 +27,7 @@ def plan(call: Call, card: Card, variant: Variant) -> Plan:
 def _gradient_refusal(call: Call, precision: str) -> str | None:
     if call.dtype.itemsize != 2 or precision != "exact":
         return "the kernels compute gradients for float16 and bfloat16 inputs, in exact precision"
-    if (size := max(call.size, call.value_size)) > _LARGEST_TRAINING_SIZE:
+    if (size := max(call.head_dim, call.head_dim_v)) > _LARGEST_TRAINING_SIZE:
         return f"the kernels compute gradients for head sizes up to {_LARGEST_TRAINING_SIZE}, not {size}"
     if call.needs_torchs_grad:
         return "the kernels compute no gradients for a mask or for slopes, or under torch.func"
@@ -44,7 +44,7 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         if card.capability == (12, 1):
             return "fp4 on compute capability 12.1 needs NVRTC 12.9 or later"
         return "fp4 needs compute capability 12.0 or 12.1, and {} has {}.{}".format(card.name, *card.capability)
-    if (precision == "fp4" or call.recipe) and (size := max(call.size, call.value_size)) > _LARGEST_FP4_SIZE:
+    if (precision == "fp4" or call.recipe) and (size := max(call.head_dim, call.head_dim_v)) > _LARGEST_FP4_SIZE:
         return f"fp4 takes head sizes up to {_LARGEST_FP4_SIZE}, not {size}"
     if call.needs_grad and call.recipe is None and (why := _gradient_refusal(call, precision)):
         return why
@@ -54,7 +54,7 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         return "the kernels have no dropout"
     if call.dtype not in TYPE_NAMES:
         return f"the kernels take float16, bfloat16 and float32, not {call.dtype}"
-    if (size := max(call.size, call.value_size)) > LARGEST_SIZE:
+    if (size := max(call.head_dim, call.head_dim_v)) > LARGEST_SIZE:
         return f"the kernels take head sizes up to {LARGEST_SIZE}, not {size}"
     rows = call.batch * call.heads * (call.queries + (call.sequences or 0))
     if max(call.queries, call.keys) >= _MOST_TOKENS or rows >= _MOST_ROWS:

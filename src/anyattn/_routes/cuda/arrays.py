@@ -61,7 +61,7 @@ def gradient_layout(layout: Layout) -> Layout:
     return layout._replace(strides=strides_in_order_of(order, layout.shape), aligned=True)
 
 
-def moves_in_packets(layout: Layout) -> bool:
+def is_16b_aligned(layout: Layout) -> bool:
     """Whether each row is dense and starts at a multiple of 16 bytes."""
     *outer, channel = Array.of("query", layout)[1:]
     dense = layout.shape[3] == 1 or channel == layout.dtype.itemsize

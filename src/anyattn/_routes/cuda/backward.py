@@ -6,7 +6,7 @@ from typing import Any
 
 from anyattn._jit.launch import Address, Launch
 from anyattn._routes.cuda import config as programs
-from anyattn._routes.cuda.arrays import Array, Scratch, moves_in_packets
+from anyattn._routes.cuda.arrays import Array, Scratch, is_16b_aligned
 from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.formats import ceil_div, round_up
 from anyattn._routes.cuda.geometry import Extent, Slice
@@ -40,7 +40,7 @@ def slice_backward(
     """The variants are those with queries and with keys for rows. The slice is of whole groups."""
     first = _BackwardPass(call, card, variants[0], part, spans, scratch, places)
     second = _BackwardPass(call, card, variants[1], part, spans, scratch, places, transposed=True)
-    statistics_tile = variants[1].tiles.keys
+    statistics_tile = variants[1].tiles.block_n
     operands, chains = first.prepare(statistics_tile)
     for each in (first, second):
         each.run(operands, chains, statistics_tile)
@@ -55,7 +55,7 @@ class _BackwardPass(Pass):
         extent = self._part.extent
         statistics = self._scratch.array(extent.batch, extent.heads, tiles, 8 * statistics_tile)
         self._add(
-            programs.row_statistics(formats.input, formats.value_size, statistics_tile),
+            programs.row_statistics(formats.input, formats.head_dim_v, statistics_tile),
             extent.batch * extent.heads * tiles,
             "RowStatistics",
             problem=problem,
@@ -65,7 +65,7 @@ class _BackwardPass(Pass):
             grad_lse=self._lse("grad_lse"),
             statistics=statistics,
             query_tiles=tiles,
-            aligned=moves_in_packets(call.output) and call.value_size % 8 == 0,
+            aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
         )
         operands = {name: self._in_packets(name) for name in ("query", "key", "value", "grad_output")}
         return operands | {"statistics": statistics}, self._empty_chains()
@@ -118,10 +118,12 @@ class _BackwardPass(Pass):
 
         tiles, heads = variant.tiles, self._part.extent.heads
         maps: dict[str, Any] = {
-            "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.rows),
-            "row_values": map_of_rows(operand(rows[1]), problem, tiling, tiles.rows),
-            "key": map_of_columns(operand(columns[0]), problem, tiles.keys),
-            "value": map_of_columns(operand(columns[1]), problem, tiles.keys),
-            "statistics": map_of_tiles(operands["statistics"], heads, problem, 8, tiles.keys) if transposed else None,
+            "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.block_m),
+            "row_values": map_of_rows(operand(rows[1]), problem, tiling, tiles.block_m),
+            "key": map_of_columns(operand(columns[0]), problem, tiles.block_n),
+            "value": map_of_columns(operand(columns[1]), problem, tiles.block_n),
+            "statistics": map_of_tiles(operands["statistics"], heads, problem, 8, tiles.block_n)
+            if transposed
+            else None,
         }
         self._add(program, blocks, "MappedBackward", **maps, backward=nested(backward))

@@ -48,14 +48,14 @@ def candidates(call: Call, card: Card, route: str, precision: str) -> list[Varia
     """One for each shape of tile that fits, the likely fastest first."""
     # A tile of decoding holds several heads, whose keys would each have another bias.
     decoding = is_decoding(call) and precision != "fp4" and call.recipe is None
-    wide_stores = call.value_size % 4 == 0 and (decoding or call.output.strides[3] == 1)
+    wide_stores = call.head_dim_v % 4 == 0 and (decoding or call.output.strides[3] == 1)
     choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding)
     return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
 
 
 def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
     mask = call.mask.turned() if call.mask and transposed else call.mask
-    wide_stores = call.size % 4 == call.value_size % 4 == 0
+    wide_stores = call.head_dim % 4 == call.head_dim_v % 4 == 0
     choose_tiles = functools.partial(tile_tables.backward_tiles, transposed=transposed)
     return _variants(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)[0]
 
@@ -110,10 +110,10 @@ def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
         "Key": formats.key,
         "Value": formats.value,
         "TileSum": formats.tile_sum or "float",
-        "PARTS": formats.parts,
+        "PARTS": formats.f16_splits,
         "PREPARED_VALUES": formats.prepares_values,
-        "SIZE": formats.size,
-        "VALUE_SIZE": formats.value_size,
+        "SIZE": formats.head_dim,
+        "VALUE_SIZE": formats.head_dim_v,
         "KEYS": keys,
         "QAT": formats.recipe is not None,
         "FASTVIDEO": formats.recipe == "fastvideo",
@@ -143,21 +143,21 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         tiles.threads,
         shared_bytes,
         TRANSPOSED=transposed,
-        **_format_constants(formats, tiles.keys),
-        CHANNELS=tiles.channels,
-        OVERLAP=tiles.overlap,
+        **_format_constants(formats, tiles.block_n),
+        CHANNELS=tiles.pv_width,
+        OVERLAP=tiles.overlap_pv,
         SUM_BY_PRODUCT=tiles.sum_by_product,
-        ROWS=tiles.rows,
-        TILES=tiles.at_once,
-        COPY_ENGINE=tiles.copy_engine,
-        TEAMS=tiles.teams,
+        ROWS=tiles.block_m,
+        TILES=tiles.kv_tiles_per_step,
+        COPY_ENGINE=tiles.tma,
+        TEAMS=tiles.pipelines,
         STAGES=tiles.stages,
-        BLOCKS=tiles.blocks,
+        BLOCKS=tiles.ctas_per_sm,
         UNIT_SCALED=formats.unit_scaled,
         Mask=variant.mask or "void",
         MASK_HAS_ROWS=variant.mask_has_rows,
         HAS_LISTS=variant.lists,
-        FENCED=tiles.fenced,
+        FENCED=tiles.sched_barriers,
         HAS_SOFTCAP=variant.softcap,
         HAS_SLOPES=variant.slopes,
         Output=variant.output,
@@ -167,11 +167,11 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
 
 @functools.cache
 def quantize(formats: Formats, keys: int) -> Program:
-    threads, widest = 4 * keys, max(formats.size, formats.value_size)
+    threads, widest = 4 * keys, max(formats.head_dim, formats.head_dim_v)
     if formats.fp4:
-        shared_bytes = 24 * threads // 32 + 4 * keys * (formats.value_size + 4)
+        shared_bytes = 24 * threads // 32 + 4 * keys * (formats.head_dim_v + 4)
         return _program("quantize_fp4", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=2)
-    shared_bytes = 4 * (threads // 32 + 1) * formats.value_size + keys * (formats.value_size + 16)
+    shared_bytes = 4 * (threads // 32 + 1) * formats.head_dim_v + keys * (formats.head_dim_v + 16)
     resident_threads = 1024 if widest <= 128 and formats.input != "float" else 512
     blocks = min(resident_threads // threads, 4)
     return _program("quantize", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=blocks)

@@ -31,15 +31,15 @@ class Formats:
     """Types have their names in the kernels."""
 
     input: str
-    size: int
-    """Padded to a multiple of 32, like `value_size`."""
-    value_size: int
+    head_dim: int
+    """Padded to a multiple of 32, like `head_dim_v`."""
+    head_dim_v: int
     key: str
     """What the tensor cores read of queries and keys."""
     value: str
     tile_sum: str | None = None
     """The type in which a tile of prepared values is summed, or None if the caller's values are read as they are."""
-    parts: int = 1
+    f16_splits: int = 1
     """2 where a number is an f16 and its remainder."""
     unit_scaled: bool = False
     """Whether e4m3 products take the block-scaled instruction."""
@@ -64,7 +64,7 @@ class Formats:
 
     @property
     def key_row_bytes(self) -> int:
-        return self.parts * self.size * TYPE_BITS[self.key] // 8
+        return self.f16_splits * self.head_dim * TYPE_BITS[self.key] // 8
 
     def with_block_scales(self, rows: int) -> int:
         return rows + rows // 8 if self.fp4 else rows
@@ -72,23 +72,23 @@ class Formats:
     def value_tile(self, keys: int) -> tuple[int, int]:
         """The rows in a tile of values, and the bytes in a row."""
         if not self.values_by_channel:
-            return keys, self.parts * self.value_size * 2
-        scale_rows = round_up(ceil_div(4 * self.value_size, keys), 8) if self.value == "i8" else 0
-        return self.with_block_scales(self.value_size) + scale_rows, keys * TYPE_BITS[self.value] // 8
+            return keys, self.f16_splits * self.head_dim_v * 2
+        scale_rows = round_up(ceil_div(4 * self.head_dim_v, keys), 8) if self.value == "i8" else 0
+        return self.with_block_scales(self.head_dim_v) + scale_rows, keys * TYPE_BITS[self.value] // 8
 
 
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
     given = TYPE_NAMES[call.dtype]
     if precision == "fp4":
-        sizes = (round_up(call.size, 64), round_up(call.value_size, 64))
+        sizes = (round_up(call.head_dim, 64), round_up(call.head_dim_v, 64))
         return Formats(given, *sizes, "e2m1", "e2m1", "float", recipe=call.recipe)
-    base = (given, round_up(call.size, 32), round_up(call.value_size, 32))
+    base = (given, round_up(call.head_dim, 32), round_up(call.head_dim_v, 32))
     # These cards multiply at half their rate when the sum is fp32.
     geforce = card.capability in ((8, 6), (8, 9)) or card.capability[0] == 12
     if precision in ("exact", "fp16"):
         if given != "float":
             return Formats(*base, given, given, recipe=call.recipe)
-        return Formats(*base, "f16", "f16", "float", parts=2 if precision == "exact" else 1)
+        return Formats(*base, "f16", "f16", "float", f16_splits=2 if precision == "exact" else 1)
     if precision == "int8":
         if geforce or given == "float":
             return Formats(*base, "i8", "f16", "f16" if geforce else "float")

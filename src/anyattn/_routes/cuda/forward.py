@@ -31,7 +31,7 @@ class ForwardPass(PreparingPass):
     ) -> None:
         super().__init__(call, card, variant, part, spans, scratch, places)
         masking, seen = self._survey()
-        operands = self._quantize(variant.formats, variant.tiles.keys, seen) if variant.formats.prepares_keys else {}
+        operands = self._quantize(variant.formats, variant.tiles.block_n, seen) if variant.formats.prepares_keys else {}
         operands |= {name: self._in_packets(name) for name in ("query", "key", "value") if name not in operands}
         results = self._results()
         if variant.decoding:
@@ -51,27 +51,31 @@ class ForwardPass(PreparingPass):
         variant = self._variant
         blocks, fields = self._grid(self._tiling)
         fields |= arrays
-        maps = self._maps(arrays["query"], arrays["key"], arrays["value"]) if variant.tiles.copy_engine else {}
+        maps = self._maps(arrays["query"], arrays["key"], arrays["value"]) if variant.tiles.tma else {}
         self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=nested(fields))
 
     def _maps(self, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
         problem, formats, tiles = self._problem, self._variant.formats, self._variant.tiles
         heads, item = problem.key_heads, TYPE_BITS[formats.key] // 8
         row = (item, formats.key_row_bytes // item if formats.prepares_keys else problem.size, formats.key_row_bytes)
-        value_rows, row_bytes = formats.value_tile(tiles.keys)
+        value_rows, row_bytes = formats.value_tile(tiles.block_n)
         if formats.values_by_channel:
-            values = map_of_tiles(value, heads, problem, value_rows, tiles.keys)
+            values = map_of_tiles(value, heads, problem, value_rows, tiles.block_n)
         else:
             channels = row_bytes // 2 if formats.prepares_values else problem.value_size
-            values = map_of_columns(Operand(value, heads, 2, channels, row_bytes // formats.parts), problem, tiles.keys)
-        maps = {"key": map_of_columns(Operand(key, heads, *row), problem, tiles.keys), "value": values}
+            values = map_of_columns(
+                Operand(value, heads, 2, channels, row_bytes // formats.f16_splits), problem, tiles.block_n
+            )
+        maps = {"key": map_of_columns(Operand(key, heads, *row), problem, tiles.block_n), "value": values}
         if self._variant.route == "wgmma":
-            maps["query"] = map_of_rows(Operand(query, heads * problem.group, *row), problem, self._tiling, tiles.rows)
+            maps["query"] = map_of_rows(
+                Operand(query, heads * problem.group, *row), problem, self._tiling, tiles.block_m
+            )
         return maps
 
     def _attend_in_splits(self, arrays: dict[str, Array], results: dict[str, Any]) -> None:
         call, extent, splits = self._call, self._part.extent, self._tiling.splits
-        rows, split_bytes = (extent.batch, extent.heads, call.queries), 4 * call.value_size
+        rows, split_bytes = (extent.batch, extent.heads, call.queries), 4 * call.head_dim_v
         parts = self._scratch.array(*rows, splits * split_bytes, 4)
         part_lse = self._scratch.array(*rows, splits * 4, 4)
         self._attend(arrays | {"out": parts, "lse": part_lse, "split_bytes": split_bytes})
@@ -86,6 +90,6 @@ class ForwardPass(PreparingPass):
             batch=extent.batch,
             heads=extent.heads,
             queries=call.queries,
-            value_size=call.value_size,
+            value_size=call.head_dim_v,
             splits=splits,
         )

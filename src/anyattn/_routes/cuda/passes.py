@@ -9,7 +9,7 @@ from anyattn._jit.launch import Address, Launch
 from anyattn._jit.program import Program
 from anyattn._jit.structs import make_launch, structures
 from anyattn._routes.cuda import config as programs
-from anyattn._routes.cuda.arrays import SLOTS, Array, Scratch, gradient_layout, moves_in_packets
+from anyattn._routes.cuda.arrays import SLOTS, Array, Scratch, gradient_layout, is_16b_aligned
 from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.formats import ceil_div, round_up
 from anyattn._routes.cuda.geometry import Problem, Slice, Tiling, tiling_for
@@ -76,16 +76,16 @@ class Pass:
             *part.extent,
             call.queries,
             call.keys,
-            call.size,
-            call.value_size,
-            self._open_side if call.left is None else call.left,
-            self._open_side if call.right is None else call.right,
+            call.head_dim,
+            call.head_dim_v,
+            self._open_side if call.window_left is None else call.window_left,
+            self._open_side if call.window_right is None else call.window_right,
             call.bottom_right,
         )
         if transposed:
             self._problem = self._problem.turned()
-        self._tiling = tiling_for(self._problem, variant.tiles.rows, variant.decoding)
-        self._key_tiles = self._problem.tile_slots(self._problem.keys, variant.tiles.keys)
+        self._tiling = tiling_for(self._problem, variant.tiles.block_m, variant.decoding)
+        self._key_tiles = self._problem.tile_slots(self._problem.keys, variant.tiles.block_n)
         self._chains: dict[str, Any] = {}
         """The fields of `ListTiles` through which one pass tells a transposed one of the lists."""
 
@@ -134,7 +134,7 @@ class Pass:
 
     def _list_tiles(self, mark_seen: bool) -> tuple[Array | None, Array | None]:
         """The lists of key tiles, and which keys they show to a query."""
-        call, part, blocks, keys = self._call, self._part, self._call.blocks, self._variant.tiles.keys
+        call, part, blocks, keys = self._call, self._part, self._call.blocks, self._variant.tiles.block_n
         if blocks is None:
             return None, None
         rows = (blocks.batch, blocks.heads, ceil_div(call.queries, blocks.size))
@@ -187,7 +187,7 @@ class Pass:
         # One row of kinds serves a mask of one row, whatever is listed. But which keys are seen depends on both.
         followed = lists if mask.token or prepares_keys else None
         problem, tiling = self._narrowed(mask, followed or mask)
-        keys, key_tiles = self._variant.tiles.keys, self._key_tiles
+        keys, key_tiles = self._variant.tiles.block_n, self._key_tiles
         # A mask is best read along its rows, and a tile is of one kind whichever way it is turned.
         turned_back = problem.transposed and followed is None
         if turned_back:
@@ -202,7 +202,7 @@ class Pass:
         head_tiles = problem.key_heads * tiling.group_tiles
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, key_tiles)
         seen = self._none_seen(problem) if prepares_keys else None
-        aligned = mask.channel != 0 and moves_in_packets(layout)
+        aligned = mask.channel != 0 and is_16b_aligned(layout)
         program = programs.survey_mask(self._variant.mask, keys)
         self._add(
             program,
@@ -219,7 +219,7 @@ class Pass:
         )
         if turned_back:
             mask, kinds, aligned = self._oriented(mask), self._oriented(kinds), False
-        turned = self._problem.transposed and mask.token != 0 and moves_in_packets(self._layout("mask"))
+        turned = self._problem.transposed and mask.token != 0 and is_16b_aligned(self._layout("mask"))
         fields = {"mask": mask, "mask_aligned": aligned, "mask_turned": turned, "tile_kinds": kinds}
         return fields | {"tile_lists": lists}, seen
 
@@ -227,14 +227,14 @@ class Pass:
         """A 16-bit input itself if its rows can be read 16 bytes at a time, and otherwise a copy."""
         layout = self._layout(name)
         given, extent = self._given(name), self._part.extent
-        if moves_in_packets(layout) and not self._sources:
+        if is_16b_aligned(layout) and not self._sources:
             return given
         batch = extent.batch if given.batch else 1
         heads = (extent.key_heads if name in ("key", "value") else extent.heads) if given.head else 1
         tokens, size = layout.shape[2:]
         copy = self._scratch.array(batch, heads, tokens, 2 * round_up(size, 8), 2)
         blocks = ceil_div(batch * heads * tokens * ceil_div(size, 8), programs.REALIGN.threads)
-        places = {"from": given, "to": copy, "sources": self._sources, "aligned": moves_in_packets(layout)}
+        places = {"from": given, "to": copy, "sources": self._sources, "aligned": is_16b_aligned(layout)}
         self._add(programs.REALIGN, blocks, "Realign", **places, batch=batch, heads=heads, tokens=tokens, size=size)
         return copy
 
@@ -252,9 +252,9 @@ class Pass:
         # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
         # where tiles differ in ways that only the device knows, the card's own scheduler does better.
         uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
-        stays = variant.route == "wgmma" and (not uneven or variant.tiles.teams > 1)
+        stays = variant.route == "wgmma" and (not uneven or variant.tiles.pipelines > 1)
         columns = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
-        one_sided = (call.left is None) != (call.right is None)
+        one_sided = (call.window_left is None) != (call.window_right is None)
         paired = stays and one_sided and columns * tiling.query_tiles > self._card.multiprocessors
         units = columns * (ceil_div(tiling.query_tiles, 2) if paired else tiling.query_tiles)
         fields = {
@@ -267,5 +267,5 @@ class Pass:
             "units": units,
             "paired": paired,
         }
-        resident = self._card.multiprocessors * variant.tiles.blocks
-        return min(ceil_div(units, variant.tiles.teams), resident) if stays else units, fields
+        resident = self._card.multiprocessors * variant.tiles.ctas_per_sm
+        return min(ceil_div(units, variant.tiles.pipelines), resident) if stays else units, fields

@@ -6,7 +6,7 @@ import math
 
 from anyattn._jit.launch import Address
 from anyattn._routes.cuda import config as programs
-from anyattn._routes.cuda.arrays import SLOTS, Array, moves_in_packets
+from anyattn._routes.cuda.arrays import SLOTS, Array, is_16b_aligned
 from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.passes import LOG2_E, Pass
 
@@ -29,16 +29,18 @@ class PreparingPass(Pass):
         if formats.fp4:
             beside["key_bias"] = array(batch, heads, 1, 4 * round_up(key_tiles * keys, _LONGEST_KEY_TILE))
         centred_heads = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-        centres = {"query_centres": array(sequences, heads, 1, 4 * formats.size)} if centred_heads > key_heads else {}
+        centres = (
+            {"query_centres": array(sequences, heads, 1, 4 * formats.head_dim)} if centred_heads > key_heads else {}
+        )
         layouts = [self._layout(name) for name in prepared]
         fields = {
             "problem": problem,
             **{name: self._given(name) for name in prepared},
             **{f"{name}_out": place for name, place in prepared.items()},
             **beside,
-            "centres": array(sequences, key_heads, 1, 4 * formats.size),
+            "centres": array(sequences, key_heads, 1, 4 * formats.head_dim),
             **centres,
-            "centre_size": formats.size,
+            "centre_size": formats.head_dim,
             "seen": seen,
             "sources": self._sources,
             "query_sizes": Address(SLOTS["query_sizes"]) if call.blocks and call.blocks.has_query_sizes else None,
@@ -46,10 +48,10 @@ class PreparingPass(Pass):
             "scale": call.scale * LOG2_E,
             "query_tiles": query_tiles,
             "key_tiles": key_tiles,
-            "aligned": all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
+            "aligned": all(is_16b_aligned(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
         }
         if centred_heads:
-            blocks = sequences * centred_heads * formats.size // 32
+            blocks = sequences * centred_heads * formats.head_dim // 32
             self._add(programs.find_centres(formats.input), blocks, "Prepare", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * key_tiles)
         self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
@@ -59,7 +61,7 @@ class PreparingPass(Pass):
         call, problem, array = self._call, self._problem, self._scratch.array
         batch, key_heads, heads = problem.batch, problem.key_heads, problem.key_heads * problem.group
         if formats.recipe:
-            shapes = ((call.queries, formats.size), (call.keys, formats.size), (call.keys, formats.value_size))
+            shapes = ((call.queries, formats.head_dim), (call.keys, formats.head_dim), (call.keys, formats.head_dim_v))
             rounded = (array(batch, heads, tokens, 2 * size, 2) for tokens, size in shapes)
             return dict(zip(("query", "key", "value"), rounded, strict=True))
         key_tiles, row_bytes = problem.tile_slots(call.keys, keys), formats.key_row_bytes

@@ -71,7 +71,7 @@ def qat_plan(call: Call, card: Card, route: str) -> QatPlan:
     variant = dataclasses.replace(
         programs.variant_for(rounded, card, route, "exact"),
         output=formats_for(call, card, route, "fp4").input,
-        wide_stores=call.value_size % 4 == 0 and call.output.strides[3] == 1,
+        wide_stores=call.head_dim_v % 4 == 0 and call.output.strides[3] == 1,
     )
     by_query, by_key = (programs.backward_variant(rounded, card, route, transposed) for transposed in (False, True))
 
@@ -100,8 +100,8 @@ def _dense_bf16(shape: tuple[int, ...]) -> Layout:
 
 def _rounded_call(call: Call, card: Card) -> Call:
     """What the loops see. The rotation has made products `size` times as large."""
-    size = formats_for(call, card, "mma", "fp4").size
-    shapes = ((call.queries, size), (call.keys, size), (call.keys, call.value_size))
+    size = formats_for(call, card, "mma", "fp4").head_dim
+    shapes = ((call.queries, size), (call.keys, size), (call.keys, call.head_dim_v))
     query, key, value = (_dense_bf16((call.batch, call.heads, *shape)) for shape in shapes)
     scale = call.scale if call.recipe == "fastvideo" else call.scale / size
     return dataclasses.replace(call, query=query, key=key, value=value, scale=scale, return_lse=True)
@@ -128,9 +128,9 @@ class _Rounding(PreparingPass):
     def room_for_gradients(self) -> dict[str, Array]:
         call, formats, heads = self._call, self._formats, (self._part.extent.batch, self._part.extent.heads)
         room = {
-            "grad_query": self._scratch.array(*heads, call.queries, 2 * formats.size, 2),
-            "grad_key": self._scratch.array(*heads, call.keys, 2 * formats.size, 2),
-            "grad_value": self._scratch.array(*heads, call.keys, 2 * formats.value_size, 2),
+            "grad_query": self._scratch.array(*heads, call.queries, 2 * formats.head_dim, 2),
+            "grad_key": self._scratch.array(*heads, call.keys, 2 * formats.head_dim, 2),
+            "grad_value": self._scratch.array(*heads, call.keys, 2 * formats.head_dim_v, 2),
         }
         if call.recipe == "fastvideo":
             peaks = self._scratch.array(*heads, ceil_div(call.keys, FASTVIDEO_KEYS), 4 * call.queries, 4)
@@ -145,7 +145,7 @@ class _Rounding(PreparingPass):
         for name in _OPERANDS:
             tokens, size = self._layout(name).shape[2:]
             heads = extent.heads if name == "query" else extent.key_heads
-            padded = self._formats.value_size if name == "value" else self._formats.size
+            padded = self._formats.head_dim_v if name == "value" else self._formats.head_dim
             program = programs.restore_gradient(self._formats.input, padded)
             self._add(
                 program,

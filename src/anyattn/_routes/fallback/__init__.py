@@ -56,7 +56,7 @@ def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
     if fused_kernel(call) is None or is_functionalizing():
         return False
     query, key, value, mask = given[:4]
-    return is_transformed() or not kernels.chosen(query, key, value, mask, 0.0, call.right == 0, enable_gqa)
+    return is_transformed() or not kernels.chosen(query, key, value, mask, 0.0, call.window_right == 0, enable_gqa)
 
 
 def in_slots(tensors: Tensors) -> Tensors:

@@ -11,7 +11,7 @@ import torch
 from anyattn._compat import is_functionalizing
 from anyattn._routes.fallback import higher_order, plain
 from anyattn._routes.fallback.dropout import draw_seed
-from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.operands import chunks_of, working_dtype
 from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
 from anyattn._spec.call import Call, Result, Tensors
@@ -58,18 +58,18 @@ def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[t
     layout = call.output
     output = tensors.query.new_empty_strided(layout.shape, layout.strides)
     lse = tensors.query.new_empty(layout.shape[:3], dtype=torch.float32)
-    reach = reach_of(call, tensors)
+    key_range = key_range_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, query, key, value in chunks_of(call, tensors, reach):
-            softmax = softmax_of(call, tensors, reach, chunk, query, key)
+        for chunk, query, key, value in chunks_of(call, tensors, key_range):
+            softmax = softmax_of(call, tensors, key_range, chunk, query, key)
             if seed is not None:
                 softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
             rows = chunk.row_index()
             output[rows] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total).to(call.dtype)
             lse[rows] = softmax.lse[..., 0].float()
-    if reach.invalid is not None:
-        output.masked_fill_(reach.invalid, math.nan)
-        lse.masked_fill_(reach.invalid[..., 0], math.nan)
+    if key_range.invalid is not None:
+        output.masked_fill_(key_range.invalid, math.nan)
+        lse.masked_fill_(key_range.invalid[..., 0], math.nan)
     return output, lse
 
 
@@ -87,14 +87,14 @@ def backward(
         torch.zeros_like(tensor, dtype=dtype) if needed and tensor is not None else None
         for tensor, needed in zip(tensors, wanted, strict=True)
     ]
-    reach = reach_of(call, tensors)
+    key_range = key_range_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, *operands in chunks_of(call, tensors, reach):
+        for chunk, *operands in chunks_of(call, tensors, key_range):
             rows = chunk.row_index()
             upstream = grad_output[rows].to(dtype), None if grad_lse is None else grad_lse[rows][..., None]
-            _add_gradients(call, tensors, seed, reach, chunk, operands, upstream, Tensors(*sums))
-    if reach.invalid is not None and sums[0] is not None:
-        sums[0].masked_fill_(reach.invalid, math.nan)
+            _add_gradients(call, tensors, seed, key_range, chunk, operands, upstream, Tensors(*sums))
+    if key_range.invalid is not None and sums[0] is not None:
+        sums[0].masked_fill_(key_range.invalid, math.nan)
     return [
         None if tensor is None or total is None else total.to(tensor.dtype)
         for tensor, total in zip(tensors, sums, strict=True)
@@ -105,7 +105,7 @@ def _add_gradients(
     call: Call,
     tensors: Tensors,
     seed: torch.Tensor | None,
-    reach: Reach,
+    key_range: KeyRange,
     chunk: AnyChunk,
     operands: list[torch.Tensor],
     upstream: tuple[torch.Tensor, torch.Tensor | None],
@@ -113,7 +113,7 @@ def _add_gradients(
 ) -> None:
     query, key, value = operands
     grad_output, grad_lse = upstream
-    softmax = softmax_of(call, tensors, reach, chunk, query, key)
+    softmax = softmax_of(call, tensors, key_range, chunk, query, key)
     hidden_from_keys = None if softmax.hidden is None else softmax.hidden.mT
 
     def visible(values: torch.Tensor) -> torch.Tensor:
@@ -137,7 +137,7 @@ def _add_gradients(
     if sums.mask is not None:
         chunk.add_to(sums.mask, grad_scores)
     if sums.alibi_slopes is not None and softmax.distance is not None:
-        _add_to_slopes(sums.alibi_slopes, reach, chunk, -(grad_scores * softmax.distance).sum(3))
+        _add_to_slopes(sums.alibi_slopes, key_range, chunk, -(grad_scores * softmax.distance).sum(3))
 
     if softmax.tanh is not None:
         grad_scores *= visible(1 - softmax.tanh.square_())
@@ -148,8 +148,8 @@ def _add_gradients(
         chunk.add_to_keys(call, sums.key, grad_key)
 
 
-def _add_to_slopes(total: torch.Tensor, reach: Reach, chunk: AnyChunk, by_row: torch.Tensor) -> None:
-    if reach.sequence is None or total.shape[0] == 1:
+def _add_to_slopes(total: torch.Tensor, key_range: KeyRange, chunk: AnyChunk, by_row: torch.Tensor) -> None:
+    if key_range.sequence is None or total.shape[0] == 1:
         chunk.add_to(total[:, :, None, None], by_row[..., None])
     else:
-        total[:, chunk.heads].index_put_((reach.sequence[0, 0, chunk.rows, 0],), by_row[0].T, accumulate=True)
+        total[:, chunk.heads].index_put_((key_range.sequence[0, 0, chunk.rows, 0],), by_row[0].T, accumulate=True)

@@ -10,7 +10,7 @@ from anyattn._routes.fallback.lists import Lists, lists_of
 from anyattn._spec.call import Call, Tensors
 
 
-class Reach(NamedTuple):
+class KeyRange(NamedTuple):
     """Each tensor is (batch or 1, 1, queries, 1)."""
 
     first: torch.Tensor
@@ -25,23 +25,28 @@ class Reach(NamedTuple):
 
 
 def is_limited(call: Call) -> bool:
-    return call.left is not None or call.right is not None or call.has_key_lengths or call.sequences is not None
+    return (
+        call.window_left is not None
+        or call.window_right is not None
+        or call.has_key_lengths
+        or call.sequences is not None
+    )
 
 
-def reach_of(call: Call, tensors: Tensors) -> Reach:
+def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
     rows = torch.arange(call.queries, device=tensors.query.device).view(1, -1)
     first, stop, diagonal, invalid, sequence, _ = (
         _batched(call, tensors, rows) if call.sequences is None else _packed(call, tensors, rows)
     )
-    if call.left is not None:
-        first = torch.maximum(first, diagonal - call.left)
-    if call.right is not None:
-        stop = torch.minimum(stop, diagonal + call.right + 1)
+    if call.window_left is not None:
+        first = torch.maximum(first, diagonal - call.window_left)
+    if call.window_right is not None:
+        stop = torch.minimum(stop, diagonal + call.window_right + 1)
 
     def column(values: torch.Tensor) -> torch.Tensor:
         return values.expand(-1, call.queries)[:, None, :, None]
 
-    reach = Reach(
+    key_range = KeyRange(
         column(first),
         column(stop),
         column(diagonal),
@@ -49,27 +54,29 @@ def reach_of(call: Call, tensors: Tensors) -> Reach:
         None if sequence is None else column(sequence),
     )
     if call.blocks is None:
-        return reach
+        return key_range
     lists = lists_of(call, tensors)
     spoiled = lists.invalid[:, :, rows[0] // lists.size, None]
-    return reach._replace(invalid=spoiled if reach.invalid is None else spoiled | reach.invalid, lists=lists)
+    return key_range._replace(
+        invalid=spoiled if key_range.invalid is None else spoiled | key_range.invalid, lists=lists
+    )
 
 
-def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:
+def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
     lengths, invalid = rows.new_full((1, 1), call.keys), None
     if tensors.key_lengths is not None:
         lengths = tensors.key_lengths.long()[:, None]
         invalid = (lengths < 0) | (lengths > call.keys)
         lengths = lengths.masked_fill(invalid, 0)
     diagonal = rows + (lengths - call.queries) if call.bottom_right else rows
-    return Reach(torch.zeros_like(rows), lengths, diagonal, invalid, None)
+    return KeyRange(torch.zeros_like(rows), lengths, diagonal, invalid, None)
 
 
-def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:
+def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
     assert tensors.cu_seqlens_q is not None
     assert tensors.cu_seqlens_k is not None
     if not call.sequences:
-        return Reach(rows, rows, rows, None, None)
+        return KeyRange(rows, rows, rows, None, None)
     query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
     good = _in_order(query_offsets, call.queries) & _in_order(key_offsets, call.keys)
     lengths = key_offsets.diff()
@@ -84,7 +91,7 @@ def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> Reach:
     first = key_offsets[sequence]
     stop = first + lengths[sequence]
     diagonal = rows + (stop - query_offsets[sequence + 1] if call.bottom_right else first - query_offsets[sequence])
-    return Reach(first * served, stop * served, diagonal, _claimed(query_offsets, call.queries) & ~served, sequence)
+    return KeyRange(first * served, stop * served, diagonal, _claimed(query_offsets, call.queries) & ~served, sequence)
 
 
 def _in_order(offsets: torch.Tensor, tokens: int) -> torch.Tensor:

@@ -59,7 +59,7 @@ class ListedChunk(NamedTuple):
 def chunks(call: Call, lists: Lists) -> Iterator[ListedChunk]:
     whole, tail = divmod(call.queries, lists.size)
     keys = lists.tiles.shape[3] * lists.size
-    elements = max(lists.size * keys, (lists.size + keys) * (call.size + call.value_size), lists.size)
+    elements = max(lists.size * keys, (lists.size + keys) * (call.head_dim + call.head_dim_v), lists.size)
     together = max(1, walk.chunk_elements(call.device) // elements)
     # A short last tile goes apart, so that no chunk has a row that the output lacks.
     for first, count, rows in ((0, whole, lists.size), (whole, min(tail, 1), tail)):

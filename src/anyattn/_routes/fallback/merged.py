@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from anyattn._routes.fallback.key_range import reach_of
+from anyattn._routes.fallback.key_range import key_range_of
 from anyattn._routes.fallback.operands import chunks_of, working_dtype
 from anyattn._routes.fallback.softmax import softmax_of, visible_product
 from anyattn._spec.call import Call, Tensors
@@ -16,10 +16,10 @@ def gradients(
     call: Call, tensors: Tensors, output: torch.Tensor, lse: torch.Tensor, grad_output: torch.Tensor
 ) -> Tensors:
     """These keys' share of the gradients of query, key and value, unrounded. The call has no cap and no dropout."""
-    dtype, reach = working_dtype(call), reach_of(call, tensors)
+    dtype, key_range = working_dtype(call), key_range_of(call, tensors)
     sums = Tensors(*(torch.zeros_like(operand, dtype=dtype) for operand in tensors[:3]))
-    for chunk, query, key, value in chunks_of(call, tensors, reach):
-        rows, softmax = chunk.row_index(), softmax_of(call, tensors, reach, chunk, query, key)
+    for chunk, query, key, value in chunks_of(call, tensors, key_range):
+        rows, softmax = chunk.row_index(), softmax_of(call, tensors, key_range, chunk, query, key)
         # In fp32, as the LSE was when it was merged.
         share = (softmax.lse.float() - lse[rows][..., None]).exp_().masked_fill_(softmax.lse == -math.inf, 0)
         weights, upstream = softmax.weights.mul_(share / softmax.total), grad_output[rows].to(dtype)

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 import torch
 
 from anyattn._routes.fallback import listed, walk
-from anyattn._routes.fallback.key_range import Reach
+from anyattn._routes.fallback.key_range import KeyRange
 from anyattn._routes.fallback.softmax import AnyChunk
 from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.call import Call, Tensors
 
 
 def chunks_of(
-    call: Call, tensors: Tensors, reach: Reach
+    call: Call, tensors: Tensors, key_range: KeyRange
 ) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
     dtype = working_dtype(call)
-    if reach.lists is not None:
-        for chunk in listed.chunks(call, reach.lists):
+    if key_range.lists is not None:
+        for chunk in listed.chunks(call, key_range.lists):
             yield chunk, *chunk.operands(call, tensors, dtype)
         return
-    bands = walk.bands_of(call, reach)
+    bands = walk.bands_of(call, key_range)
     for batch, heads in walk.head_groups(call, bands):
         key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
         for rows, keys in bands:

@@ -9,7 +9,7 @@ import math
 
 import torch
 
-from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.operands import chunks_of
 from anyattn._routes.fallback.softmax import AnyChunk, alibi_of, dropout_factors, hidden_keys
 from anyattn._spec.call import Call, Tensors, memory_order
@@ -18,11 +18,11 @@ from anyattn._spec.call import Call, Tensors, memory_order
 def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the LSE. It drops the same weights as the chunks do for this seed."""
     shape, strides, dtype, _ = call.output
-    reach, device = reach_of(call, tensors), tensors.query.device
+    key_range, device = key_range_of(call, tensors), tensors.query.device
     outputs, lses, numbers = [], [], []
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, *operands in chunks_of(call, tensors, reach):
-            output, lse = _attend_chunk(call, tensors, seed, reach, chunk, *operands)
+        for chunk, *operands in chunks_of(call, tensors, key_range):
+            output, lse = _attend_chunk(call, tensors, seed, key_range, chunk, *operands)
             batch, heads, rows = chunk.row_numbers(device)
             outputs.append(output.flatten(0, 2))
             lses.append(lse.flatten(0, 2))
@@ -31,8 +31,8 @@ def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[tor
         return tensors.query.new_zeros(shape), tensors.query.new_zeros(shape[:3], dtype=torch.float32)
     by_row = torch.cat(numbers).argsort()
     output, lse = torch.cat(outputs)[by_row].view(shape), torch.cat(lses)[by_row].view(*shape[:3], 1)
-    if reach.invalid is not None:
-        output, lse = output.masked_fill(reach.invalid, math.nan), lse.masked_fill(reach.invalid, math.nan)
+    if key_range.invalid is not None:
+        output, lse = output.masked_fill(key_range.invalid, math.nan), lse.masked_fill(key_range.invalid, math.nan)
     order = memory_order(strides, shape)
     return output.to(dtype).permute(order).contiguous().movedim((0, 1, 2, 3), tuple(order)), lse[..., 0].float()
 
@@ -41,13 +41,13 @@ def _attend_chunk(
     call: Call,
     tensors: Tensors,
     seed: torch.Tensor | None,
-    reach: Reach,
+    key_range: KeyRange,
     chunk: AnyChunk,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    hidden = hidden_keys(call, tensors, reach, chunk, key.shape[2])
+    hidden = hidden_keys(call, tensors, key_range, chunk, key.shape[2])
     if hidden is not None:
         # Padding may hold NaN, and 0 times NaN is NaN. So it is cleared, and only the rows that see it are spoilt.
         empty = hidden.all(3, keepdim=True)
@@ -56,7 +56,7 @@ def _attend_chunk(
     scores = query @ key.mT * call.scale
     if call.softcap is not None:
         scores = (scores / call.softcap).tanh() * call.softcap
-    if alibi := alibi_of(call, tensors, reach, chunk, scores.dtype):
+    if alibi := alibi_of(call, tensors, key_range, chunk, scores.dtype):
         scores = scores - alibi[0] * alibi[1]
     if tensors.mask is not None and tensors.mask.dtype != torch.bool:
         scores = scores + chunk.of(tensors.mask)

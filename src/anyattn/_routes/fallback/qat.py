@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anyattn._routes.fallback import nvfp4, operands, walk
-from anyattn._routes.fallback.key_range import Reach, reach_of
+from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.lists import Lists
 from anyattn._routes.fallback.softmax import AnyChunk
 from anyattn._spec.call import Call, Layout, QatPasses, Tensors
@@ -32,13 +32,13 @@ class _Part(NamedTuple):
     """Its place in the whole query, like `key_heads` in the key."""
     key_heads: tuple[slice, slice]
     call: Call
-    reach: Reach
+    key_range: KeyRange
     rounded: nvfp4.Rounded
     seen: Tensor
 
     def chunks(self) -> Iterator[tuple[AnyChunk, Tensor, Tensor, Tensor]]:
         """Those that have keys."""
-        every = operands.chunks_of(self.call, Tensors(*self.rounded[:3]), self.reach)
+        every = operands.chunks_of(self.call, Tensors(*self.rounded[:3]), self.key_range)
         return ((chunk, query, key, value) for chunk, query, key, value in every if key.shape[2])
 
 
@@ -53,35 +53,35 @@ class _Weights(NamedTuple):
 
 
 def _forward(call: Call, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-    layout, reach = call.output, reach_of(call, tensors)
+    layout, key_range = call.output, key_range_of(call, tensors)
     output = tensors.query.new_empty_strided(layout.shape, layout.strides).zero_()
     smooth = output.new_zeros(layout.shape, dtype=torch.bfloat16)
     lse = output.new_full((2, *layout.shape[:3]), -math.inf, dtype=torch.float32)
     with torch.autocast(call.device.type, enabled=False):
-        for part in _parts(call, tensors, reach):
+        for part in _parts(call, tensors, key_range):
             for chunk, query, key, value in part.chunks():
                 weights, rows = _weights(part, chunk, query, key), chunk.row_index()
                 for result, used in ((output, weights.rounded), (smooth, weights.exact)):
                     result[part.heads][rows] = (used @ value).masked_fill_(weights.empty, 0).to(result.dtype)
                 for which in range(2):
                     lse[which][part.heads][rows] = weights.lse[which].float()
-    if reach.invalid is not None:
+    if key_range.invalid is not None:
         for result in (output, smooth, lse[..., None]):
-            result.masked_fill_(reach.invalid, math.nan)
+            result.masked_fill_(key_range.invalid, math.nan)
     return output, smooth, lse
 
 
 def _backward(call: Call, tensors: Tensors, smooth: Tensor, lse: Tensor, grad_output: Tensor) -> list[Tensor]:
     """A chunk has whole rows of weights, so it needs neither `smooth` nor `lse`."""
-    gradients, reach = [torch.zeros_like(operand) for operand in tensors[:3]], reach_of(call, tensors)
+    gradients, key_range = [torch.zeros_like(operand) for operand in tensors[:3]], key_range_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
-        for part in _parts(call, tensors, reach):
-            grad_query, grad_key, grad_value = _gradients(part, grad_output[part.heads], call.size)
+        for part in _parts(call, tensors, key_range):
+            grad_query, grad_key, grad_value = _gradients(part, grad_output[part.heads], call.head_dim)
             gradients[0][part.heads] = grad_query
             gradients[1][part.key_heads] = grad_key.where(part.seen, 0)
             gradients[2][part.key_heads] = grad_value.where(part.seen, 0)
-    if reach.invalid is not None:
-        gradients[0].masked_fill_(reach.invalid, math.nan)
+    if key_range.invalid is not None:
+        gradients[0].masked_fill_(key_range.invalid, math.nan)
     return gradients
 
 
@@ -114,8 +114,8 @@ def _weights(part: _Part, chunk: AnyChunk, query: Tensor, key: Tensor) -> _Weigh
     scores *= call.scale / _LN_2
     if chunk.hidden is not None:
         scores.masked_fill_(chunk.hidden, -math.inf)
-    if call.right is not None:
-        scores.masked_fill_(chunk.key_numbers(query.device) >= chunk.of(part.reach.stop), -math.inf)
+    if call.window_right is not None:
+        scores.masked_fill_(chunk.key_numbers(query.device) >= chunk.of(part.key_range.stop), -math.inf)
     if keys % nvfp4.KEY_TILE:
         scores = pad(scores, (0, -keys % nvfp4.KEY_TILE), value=-math.inf)
 
@@ -130,11 +130,11 @@ def _weights(part: _Part, chunk: AnyChunk, query: Tensor, key: Tensor) -> _Weigh
     return _Weights(exact[..., :keys].div_(totals[0]), rounded[..., :keys].div_(totals[1]), lse, empty)
 
 
-def _parts(call: Call, tensors: Tensors, whole: Reach) -> Iterator[_Part]:
+def _parts(call: Call, tensors: Tensors, whole: KeyRange) -> Iterator[_Part]:
     if 0 in (*call.output.shape, call.keys):
         return
     group = call.heads // call.key_heads
-    elements = (group * call.queries + (group + 1) * call.keys) * max(call.size, call.value_size, 64)
+    elements = (group * call.queries + (group + 1) * call.keys) * max(call.head_dim, call.head_dim_v, 64)
     together = max(1, walk.chunk_elements(call.device) // elements)
     for batch in walk.slices(call.batch, max(1, together // call.key_heads)):
         for key_heads in walk.slices(call.key_heads, together):
@@ -153,7 +153,7 @@ def _parts(call: Call, tensors: Tensors, whole: Reach) -> Iterator[_Part]:
 def _not_padding(call: Call, lists: Lists | None, group: int) -> tuple[Tensor, Tensor]:
     """The queries within their tile's size, and the keys that a query of their head sees."""
     queries, keys = (torch.arange(count, device=call.device) for count in (call.queries, call.keys))
-    first_to_see = keys if call.right is not None else torch.zeros_like(keys)
+    first_to_see = keys if call.window_right is not None else torch.zeros_like(keys)
     if lists is None:
         return (queries >= 0).view(1, 1, -1, 1), (first_to_see < call.queries).view(1, 1, -1, 1)
 

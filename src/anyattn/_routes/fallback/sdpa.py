@@ -44,7 +44,7 @@ def is_fused(call: Call) -> bool:
     if _needs_own_causality(call) or (call.mask is not None and call.mask.shape[3] != call.keys):
         return False
     # On a GPU, only the 16-bit kernels for the usual head sizes know grouped heads.
-    knows_groups = call.device.type == "cpu" or (call.dtype != torch.float32 and call.size <= _LARGEST_FLASH_SIZE)
+    knows_groups = call.device.type == "cpu" or (call.dtype != torch.float32 and call.head_dim <= _LARGEST_FLASH_SIZE)
     return not any(_steps(call, knows_groups and _may_share_heads(call)))
 
 
@@ -155,7 +155,7 @@ class _Form:
     def _public(self, causal: bool, share_heads: bool) -> Callable[..., torch.Tensor]:
         call = self.call
         options: dict[str, Any] = {"dropout_p": call.dropout_p, "is_causal": causal, "enable_gqa": share_heads}
-        if any(self.steps) or self.scale != call.size**-0.5:
+        if any(self.steps) or self.scale != call.head_dim**-0.5:
             options["scale"] = self.scale
         # torch spends time on each argument that it is given, even on a default.
         options = {name: value for name, value in options.items() if value}
@@ -210,18 +210,18 @@ class _Form:
 
 def _diagonal(call: Call) -> int | None:
     """Query i sees the keys up to i plus this. None if the window's right side hides nothing."""
-    if call.right is None:
+    if call.window_right is None:
         return None
-    diagonal = call.right + (call.keys - call.queries if call.bottom_right else 0)
+    diagonal = call.window_right + (call.keys - call.queries if call.bottom_right else 0)
     return None if diagonal >= call.keys - 1 else diagonal
 
 
 def _is_windowed(call: Call) -> bool:
     """Whether the window hides other keys than causality does, or leaves a query with none."""
-    if call.left is not None and call.left < (call.keys if call.bottom_right else call.queries) - 1:
+    if call.window_left is not None and call.window_left < (call.keys if call.bottom_right else call.queries) - 1:
         return True
     diagonal = _diagonal(call)
-    return diagonal is not None and diagonal != 0 and (call.right != 0 or diagonal < 0)
+    return diagonal is not None and diagonal != 0 and (call.window_right != 0 or diagonal < 0)
 
 
 def _needs_own_causality(call: Call) -> bool:
@@ -264,7 +264,7 @@ def _widens(call: Call) -> bool:
 
 
 def _padding(call: Call, size: int) -> int:
-    return max(call.size, call.value_size) - size if call.device.type == "cpu" else -size % 8
+    return max(call.head_dim, call.head_dim_v) - size if call.device.type == "cpu" else -size % 8
 
 
 def _is_readable_on_gpu(layout: Layout) -> bool:

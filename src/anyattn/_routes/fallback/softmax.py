@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.fallback import dropout
-from anyattn._routes.fallback.key_range import Reach, is_limited
+from anyattn._routes.fallback.key_range import KeyRange, is_limited
 from anyattn._routes.fallback.listed import ListedChunk
 from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.call import Call, Tensors
@@ -30,7 +30,7 @@ class Softmax(NamedTuple):
 
 
 def softmax_of(
-    call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, query: torch.Tensor, key: torch.Tensor
+    call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, query: torch.Tensor, key: torch.Tensor
 ) -> Softmax:
     """`query` and `key` are the chunk's, in the dtype to work in."""
     scores = (query @ key.mT).mul_(call.scale)
@@ -38,12 +38,12 @@ def softmax_of(
     if call.softcap is not None:
         tanh = scores.div_(call.softcap).tanh_()
         scores = tanh * call.softcap
-    if alibi := alibi_of(call, tensors, reach, chunk, scores.dtype):
+    if alibi := alibi_of(call, tensors, key_range, chunk, scores.dtype):
         slopes, distance = alibi
         scores.addcmul_(slopes, distance, value=-1)
     if tensors.mask is not None and tensors.mask.dtype != torch.bool:
         scores += chunk.of(tensors.mask)
-    hidden = hidden_keys(call, tensors, reach, chunk, scores.shape[3])
+    hidden = hidden_keys(call, tensors, key_range, chunk, scores.shape[3])
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
 
@@ -61,12 +61,12 @@ def softmax_of(
     return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, tanh, distance, sink_weight)
 
 
-def hidden_keys(call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, keys: int) -> torch.Tensor | None:
+def hidden_keys(call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, keys: int) -> torch.Tensor | None:
     """It broadcasts to the chunk's scores, and has all their `keys`."""
     hidden = chunk.hidden
     if is_limited(call):
         places = chunk.key_numbers(tensors.query.device)
-        beyond = (places < chunk.of(reach.first)) | (places >= chunk.of(reach.stop))
+        beyond = (places < chunk.of(key_range.first)) | (places >= chunk.of(key_range.stop))
         hidden = beyond if hidden is None else hidden | beyond
     if tensors.mask is not None:
         mask = chunk.of(tensors.mask).expand(-1, -1, -1, keys)
@@ -76,14 +76,14 @@ def hidden_keys(call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, key
 
 
 def alibi_of(
-    call: Call, tensors: Tensors, reach: Reach, chunk: AnyChunk, dtype: torch.dtype
+    call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The slopes, and each score's distance from the diagonal."""
     # Without sequences there are no slopes either, and nothing is seen.
     if tensors.alibi_slopes is None or call.sequences == 0:
         return None
-    distance = (chunk.key_numbers(tensors.query.device) - chunk.of(reach.diagonal)).abs_()
-    return _slopes(tensors.alibi_slopes, reach, chunk).to(dtype), distance.to(dtype)
+    distance = (chunk.key_numbers(tensors.query.device) - chunk.of(key_range.diagonal)).abs_()
+    return _slopes(tensors.alibi_slopes, key_range, chunk).to(dtype), distance.to(dtype)
 
 
 def dropout_factors(call: Call, seed: torch.Tensor, chunk: AnyChunk, dtype: torch.dtype) -> torch.Tensor:
@@ -103,7 +103,7 @@ def visible_product(weights: torch.Tensor, operand: torch.Tensor, hidden: torch.
     return (weights @ operand.masked_fill(~finite, 0)).masked_fill_(~clean, math.nan)
 
 
-def _slopes(slopes: torch.Tensor, reach: Reach, chunk: AnyChunk) -> torch.Tensor:
-    if reach.sequence is None or slopes.shape[0] == 1:
+def _slopes(slopes: torch.Tensor, key_range: KeyRange, chunk: AnyChunk) -> torch.Tensor:
+    if key_range.sequence is None or slopes.shape[0] == 1:
         return chunk.of(slopes[:, :, None, None])
-    return slopes[:, chunk.heads].index_select(0, reach.sequence[0, 0, chunk.rows, 0]).T[None, :, :, None]
+    return slopes[:, chunk.heads].index_select(0, key_range.sequence[0, 0, chunk.rows, 0]).T[None, :, :, None]

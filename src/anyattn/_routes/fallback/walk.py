@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback.key_range import Reach, is_limited
+from anyattn._routes.fallback.key_range import KeyRange, is_limited
 from anyattn._spec.call import Call
 
 
@@ -67,14 +67,14 @@ def chunk_elements(device: torch.device) -> int:
 def head_groups(call: Call, bands: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
     """Slices of the batch and of the heads that go through each band together."""
     scores = max((_length(rows) * _length(keys) for rows, keys in bands), default=0)
-    operands = (call.keys + max((_length(rows) for rows, _ in bands), default=0)) * (call.size + call.value_size)
+    operands = (call.keys + max((_length(rows) for rows, _ in bands), default=0)) * (call.head_dim + call.head_dim_v)
     together = max(1, chunk_elements(call.device) // max(scores, operands, 1))
     for batch in slices(call.batch, max(1, together // max(call.heads, 1))):
         for heads in slices(call.heads, together):
             yield batch, heads
 
 
-def bands_of(call: Call, reach: Reach) -> list[tuple[slice, slice]]:
+def bands_of(call: Call, key_range: KeyRange) -> list[tuple[slice, slice]]:
     """Slices of the queries, each with the keys that it reaches."""
     budget = chunk_elements(call.device)
     # Low bands waste few scores beyond the diagonal.
@@ -82,27 +82,27 @@ def bands_of(call: Call, reach: Reach) -> list[tuple[slice, slice]]:
     bands, start = [], 0
     while start < call.queries:
         rows = slice(start, min(start + tallest, call.queries))
-        keys = _keys_reached(call, reach, rows)
+        keys = _keys_reached(call, key_range, rows)
         if _length(rows) * _length(keys) > budget:
             rows = slice(start, start + max(1, budget // _length(keys)))
-            keys = _keys_reached(call, reach, rows)
+            keys = _keys_reached(call, key_range, rows)
         bands.append((rows, keys))
         start = rows.stop
     return bands
 
 
-def _keys_reached(call: Call, reach: Reach, rows: slice) -> slice:
+def _keys_reached(call: Call, key_range: KeyRange, rows: slice) -> slice:
     if call.sequences is not None:
         # Only a CPU can read the offsets without a wait. Elsewhere every band spans all the keys.
         if call.device.type != "cpu":
             return slice(0, call.keys)
-        firsts, stops = reach.first[:, :, rows], reach.stop[:, :, rows]
+        firsts, stops = key_range.first[:, :, rows], key_range.stop[:, :, rows]
         first, stop = int(firsts.masked_fill(firsts >= stops, call.keys).min()), int(stops.max())
     else:
         highest = call.keys - call.queries if call.bottom_right else 0
         lowest = -call.queries if call.bottom_right and call.has_key_lengths else highest
-        first = 0 if call.left is None else rows.start + lowest - call.left
-        stop = call.keys if call.right is None else rows.stop + highest + call.right
+        first = 0 if call.window_left is None else rows.start + lowest - call.window_left
+        stop = call.keys if call.window_right is None else rows.stop + highest + call.window_right
     first = min(max(first, 0), call.keys)
     return slice(first, min(max(stop, first), call.keys))
 

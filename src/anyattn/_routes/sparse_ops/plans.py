@@ -12,7 +12,7 @@ import torch
 from anyattn._jit.launch import Address, Device, Launch
 from anyattn._jit.program import Program
 from anyattn._jit.structs import make_launch, structures
-from anyattn._routes.cuda.arrays import moves_in_packets
+from anyattn._routes.cuda.arrays import is_16b_aligned
 from anyattn._routes.cuda.formats import ceil_div
 from anyattn._routes.sparse_ops import programs
 from anyattn._routes.sparse_ops.programs import THREADS, Pieces
@@ -155,7 +155,7 @@ def _bands(layout: Layout, pieces: Pieces) -> dict[str, int]:
 
 def _pieces(leading: Layout, *others: Layout | None) -> Pieces:
     layouts = [layout for layout in (leading, *others) if layout is not None]
-    return Pieces(leading.dtype, all(moves_in_packets(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts))
+    return Pieces(leading.dtype, all(is_16b_aligned(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts))
 
 
 def _strided(*layouts: Layout | None) -> list[Any]:

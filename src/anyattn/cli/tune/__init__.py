@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from anyattn._core.tuned import store
-from anyattn._core.tuned.table import INPUTS, Case, Table, Winner
+from anyattn._core.tuned.table import INPUTS, Case, Table, Winner, stored_case
 from anyattn._jit import devices
 from anyattn._jit.launch import Device
 from anyattn._routes import cuda
@@ -60,7 +60,8 @@ def run(arguments: Namespace) -> int:
         print(f"{machine.headline(where)}\nTuning for up to {budget.seconds} s. Keep the card idle.", flush=True)
     report = _tune(schedule.families(arguments.dtype, arguments.size), where, device, path, budget)
     if arguments.json:
-        display.print_json(header | {"seconds": budget.spent()} | asdict(report))
+        cases = {"cases": list(map(stored_case, report.cases))}
+        display.print_json(header | {"seconds": budget.spent()} | asdict(report) | cases)
     else:
         _print_report(report, path, budget)
     return int(not report.cases or bool(report.failure) or any(each.usual and each.wrong for each in report.dropped))
@@ -117,7 +118,7 @@ def _merged(old: Table, new: Sequence[Case]) -> Table:
 def _print_report(report: Report, path: Path, budget: Budget) -> None:
     for inputs in INPUTS.values():
         cases = [case for case in report.cases if case.inputs == inputs]
-        cases.sort(key=lambda case: (case.size, case.causal, case.shortest))
+        cases.sort(key=lambda case: (case.head_dim, case.causal, case.shortest))
         precisions = list(dict.fromkeys(winner.precision for case in cases for winner in case.winners))
         if cases:
             rows = (_row(case, precisions) for case in cases)
@@ -150,4 +151,4 @@ def _row(case: Case, precisions: Sequence[str]) -> list[str]:
 
     tokens = f"{case.shortest}-{case.longest or ''}" + " causal" * case.causal
     cells = (cell([each for each in case.winners if each.precision == precision]) for precision in precisions)
-    return [str(case.size), tokens, *cells]
+    return [str(case.head_dim), tokens, *cells]

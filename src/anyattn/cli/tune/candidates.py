@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from anyattn._core import self_check
 from anyattn._core.tuned.lookup import routes_of
+from anyattn._core.tuned.table import stored_tiles
 from anyattn._jit import compiler
 from anyattn._jit.launch import Device
 from anyattn._jit.program import KernelError
@@ -27,7 +28,7 @@ def describe(shape: Shape, where: torch.device) -> Call:
     """The call on `gaussians` of that shape."""
     hollow = torch.empty(shape.batch, shape.heads, shape.queries, shape.size, device="meta")
     layout = Layout(tuple(hollow.shape), hollow.stride(), torch_dtype(shape.dtype), aligned=True)
-    return Call(where, layout, layout, layout, scale=shape.size**-0.5, right=0 if shape.causal else None)
+    return Call(where, layout, layout, layout, scale=shape.size**-0.5, window_right=0 if shape.causal else None)
 
 
 def counterpart(call: Call) -> Call:
@@ -45,7 +46,9 @@ class Candidate:
     """Whether a call gets these tiles without a table."""
 
     def __str__(self) -> str:
-        fields = (name if value is True else f"{name}={value}" for name, value in asdict(self.tiles).items() if value)
+        fields = (
+            name if value is True else f"{name}={value}" for name, value in stored_tiles(self.tiles).items() if value
+        )
         return " ".join((self.route, self.precision, *fields))
 
     def runner(self, call: Call, device: Device) -> Runner:

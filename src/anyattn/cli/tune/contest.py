@@ -6,14 +6,14 @@ import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from anyattn._core.tuned.lookup import LEAST_GAIN, PRECISIONS
-from anyattn._core.tuned.table import Case, Winner
+from anyattn._core.tuned.table import Case, Winner, stored_tiles
 from anyattn._jit.launch import Device
 from anyattn._routes import fallback
 from anyattn._spec.call import Result, Tensors
@@ -152,7 +152,7 @@ class Contest:
     def _case(self, final: _Final) -> Case:
         shape, length = final.shape, final.length
         winners = (
-            Winner(each.route, each.precision, asdict(each.tiles), round(final.times[each], 5))
+            Winner(each.route, each.precision, stored_tiles(each.tiles), round(final.times[each], 5))
             for each in self._winners(final)
         )
         return Case(
