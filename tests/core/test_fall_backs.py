@@ -142,7 +142,7 @@ def test_a_wrong_kernel_raises_if_strict_or_forced(machine):
 
 
 def test_a_wrong_kernel_leaves_the_others_in_use(machine):
-    machine.restart(fault=Fault("merge_splits.cu", "out * factor", "out"))
+    machine.restart(fault=Fault("prepare/combine_splits.cu", "out * factor", "out"))
     target = machine.caller()
     with one_warning("failed its self-check"):
         target.check(*target.inputs(16, 700, heads=16))

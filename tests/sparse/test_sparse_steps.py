@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -251,11 +252,11 @@ def test_the_kernels_pass_their_self_check_on_a_real_card(new_machine, monkeypat
 @pytest.mark.parametrize(
     "fault",
     [
-        ("tile_tokens.cu", "counted += !padding", "counted += 1"),
-        ("untile_tokens.cu", "slot(i) / p.tile_slots", "0"),
-        ("join_results.cu", "* LOG2_E", ""),
-        ("select_top.cu", "room_for_ties), first + lane)", "room_for_ties), first)"),
-        ("select_above.cu", "p.bias : p.last_bias", "p.bias : p.bias"),
+        ("sparse/tile_tokens.cu", "counted += !padding", "counted += 1"),
+        ("sparse/untile_tokens.cu", "slot(i) / p.tile_slots", "0"),
+        ("sparse/join_results.cu", "* LOG2_E", ""),
+        ("sparse/select_top.cu", "room_for_ties), first + lane)", "room_for_ties), first)"),
+        ("sparse/select_above.cu", "p.bias : p.last_bias", "p.bias : p.bias"),
     ],
     ids=lambda fault: fault[0],
 )
@@ -263,7 +264,7 @@ def test_a_wrong_kernel_gives_way_to_torch_unless_it_is_forced(new_machine, faul
     with emulate("8.6", edit=Fault(*fault)):
         with anyattn.settings(route="mma"), pytest.raises(KernelError, match="self-check"):
             use_each_step()
-        with pytest.warns(RuntimeWarning, match=fault[0].removesuffix(".cu")):
+        with pytest.warns(RuntimeWarning, match=Path(fault[0]).stem):
             results = use_each_step()
         torch.testing.assert_close(results, by_torch())
 

@@ -1,6 +1,6 @@
 // Reading and writing the elements of an Array as floats.
 #pragma once
-#include <parameters.cuh>
+#include <params.cuh>
 #include <ptx/ptx.cuh>
 
 INLINE float infinity() { return ptx::as_float(0x7F800000u); }

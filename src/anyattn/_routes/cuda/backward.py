@@ -55,7 +55,7 @@ class _BackwardPass(Pass):
         extent = self._part.extent
         statistics = self._scratch.array(extent.batch, extent.heads, tiles, 8 * statistics_tile)
         self._add(
-            programs.row_statistics(formats.input, formats.head_dim_v, statistics_tile),
+            programs.bwd_preprocess(formats.input, formats.head_dim_v, statistics_tile),
             extent.batch * extent.heads * tiles,
             "RowStatistics",
             problem=problem,

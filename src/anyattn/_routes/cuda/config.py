@@ -101,7 +101,8 @@ def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str
         else f"constexpr {type(value).__name__} {key} = {str(value).lower()};"
         for key, value in (constants | {"THREADS": threads, "SHARED_BYTES": shared_bytes}).items()
     ]
-    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes)
+    folder = "" if name.startswith(("forward_", "backward_")) else "prepare"
+    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes, folder)
 
 
 def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
@@ -132,8 +133,8 @@ def backward(variant: Variant, transposed: bool) -> Program:
 
 
 @functools.cache
-def row_statistics(given: str, value_size: int, tile: int) -> Program:
-    return _program("row_statistics", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
+def bwd_preprocess(given: str, value_size: int, tile: int) -> Program:
+    return _program("bwd_preprocess", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
 
 
 def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: bool = False) -> Program:
@@ -178,18 +179,18 @@ def quantize(formats: Formats, keys: int) -> Program:
 
 
 @functools.cache
-def find_centres(given: str) -> Program:
-    return _program("find_centres", 256, 12 * 256, Input=given)
+def channel_means(given: str) -> Program:
+    return _program("channel_means", 256, 12 * 256, Input=given)
 
 
 @functools.cache
-def restore_gradient(given: str, size: int) -> Program:
-    return _program("restore_gradient", 256, Input=given, SIZE=size)
+def qat_bwd_postprocess(given: str, size: int) -> Program:
+    return _program("qat_bwd_postprocess", 256, Input=given, SIZE=size)
 
 
 @functools.cache
-def survey_mask(mask: str, keys: int) -> Program:
-    return _program("survey_mask", 128, Mask=mask, KEYS=keys)
+def classify_mask_tiles(mask: str, keys: int) -> Program:
+    return _program("classify_mask_tiles", 128, Mask=mask, KEYS=keys)
 
 
 @functools.cache
@@ -198,8 +199,8 @@ def list_tiles(keys: int) -> Program:
 
 
 @functools.cache
-def merge_splits(output: str) -> Program:
-    return _program("merge_splits", 128, Output=output)
+def combine_splits(output: str) -> Program:
+    return _program("combine_splits", 128, Output=output)
 
 
 REALIGN = _program("realign", 256)

@@ -80,7 +80,7 @@ class ForwardPass(PreparingPass):
         part_lse = self._scratch.array(*rows, splits * 4, 4)
         self._attend(arrays | {"out": parts, "lse": part_lse, "split_bytes": split_bytes})
         self._add(
-            programs.merge_splits(self._variant.formats.input),
+            programs.combine_splits(self._variant.formats.input),
             math.prod(rows),
             "Merge",
             **results,

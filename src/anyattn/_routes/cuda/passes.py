@@ -21,7 +21,7 @@ _SPAN_BYTES = _TILE_LIST_BYTES = 16
 
 
 def _launch(program: Program, blocks: int, structure: str, /, **fields: object) -> Launch:
-    return make_launch(program, blocks, structures(programs.SOURCES / "parameters.cuh")[structure], **nested(fields))
+    return make_launch(program, blocks, structures(programs.SOURCES / "params.cuh")[structure], **nested(fields))
 
 
 def nested(fields: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +203,7 @@ class Pass:
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, key_tiles)
         seen = self._none_seen(problem) if prepares_keys else None
         aligned = mask.channel != 0 and is_16b_aligned(layout)
-        program = programs.survey_mask(self._variant.mask, keys)
+        program = programs.classify_mask_tiles(self._variant.mask, keys)
         self._add(
             program,
             problem.batch * head_tiles * tiling.query_tiles * ceil_div(key_tiles, program.threads // 32),

@@ -52,7 +52,7 @@ class PreparingPass(Pass):
         }
         if centred_heads:
             blocks = sequences * centred_heads * formats.head_dim // 32
-            self._add(programs.find_centres(formats.input), blocks, "Prepare", **fields)
+            self._add(programs.channel_means(formats.input), blocks, "Prepare", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * key_tiles)
         self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
         return prepared | beside | (centres if formats.recipe else {})

@@ -146,7 +146,7 @@ class _Rounding(PreparingPass):
             tokens, size = self._layout(name).shape[2:]
             heads = extent.heads if name == "query" else extent.key_heads
             padded = self._formats.head_dim_v if name == "value" else self._formats.head_dim
-            program = programs.restore_gradient(self._formats.input, padded)
+            program = programs.qat_bwd_postprocess(self._formats.input, padded)
             self._add(
                 program,
                 extent.batch * heads * ceil_div(tokens, program.threads // 4),

@@ -31,7 +31,7 @@ def _program(name: str, shared_bytes: int = 0, *types: str, **constants: int) ->
     # Four blocks leave a thread 128 registers, and keep 64 KiB of loads in flight on a multiprocessor.
     constants |= {"THREADS": THREADS, "BLOCKS": 6 if name == "tile_tokens" else 4}
     lines = ["#pragma once", *types, *(f"constexpr int {key} = {value};" for key, value in constants.items()), ""]
-    return Program(SOURCES, name, "\n".join(lines), THREADS, shared_bytes)
+    return Program(SOURCES, name, "\n".join(lines), THREADS, shared_bytes, "sparse")
 
 
 @functools.cache

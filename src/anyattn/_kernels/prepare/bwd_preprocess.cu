@@ -5,7 +5,7 @@
 
 static_assert(THREADS == 4 * KEYS, "four lanes take a token");
 
-extern "C" KERNEL(row_statistics, THREADS, 1, RowStatistics) {
+extern "C" KERNEL(bwd_preprocess, THREADS, 1, RowStatistics) {
   int index = ptx::block_index();
   const int slot = take(index, p.query_tiles), head = take(index, p.problem.key_heads * p.problem.group);
   int tile = slot;

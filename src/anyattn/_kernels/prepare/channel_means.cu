@@ -57,7 +57,7 @@ template <int N, class Term> INLINE float sum_in_pairs(Term term, int first = 0)
   else return sum_in_pairs<N / 2>(term, first) + sum_in_pairs<N / 2>(term, first + N / 2);
 }
 
-extern "C" KERNEL(find_centres, THREADS, 1, Prepare) {
+extern "C" KERNEL(channel_means, THREADS, 1, Prepare) {
   const int thread = ptx::thread_index(), key_heads = p.problem.key_heads;
   const u32 shared = ptx::shared_start();
   int index = ptx::block_index();

@@ -38,7 +38,7 @@ INLINE int end_in_list(TileList* list, int tile) {
   return 0;
 }
 
-extern "C" KERNEL(survey_mask, THREADS, 1, SurveyMask) {
+extern "C" KERNEL(classify_mask_tiles, THREADS, 1, SurveyMask) {
   int index = ptx::block_index();
   const int tile = take(index, ceil_div(p.key_tiles, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
   if (tile >= p.key_tiles) return;

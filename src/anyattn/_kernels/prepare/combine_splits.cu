@@ -2,7 +2,7 @@
 #include <parts/sinks.cuh>
 #include <config.cuh>
 
-extern "C" KERNEL(merge_splits, THREADS, 1, Merge) {
+extern "C" KERNEL(combine_splits, THREADS, 1, Merge) {
   const int row = ptx::block_index(), query = row % p.queries;
   const int head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
   const float* part_lse = at<float>(p.part_lse, batch, head, query);

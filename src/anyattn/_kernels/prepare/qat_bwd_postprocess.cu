@@ -2,7 +2,7 @@
 #include <parts/token.cuh>
 #include <config.cuh>
 
-extern "C" KERNEL(restore_gradient, THREADS, 1, RestoreGradient) {
+extern "C" KERNEL(qat_bwd_postprocess, THREADS, 1, RestoreGradient) {
   int index = ptx::block_index();
   const int own = take(index, ceil_div(p.tokens, THREADS / 4)) * (THREADS / 4) + ptx::thread_index() / 4;
   const int head = take(index, p.heads), batch = index, token = lesser(own, p.tokens - 1);
