@@ -34,7 +34,7 @@ def paired_inputs(target, queries, keys, batch=1, size=64):
 
 
 def assert_paired(target):
-    assert_compiled_with(target, "forward_wgmma", TILES=2)
+    assert_compiled_with(target, "forward_wgmma", KV_TILES_PER_STEP=2)
 
 
 def listing(target, lists, **sizes):
@@ -190,7 +190,7 @@ def test_mma_with_the_copy_engine(target, stages, overlap, monkeypatch):
             blocks = target.blocks(141, 203, 128, (2, 2 * key_heads), key_sizes=[97, 33])
             operands = nan_unless(reference.valid_tokens(203, 128, blocks.key_sizes, target.device), key, value)
             target.check(query, *operands, blocks=blocks, enable_gqa=True)
-    assert_compiled_with(target, "forward_mma", COPY_ENGINE=True, STAGES=stages, OVERLAP=overlap)
+    assert_compiled_with(target, "forward_mma", USE_TMA=True, STAGES=stages, OVERLAP_PV=overlap)
 
 
 @pytest.fixture
@@ -201,7 +201,7 @@ def read_as_bits(monkeypatch):
     def noting(self):
         fields, seen = survey(self)
         if self._problem.transposed:
-            found.append(fields["mask_turned"])
+            found.append(fields["mask_columns_aligned"])
         return fields, seen
 
     monkeypatch.setattr(passes.Pass, "_survey", noting)

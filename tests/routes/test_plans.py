@@ -138,7 +138,9 @@ def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
         usual = real_tiles(*given, **named)[0]
         overlap = usual.overlap_pv and groups < 3
         return [
-            dataclasses.replace(usual, rows=shape.rows, keys=keys, threads=shape.threads, stages=2, overlap=overlap)
+            dataclasses.replace(
+                usual, block_m=shape.block_m, block_n=keys, threads=shape.threads, stages=2, overlap_pv=overlap
+            )
         ]
 
     monkeypatch.setattr(tiles, "forward_tiles", forward_tiles)
@@ -146,5 +148,5 @@ def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
     target.check(*inputs)
     target.check(*inputs, is_causal=True, align="bottom_right")
     (config,) = {program.config for program in target.programs if program.name == "forward_wgmma"}
-    assert f"int ROWS = {64 * groups};" in config
-    assert f"int KEYS = {keys};" in config
+    assert f"int BLOCK_M = {64 * groups};" in config
+    assert f"int BLOCK_N = {keys};" in config

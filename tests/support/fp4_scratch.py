@@ -47,8 +47,8 @@ def operands(target, query, key, value, *arguments, **keywords):
         rounded_key,
         _unpacked(codes, scales, tile_scales[..., 4:, :]),
         None,
-        read("query_centres", heads, 1, 4 * size).view(torch.float32),
-        read("centres", key_heads, 1, 4 * size).view(torch.float32),
+        read("query_means", heads, 1, 4 * size).view(torch.float32),
+        read("key_means", key_heads, 1, 4 * size).view(torch.float32),
     )
 
 

@@ -9,40 +9,40 @@ struct alignas(16) Source {
   int count;
   u32 shared;
 
-  static INLINE Source of(const Backward& p, const Work& work) {
+  static INLINE Source of(const BwdParams& p, const Work& work) {
     const Sequence& sequence = work.sequence;
     const int batch = sequence.batch, head = column_head(work, 0);
-    return {at(p.forward.key, batch, head, sequence.first_key), at(p.forward.value, batch, head, sequence.first_key),
-            at(p.statistics, batch, head, first_key_tile(p.forward.problem, sequence)), sequence.keys,
+    return {at(p.fwd.key, batch, head, sequence.first_key), at(p.fwd.value, batch, head, sequence.first_key),
+            at(p.row_stats, batch, head, first_key_tile(p.fwd.problem, sequence)), sequence.keys,
             ptx::shared_start()};
   }
 
   INLINE Stage stage(int turn) const { return {shared + STAGES_AT + turn * Stage::BYTES}; }
 
-  INLINE void copy(const Backward& p, const GroupWalk& walks, int turn) const {
-    const Forward& f = p.forward;
+  INLINE void copy(const BwdParams& p, const GroupWalk& walks, int turn) const {
+    const FwdParams& f = p.fwd;
     const KeyTile tile = walks.walk.current();
-    const int member = TRANSPOSED ? walks.member : 0, first = tile.index * KEYS, rows = tile.keys(count);
+    const int member = TRANSPOSED ? walks.member : 0, first = tile.index * BLOCK_N, rows = tile.keys(count);
     const Stage to = stage(turn);
-    copy_tile(to.keys(), keys + member * f.key.head + first * f.key.token, f.key.token, rows, 2 * f.problem.size);
+    copy_tile(to.keys(), keys + member * f.key.head + first * f.key.token, f.key.token, rows, 2 * f.problem.head_dim);
     copy_tile(to.values(), values + member * f.value.head + first * f.value.token, f.value.token, rows,
-              2 * f.problem.value_size);
+              2 * f.problem.head_dim_v);
     if constexpr (TRANSPOSED)
-      copy_tile(to.statistics(), statistics + member * p.statistics.head + 8 * i64(first), KEYS, 8, KEYS);
+      copy_tile(to.statistics(), statistics + member * p.row_stats.head + 8 * i64(first), BLOCK_N, 8, BLOCK_N);
   }
 };
 
 constexpr u32 SOURCE_AT = BOOKS_AT + sizeof(Work);
-static_assert(STAGES == 2 && SOURCE_AT + sizeof(Source) <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(STAGES == 2 && SOURCE_AT + sizeof(Source) <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE void copy_own_rows(const Backward& p, Work work, u32 shared) {
+INLINE void copy_own_rows(const BwdParams& p, Work work, u32 shared) {
   work.first_head = row_head(work);
-  copy_rows(p.forward, work, p.forward.query, 2 * p.forward.problem.size, RowsTile{shared});
-  copy_rows(p.forward, work, p.row_values, 2 * p.forward.problem.value_size, RowValuesTile{shared + RowsTile::BYTES});
+  copy_rows(p.fwd, work, p.fwd.query, 2 * p.fwd.problem.head_dim, RowsTile{shared});
+  copy_rows(p.fwd, work, p.grad_out, 2 * p.fwd.problem.head_dim_v, RowValuesTile{shared + RowsTile::BYTES});
 }
 
-extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
-  const Forward& f = p.forward;
+extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
+  const FwdParams& f = p.fwd;
   const Work work = find_work(f, ptx::block_index(), 0);
   if (work.queries <= 0) return;
   const u32 work_address = ptx::shared_start() + BOOKS_AT;
@@ -82,7 +82,7 @@ extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
     Weights left[STRIPS];
     if constexpr (TRANSPOSED) {
       UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].pack(scores[s], left[s]);
-      accumulate<VALUE_SIZE>(left, stage.values(), [&](int s) { return gradients[s].value_sums; });
+      accumulate<HEAD_DIM_V>(left, stage.values(), [&](int s) { return gradients[s].value_sums; });
       if (never(f, 64)) break;
     }
     if constexpr (!HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
@@ -90,7 +90,7 @@ extern "C" KERNEL(backward_mma, THREADS, BLOCKS, Backward) {
       gradients[s].differentiate(tile, stage, scores[s], changes[s]);
       left[s].pack(changes[s]);
     }
-    accumulate<SIZE>(left, stage.keys(), [&](int s) { return gradients[s].sums; });
+    accumulate<HEAD_DIM>(left, stage.keys(), [&](int s) { return gradients[s].sums; });
   }
 
   UNROLL for (int s = 0; s < STRIPS; ++s)

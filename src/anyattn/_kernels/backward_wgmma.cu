@@ -12,7 +12,7 @@ struct Shared {
   static constexpr u32 NOTES_AT = BOOKS_AT + 2 * sizeof(Work), ORDER_AT = NOTES_AT + STAGES * sizeof(Note);
   static constexpr u32 RINGS_AT = ORDER_AT + 16, BYTES = RINGS_AT + 16 + 16 * STAGES;
   static constexpr u32 PITCH = ceil_div(BYTES, 1024u) * 1024;
-  static_assert((TEAMS - 1) * PITCH + BYTES <= SHARED_BYTES, "the launch gives too little shared memory");
+  static_assert((PIPELINES - 1) * PITCH + BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
   int team;
   u32 start = ptx::shared_start() + team * PITCH;
@@ -28,7 +28,7 @@ struct Shared {
 };
 
 struct Producer {
-  const MappedBackward& maps;
+  const BwdTmaParams& maps;
   const Shared shared;
   u32 works = 0, tiles = 0;
 
@@ -39,7 +39,7 @@ struct Producer {
   }
 
   INLINE void send(const Work& work) {
-    const Forward& p = maps.backward.forward;
+    const FwdParams& p = maps.bwd.fwd;
     const Sequence& sequence = work.sequence;
     const u32 rows_full = shared.row_ring.claim(works), work_address = shared.work(works++);
     ptx::store_shared(work_address, work);
@@ -47,8 +47,8 @@ struct Producer {
     if (walks.walk.done()) return send_no_rows(STORE_ONLY, rows_full);
     ptx::store_shared<int>(shared.order(), ATTEND);
     const int token = sequence.first_query + work.first_query, batch = sequence.batch;
-    send_tile<RowsTile, ROWS, Key>(shared.rows(), maps.query, token, row_head(work), batch, 0, rows_full);
-    send_tile<RowValuesTile, ROWS, Key>(shared.row_values(), maps.row_values, token, row_head(work), batch, 0,
+    send_tile<RowsTile, BLOCK_M, ElementQK>(shared.rows(), maps.query, token, row_head(work), batch, 0, rows_full);
+    send_tile<RowValuesTile, BLOCK_M, ElementQK>(shared.row_values(), maps.grad_out, token, row_head(work), batch, 0,
                                         rows_full);
 
     const int first = first_key_tile(p.problem, sequence);
@@ -59,15 +59,15 @@ struct Producer {
       const u32 full = shared.column_ring.claim(tiles);
       const Stage stage = shared.stage(tiles);
       ptx::store_shared(shared.note(tiles), Note{tile, member, walks.walk.done()});
-      send_keys<Key>(stage.keys(), maps.key, sequence, head, tile, full);
-      send_keys<Key>(stage.values(), maps.value, sequence, head, tile, full);
+      send_keys<ElementQK>(stage.keys(), maps.key, sequence, head, tile, full);
+      send_keys<ElementQK>(stage.values(), maps.value, sequence, head, tile, full);
       if constexpr (TRANSPOSED)
-        send_tile<StatisticsTile, 8, u8>(stage.statistics(), maps.statistics, 0, first + tile.index, head, batch, full);
+        send_tile<StatisticsTile, 8, u8>(stage.statistics(), maps.row_stats, 0, first + tile.index, head, batch, full);
     }
   }
 
   INLINE void run() {
-    for_each_work(maps.backward.forward, shared.team, [&](const Work& work) { send(work); });
+    for_each_work(maps.bwd.fwd, shared.team, [&](const Work& work) { send(work); });
     send_no_rows(STOP, shared.row_ring.claim(works));
   }
 };
@@ -76,12 +76,12 @@ template <int N, class Tile> INLINE void start_sums(float (&sums)[N], Weights& w
   pin(weights.words);
   ptx::wgmma_fence();
   UNROLL for (int step = 0; step < VALUE_STEPS; ++step)
-    ptx::wgmma<Value, 2 * N, true>(sums, weights.words[0][step], columns.descriptor(16 * step, 0), true);
+    ptx::wgmma<ElementV, 2 * N, true>(sums, weights.words[0][step], columns.descriptor(16 * step, 0), true);
   ptx::wgmma_commit();
 }
 
 struct Consumer {
-  const Backward& p;
+  const BwdParams& p;
   const Shared shared;
   const int group;
   u32 works = 0, tiles = 0;
@@ -95,7 +95,7 @@ struct Consumer {
     Scores scores, changes;
     start_products(scores, shared.rows(), group, stage.keys());
     start_products(changes, shared.row_values(), group, stage.values());
-    const KeyBias bias(p.forward, shared.work(works), note.tile);
+    const KeyBias bias(p.fwd, shared.work(works), note.tile);
     gradient.look_ahead(p, shared.work(works), first_row(), note.tile);
     ptx::wgmma_wait<HAS_SOFTCAP ? 0 : 1>();
     pin(scores);
@@ -137,11 +137,11 @@ struct Consumer {
   }
 };
 
-extern "C" KERNEL(backward_wgmma, THREADS, BLOCKS, MappedBackward) {
-  if (const Shared shared = {ptx::thread_index()}; shared.team < TEAMS) {
+extern "C" KERNEL(backward_wgmma, THREADS, CTAS_PER_SM, BwdTmaParams) {
+  if (const Shared shared = {ptx::thread_index()}; shared.team < PIPELINES) {
     shared.row_ring.init(CONSUMER_WARPS, 2);
     shared.column_ring.init(CONSUMER_WARPS, 2 + TRANSPOSED);
   }
   take_roles([&](int team) { Producer{p, {team}}.run(); },
-             [&](int team, int group) { Consumer{p.backward, {team}, group}.run(); });
+             [&](int team, int group) { Consumer{p.bwd, {team}, group}.run(); });
 }

@@ -3,18 +3,18 @@
 #include <parts/epilogue.cuh>
 #include <parts/warps.cuh>
 
-using QueryTile = SharedTile<with_block_scales(ROWS), KEY_ROW_BYTES>;
-using KeysTile = SharedTile<with_block_scales(KEYS), KEY_ROW_BYTES>;
+using QueryTile = SharedTile<with_block_scales(BLOCK_M), KEY_ROW_BYTES>;
+using KeysTile = SharedTile<with_block_scales(BLOCK_N), KEY_ROW_BYTES>;
 using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
 
 constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work), BARRIER_AT = SOURCE_AT + 32;
-static_assert(BARRIER_AT + 8 <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(BARRIER_AT + 8 <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // A block with a tile of 128 keys has its SM to itself. It has registers to spare, and no other block hides its waits.
-constexpr bool OWNS_SM = STAGES == 1 && KEYS == 128;
+constexpr bool OWNS_SM = STAGES == 1 && BLOCK_N == 128;
 
-INLINE int key_bytes(const Forward& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.size; }
+INLINE int key_bytes(const FwdParams& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.head_dim; }
 
 // The keys, values and scales of one head of one sequence.
 struct alignas(16) Source {
@@ -23,7 +23,7 @@ struct alignas(16) Source {
   int count;
   u32 shared;  // where the tiles start
 
-  static INLINE Source of(const Forward& p, const Work& work) {
+  static INLINE Source of(const FwdParams& p, const Work& work) {
     const Sequence& sequence = work.sequence;
     const int tile = first_key_tile(p.problem, sequence);
     return {at(p.key, sequence.batch, work.key_head, FP4 ? tile : sequence.first_key),
@@ -35,16 +35,16 @@ struct alignas(16) Source {
   INLINE KeysTile keys_tile(int stage) const { return {shared + QueryTile::BYTES + stage * STAGE_BYTES}; }
   INLINE ValuesTile values_tile(int stage) const { return {keys_tile(stage).start + KeysTile::BYTES}; }
 
-  // With COPY_ENGINE one thread asks for a tile, and otherwise each thread copies its share. Asking holds a warp up, so
+  // With USE_TMA one thread asks for a tile, and otherwise each thread copies its share. Asking holds a warp up, so
   // keys and values have one each.
   template <class Send> INLINE void send(int warp, Send send) const {
     if (ptx::thread_index() == 32 * warp) send(ptx::load_shared<Work>(shared + WORK_AT), shared + BARRIER_AT);
   }
-  INLINE void copy_keys(const MappedForward& maps, int stage, KeyTile tile) const {
-    const Forward& p = maps.forward;
-    if constexpr (COPY_ENGINE) {
+  INLINE void copy_keys(const FwdTmaParams& maps, int stage, KeyTile tile) const {
+    const FwdParams& p = maps.fwd;
+    if constexpr (USE_TMA) {
       send(0, [&](const Work& work, u32 full) {
-        send_keys<Key>(keys_tile(stage), maps.key, work.sequence, work.key_head, tile, full);
+        send_keys<ElementQK>(keys_tile(stage), maps.key, work.sequence, work.key_head, tile, full);
       });
     } else {
       const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
@@ -52,23 +52,23 @@ struct alignas(16) Source {
                 FP4 ? KeysTile::ROWS : tile.keys(count), key_bytes(p));
     }
   }
-  INLINE void copy_values(const MappedForward& maps, int stage, KeyTile tile) const {
-    const Forward& p = maps.forward;
-    if constexpr (COPY_ENGINE) {
+  INLINE void copy_values(const FwdTmaParams& maps, int stage, KeyTile tile) const {
+    const FwdParams& p = maps.fwd;
+    if constexpr (USE_TMA) {
       send(1, [&](const Work& work, u32 full) {
         const int first = first_key_tile(p.problem, work.sequence);
         send_values(values_tile(stage), maps.value, work.sequence, work.key_head, first, tile, full);
       });
     } else {
-      const i64 stride = PREPARED_VALUES ? VALUE_ROW_BYTES : p.value.token;
+      const i64 stride = QUANTIZED_V ? VALUE_ROW_BYTES : p.value.token;
       copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
                 VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count),
-                PREPARED_VALUES ? VALUE_ROW_BYTES : 2 * p.problem.value_size);
+                QUANTIZED_V ? VALUE_ROW_BYTES : 2 * p.problem.head_dim_v);
     }
   }
   // Waits for the copies, which are the turn's, and for the other warps.
   INLINE void await(int turn) const {
-    if constexpr (COPY_ENGINE) ptx::barrier_wait(shared + BARRIER_AT, turn), ptx::sync_block();
+    if constexpr (USE_TMA) ptx::barrier_wait(shared + BARRIER_AT, turn), ptx::sync_block();
     else await_copies();
   }
 
@@ -76,7 +76,7 @@ struct alignas(16) Source {
     return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f;
   }
   INLINE float value_scale(int tile) const {
-    return PREPARED_VALUES && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f;
+    return QUANTIZED_V && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f;
   }
 };
 
@@ -94,10 +94,10 @@ template <class T> struct TileSums {
   }
 };
 
-INLINE void copy_block_scales(const Forward& p, const Work& work, QueryTile queries) {
-  for (int i = ptx::thread_index(); i < KEY_STEPS * ROWS; i += THREADS) {
-    const float word = row_scale(p, work, work.row(p.tiling, i % ROWS), 2 + i / ROWS);
-    ptx::store_shared(queries.block_scales(i / ROWS, i % ROWS), word);
+INLINE void copy_block_scales(const FwdParams& p, const Work& work, QueryTile queries) {
+  for (int i = ptx::thread_index(); i < KEY_STEPS * BLOCK_M; i += THREADS) {
+    const float word = row_scale(p, work, work.row(p.tiling, i % BLOCK_M), 2 + i / BLOCK_M);
+    ptx::store_shared(queries.block_scales(i / BLOCK_M, i % BLOCK_M), word);
   }
 }
 
@@ -114,13 +114,13 @@ INLINE void add_totals(const Weights& weights, const Step& step, Softmax& softma
 }
 
 template <class T>
-INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPUTS], const float (&worth)[STRIPS][2],
+INLINE void add_values(const FwdParams& p, const Weights (&weights)[STRIPS * OUTPUTS], const float (&worth)[STRIPS][2],
                        ValuesTile values, Softmax (&softmax)[STRIPS]) {
-  if constexpr (!PREPARED_VALUES && SAME<T, float>) {
-    accumulate<VALUE_SIZE>(weights, values, [&](int i) { return softmax[i / OUTPUTS].out[i % OUTPUTS]; });
+  if constexpr (!QUANTIZED_V && SAME<T, float>) {
+    accumulate<HEAD_DIM_V>(weights, values, [&](int i) { return softmax[i / OUTPUTS].out[i % OUTPUTS]; });
   } else {
-    UNROLL for (int channel = 0; channel < VALUE_SIZE; channel += 16) {
-      if ((channel > 0 || HAS_MASK) && channel % (32 / PARTS) == 0 && never(p, 64 + channel)) break;
+    UNROLL for (int channel = 0; channel < HEAD_DIM_V; channel += 16) {
+      if ((channel > 0 || HAS_MASK) && channel % (32 / F16_SPLITS) == 0 && never(p, 64 + channel)) break;
       TileSums<T> sums[STRIPS][2];
       UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i)
         multiply_values(weights, values, channel, i, [&](int s, int half) { return sums[s][half].words; });
@@ -128,8 +128,8 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPU
         Vector<float, 2> scales = {1.f, 1.f};
         if constexpr (CHANNEL_SCALES) {
           const int byte = 4 * (channel + 8 * half);
-          const u32 place = ValuesTile::place(VALUE_SIZE + byte / KEYS, 4 * first_column());
-          scales = ptx::load_shared<Vector<float, 2>>(values.address(place, 0, byte % KEYS));
+          const u32 place = ValuesTile::place(HEAD_DIM_V + byte / BLOCK_N, 4 * first_column());
+          scales = ptx::load_shared<Vector<float, 2>>(values.address(place, 0, byte % BLOCK_N));
         }
         UNROLL for (int s = 0; s < STRIPS; ++s) {
           float* out = softmax[s].out[0] + channel / 2 + 4 * half;
@@ -141,8 +141,8 @@ INLINE void add_values(const Forward& p, const Weights (&weights)[STRIPS * OUTPU
   }
 }
 
-INLINE void attend(const MappedForward& maps) {
-  const Forward& p = maps.forward;
+INLINE void attend(const FwdTmaParams& maps) {
+  const FwdParams& p = maps.fwd;
   const Work work = find_work(p, ptx::block_index(), 0);
   if (work.queries <= 0) return;
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
@@ -151,9 +151,9 @@ INLINE void attend(const MappedForward& maps) {
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
     ptx::store_shared(source_address, source);
-    if constexpr (COPY_ENGINE) ptx::barrier_init(source.shared + BARRIER_AT, STAGES), ptx::fence_async_proxy();
+    if constexpr (USE_TMA) ptx::barrier_init(source.shared + BARRIER_AT, STAGES), ptx::fence_async_proxy();
   }
-  if constexpr (COPY_ENGINE) ptx::sync_block();
+  if constexpr (USE_TMA) ptx::sync_block();
 
   Walk walk(p, work);
   if (!walk.done()) {
@@ -164,7 +164,7 @@ INLINE void attend(const MappedForward& maps) {
   }
   Softmax softmax[STRIPS];
   UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row<STRIPS>(s));
-  if constexpr (COPY_ENGINE) await_copies();
+  if constexpr (USE_TMA) await_copies();
   else ptx::sync_block();
 
   // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
@@ -200,24 +200,24 @@ INLINE void attend(const MappedForward& maps) {
     const auto weigh = [&](int s) {
       steps[s].exponentiate(scores + s, scores + s);
       steps[s].pack(scores + s, weights + s * OUTPUTS);
-      if constexpr (!OVERLAP) softmax[s].rescale(steps[s]);
+      if constexpr (!OVERLAP_PV) softmax[s].rescale(steps[s]);
       add_totals(weights[s * OUTPUTS], steps[s], softmax[s]);
       UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = steps[s].gain[r] * value_scale;
     };
-    // With OVERLAP all branches come first, so that the exponentials can be scheduled among the second product.
+    // With OVERLAP_PV all branches come first, so that the exponentials can be scheduled among the second product.
     UNROLL for (int s = 0; s < STRIPS; ++s) {
       steps[s] = softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), {tile, key_scale, LIFT},
                                                      raw + s, scores + s);
-      if constexpr (OVERLAP) softmax[s].rescale(steps[s]);
+      if constexpr (OVERLAP_PV) softmax[s].rescale(steps[s]);
       else weigh(s);
     }
     if constexpr (OWNS_SM) await_values_and_copy_keys();
-    UNROLL for (int s = 0; s < STRIPS * OVERLAP; ++s) weigh(s);
-    add_values<TileSum>(p, weights, worth, source.values_tile(stage), softmax);
+    UNROLL for (int s = 0; s < STRIPS * OVERLAP_PV; ++s) weigh(s);
+    add_values<AccPV>(p, weights, worth, source.values_tile(stage), softmax);
   }
 
   UNROLL for (int s = 0; s < STRIPS; ++s)
     store_rows<FP4>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
 }
 
-extern "C" KERNEL(forward_mma, THREADS, BLOCKS, MappedForward) { attend(p); }
+extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) { attend(p); }

@@ -1,148 +1,90 @@
-// Each kernel's one argument. Python reads its structures from this file, so it holds plain declarations only.
+// The one argument of each kernel. Python parses this file (`_jit/structs.py`) and fills the fields by name, so it
+// holds plain declarations only. A field that Python does not set is zero. A name that ends in `_log2` is the call's
+// number times log2(e), because the kernels use exp2.
 #pragma once
 #include <types.cuh>
 
-// Strides are in bytes. `data` is null for an array that the call does not have.
+// A 4-D tensor, with strides in bytes. A stride of 0 broadcasts. `data` is null for a tensor that the call lacks.
 struct Array {
   u8* data;
   i64 batch, head, token, channel;
 };
 
-// A packed sequence. `keys` is negative if its offsets or its key length are out of range.
+// One sequence of a packed (varlen) call. `keys` is negative if its offsets or its key length are out of range.
 struct Span {
   int first_query, queries, first_key, keys;
 };
 
-// Query i sees key j when -left <= j - i - diagonal <= right.
+// The call's extents. Query i sees key j when -window_left <= j - i - diagonal <= window_right, where the diagonal is
+// `keys - queries` if `bottom_right`, and otherwise 0.
 struct Problem {
   const Span* spans;  // packed calls only: the sequences, between two spans for the rows before and after them
   const int* key_lengths;
   int span_count;
-  int batch, key_heads, group;  // a group of query heads shares a key head
-  int queries, keys, size, value_size;
-  int left, right, bottom_right;
-  int transposed;  // whether the fields above have the keys for queries, and the queries for keys
+  int batch, key_heads, group;  // `group` query heads share each KV head
+  int queries, keys, head_dim, head_dim_v;
+  int window_left, window_right, bottom_right;
+  int transposed;  // in the dK/dV pass, where the fields above have queries and keys swapped
 };
 
-// Row r of a tile is query `r % 2^query_bits` of head `r >> query_bits`, both counted from the tile's first.
+// How queries and heads map to the BLOCK_M rows of a tile. Row r is query `r % 2^query_bits` of head
+// `r >> query_bits`, both counted from the tile's first. Only decoding packs several heads of a group into a tile, and
+// only decoding splits the keys.
 struct Tiling {
   int query_tiles, query_bits, tile_queries;
-  int group_tiles, tile_heads;
+  int group_tiles, tile_heads;  // tiles across the heads of a group, and heads in a tile
   int splits, split_keys;
 };
 
-struct Forward {
+// ---- The main loops
+
+struct FwdParams {
   Problem problem;
   Tiling tiling;
   Array query, key, value, out;
-  Array smooth;       // in training for fp4, the output that unrounded weights give
-  Array lse;          // its channel is the split; in training for fp4, channel 1 is that of the output's divisor
-  Array row_scales;   // for each query, the scale of its scores, what centring took from them, and its block scales
-  Array key_bias;     // by batch and query head, for the keys of whole tiles
-  Array tile_scales;  // for each key tile, a TileScales
+  Array out_unrounded;  // QAT: the output that unrounded P gives, which the backward pass takes for O
+  Array lse;            // its channel is the split. QAT: channel 1 is the log of the output's divisor
+  Array row_scales;     // quantized Q: for each query, the floats that `RowScale` names
+  Array key_bias;       // fp4 and QAT: mean(Q) . K, by batch and query head, for the keys of whole tiles
+  Array tile_scales;    // quantized K or V: a TileScales for each KV tile
   Array mask;
-  Array tile_kinds;   // by batch, head tile, query tile and key tile
-  Array tile_lists;   // by batch, head and query tile, a TileList
-  Array slopes;       // by sequence and head
-  const float* sinks;
-  i64 split_bytes;    // between the outputs of two splits
-  float scale, softcap;  // both times log2(e)
-  int mask_aligned;      // whether the mask can be read 16 bytes at a time
-  int mask_turned;       // or whether it can down its columns
-  int units;   // of work: a tile, or a pair of tiles
-  int paired;  // whether tile i goes with the i-th from the end, which evens out causal work
+  Array tile_kinds;     // with a mask: a TileKind by batch, head tile, query tile and KV tile
+  Array tile_lists;     // block-sparse: a TileList by batch, head and query tile
+  Array alibi_slopes;   // by sequence and head
+  const float* sinks;   // by head
+  i64 split_bytes;      // between the partial outputs of two splits
+  float scale_log2, softcap_log2;
+  int mask_aligned;          // whether the mask can be read 16 bytes at a time along a tile's rows
+  int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
+  int work_units;            // a unit is one query tile, or two if `paired`
+  int paired;                // whether tile i goes with the i-th from the end, which evens out causal work
 };
 
-struct MappedForward {
+struct FwdTmaParams {
   TensorMap query, key, value;
-  Forward forward;
+  FwdParams fwd;
 };
 
-// A pass holds rows of two tensors still, and streams the other two past them as `forward.key` and `forward.value`.
-struct Backward {
-  Forward forward;
-  Array row_values;   // beside `forward.query`: the output's gradient, or if transposed the values
-  Array value_out;    // the values' gradient, if transposed
-  Array statistics;   // by batch, head and tile of queries
-  Array grad_key_bias;
-  Array peaks;        // by batch, head, query and 32 keys: the largest weight up to those keys
-  int statistics_tile;
+// The names are those of the dQ pass, which keeps Q and dO in shared memory and streams K and V past them. The dK/dV
+// pass swaps the roles: `fwd.query` is K, `grad_out` is V, `fwd.key` is Q and `fwd.value` is dO.
+struct BwdParams {
+  FwdParams fwd;        // `fwd.out` is dQ, or dK
+  Array grad_out;
+  Array grad_value;     // written by the dK/dV pass
+  Array row_stats;      // from bwd_preprocess, by batch, head and tile of queries
+  Array grad_key_bias;  // QAT by nvfp4-v1
+  Array running_max;    // QAT by FastVideo's recipe, by batch, head, query and 32 keys: the largest P up to those keys
+  int row_stats_tile;   // queries in a tile of `row_stats`
 };
 
-struct MappedBackward {
-  TensorMap query, row_values, key, value, statistics;
-  Backward backward;
+struct BwdTmaParams {
+  TensorMap query, grad_out, key, value, row_stats;
+  BwdParams bwd;
 };
 
-struct RowStatistics {
-  Problem problem;
-  Array out, grad_out, lse, grad_lse, statistics;
-  int query_tiles;
-  int aligned;
-};
+// ---- prepare/
 
-struct Prepare {
-  Problem problem;
-  Array query, key, value;
-  Array query_out, key_out, value_out, row_scales, tile_scales;
-  Array centres;  // by sequence and key head
-  Array query_centres, key_bias;  // only for fp4
-  Array seen;     // for each key, whether the mask shows it to any query
-  const int* sources;  // for each token, the token of the inputs that it stands for, or -1 for zeros
-  const int* query_sizes;  // the queries before the padding in each `block_size`
-  int block_size, centre_size;
-  float scale;    // times log2(e)
-  int query_tiles, key_tiles;
-  int aligned;    // whether the three inputs can be read 16 bytes at a time
-};
-
-// A group of heads of `from` adds up to one of `to`.
-struct RestoreGradient {
-  Array from, to;
-  Array grad_key_bias, query_centres;
-  float scale;
-  int heads, group, tokens, size;
-  int rotated;
-};
-
-struct Realign {
-  Array from, to;
-  const int* sources;
-  int batch, heads, tokens, size;
-  int aligned;
-};
-
-struct SurveyMask {
-  Problem problem;  // with the dimensions that the mask lacks set to 1
-  Tiling tiling;
-  Array mask, tile_kinds, tile_lists, seen;
-  int key_tiles;
-  int aligned;
-};
-
-// The caller's tiles are called blocks, since each may be several of a kernel's.
-struct ListTiles {
-  Problem problem;  // with the dimensions that the caller's lists lack set to 1
-  Tiling tiling;
-  Array indices, counts;  // by batch, head and block of queries
-  const int* key_sizes;
-  const int* query_sizes;
-  Array tile_lists, seen;
-  int* entries;    // of all the lists
-  int room;        // the most entries that a list can need
-  Array chains;    // by batch, head and block of keys. Cleared, then written, and read if transposed
-  Array links;     // one for each of `indices`, likewise
-  u64* taken;      // cleared: how many of `entries` the transposed lists have taken
-  int block_size, width;
-  int lists;
-};
-
-struct Clear {
-  u32* words;
-  i64 count;
-};
-
-struct IndexSequences {
+struct IndexSequencesParams {
   const int* query_offsets;
   const int* key_offsets;
   const int* key_lengths;
@@ -150,9 +92,135 @@ struct IndexSequences {
   int sequences, queries, keys;
 };
 
-struct Merge {
-  Array parts, part_lse, out, lse;
+struct ClearParams {
+  u32* words;
+  i64 count;
+};
+
+// A "block" is a tile of the caller's `Blocks`. It may be several of a kernel's tiles.
+struct ListTilesParams {
+  Problem problem;  // with the dimensions that the caller's lists lack set to 1
+  Tiling tiling;
+  Array indices, counts;  // the caller's lists, by batch, head and block of queries
+  const int* key_sizes;
+  const int* query_sizes;
+  Array tile_lists, visible_keys;
+  int* entries;       // of all the tile lists
+  int max_entries;    // of one tile list
+  Array chains;       // by batch, head and block of keys. Cleared, written for the dQ pass, and read for the dK/dV pass
+  Array links;        // one for each of `indices`, likewise
+  u64* entries_used;  // cleared: how many of `entries` the transposed lists have taken
+  int block_size, width;  // `width` is the length of a row of `indices`
+  int lists;
+};
+
+struct ClassifyMaskTilesParams {
+  Problem problem;  // with the dimensions that the mask lacks set to 1
+  Tiling tiling;
+  Array mask, tile_kinds, tile_lists, visible_keys;
+  int key_tiles;
+  int aligned;  // whether the mask can be read 16 bytes at a time
+};
+
+// Also the argument of channel_means, which writes the means that the quantizing kernels read.
+struct QuantizeParams {
+  Problem problem;
+  Array query, key, value;
+  Array query_out, key_out, value_out, row_scales, tile_scales;
+  Array key_means;              // by sequence and KV head
+  Array query_means, key_bias;  // fp4 and QAT only
+  Array visible_keys;           // a byte for each key: whether the mask and the block lists show it to any query
+  const int* sources;           // a gather: for each token, its index in the inputs, or -1 for zeros
+  const int* query_sizes;       // the valid queries in each `block_size`
+  int block_size, padded_head_dim;
+  float scale_log2;
+  int query_tiles, key_tiles;
+  int aligned;  // whether the three inputs can be read 16 bytes at a time
+};
+
+struct RealignParams {
+  Array from, to;
+  const int* sources;  // as in QuantizeParams
+  int batch, heads, tokens, head_dim;
+  int aligned;
+};
+
+struct CombineSplitsParams {
+  Array out_partial, lse_partial, out, lse;
   const float* sinks;
   i64 split_bytes;
-  int batch, heads, queries, value_size, splits;
+  int batch, heads, queries, head_dim_v, splits;
+};
+
+struct BwdPreprocessParams {
+  Problem problem;
+  Array out, grad_out, lse, grad_lse, row_stats;
+  int query_tiles;
+  int aligned;
+};
+
+// `group` heads of `from` add up to one head of `to`.
+struct QatBwdPostprocessParams {
+  Array from, to;
+  Array grad_key_bias, query_means;
+  float scale;
+  int heads, group, tokens, head_dim;
+  int rotated;
+};
+
+// ---- sparse/
+
+// A CTA takes one of the `count` chunks of rows of one head. Its threads lie 2^column_bits across a row, and the rest
+// down.
+struct RowChunks {
+  int heads, count, head_dim, column_bits;
+};
+
+struct TiledOperand {
+  Array from, to, means;
+  RowChunks chunks;  // one for each tile
+  int tokens;
+  int first_cta, end_cta;
+};
+
+struct TileTokensParams {
+  TiledOperand first, second, third, fourth;
+  const int* sources;  // each slot's token, or -1; null if the tokens are in order
+  int tile_slots;
+};
+
+struct UntileTokensParams {
+  Array from, gate, coarse, to;
+  RowChunks chunks;
+  const int* slots;  // each token's slot
+  int tokens, slot_count, tile_slots;
+};
+
+struct JoinResultsParams {
+  Array first, first_lse, second, second_lse, to;
+  RowChunks chunks;
+  int tokens;
+};
+
+// Dense arrays with a row for each query tile of each head.
+struct ScoredLists {
+  const float* scores;
+  int* indices;
+  int* counts;
+  i64 rows;
+  int key_tiles;
+};
+
+struct SelectTopParams {
+  ScoredLists lists;
+  int kept;
+};
+
+struct SelectAboveParams {
+  ScoredLists lists;
+  const float* thresholds;
+  float* biases;
+  float bias, last_bias;  // of a skipped tile
+  int query_tiles;
+  int dense_keys_start, dense_keys_stop, dense_queries_start, dense_queries_stop;  // in tiles
 };

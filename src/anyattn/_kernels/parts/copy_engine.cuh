@@ -11,12 +11,12 @@ INLINE void send_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int
                   c1, c2, c3, c4, barrier);
 }
 
-// The maps have a window of KEYS rows that ends where the third coordinate says. A copy that starts inside the window
+// The maps have a window of BLOCK_N rows that ends where the third coordinate says. A copy that starts inside the window
 // runs past its end, so what follows the tile's last valid key is zero, whatever the tensor holds there.
 template <class Element, class Tile>
 INLINE void send_keys(Tile to, const TensorMap& map, const Sequence& sequence, int head, KeyTile tile, u32 barrier) {
-  const int count = tile.keys(sequence.keys), end = sequence.first_key + tile.index * KEYS + count;
-  send_tile<Tile, KEYS, Element>(to, map, KEYS - count, end, head, sequence.batch, barrier);
+  const int count = tile.keys(sequence.keys), end = sequence.first_key + tile.index * BLOCK_N + count;
+  send_tile<Tile, BLOCK_N, Element>(to, map, BLOCK_N - count, end, head, sequence.batch, barrier);
 }
 
 // `first` is the number of the sequence's first tile.
@@ -24,6 +24,6 @@ template <class Tile>
 INLINE void send_values(Tile to, const TensorMap& map, const Sequence& sequence, int head, int first, KeyTile tile,
                         u32 barrier) {
   if constexpr (VALUES_BY_CHANNEL)
-    send_tile<Tile, VALUE_ROWS, Value>(to, map, 0, first + tile.index, head, sequence.batch, barrier);
-  else send_keys<Value>(to, map, sequence, head, tile, barrier);
+    send_tile<Tile, VALUE_ROWS, ElementV>(to, map, 0, first + tile.index, head, sequence.batch, barrier);
+  else send_keys<ElementV>(to, map, sequence, head, tile, barrier);
 }

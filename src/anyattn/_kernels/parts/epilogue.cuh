@@ -6,13 +6,13 @@
 
 // With WHOLE_SUMS each thread has the sum of its rows, and not only of its own columns.
 template <bool WHOLE_SUMS>
-INLINE void store_rows(const Forward& p, const Work& work, int first_row, const Softmax& softmax) {
+INLINE void store_rows(const FwdParams& p, const Work& work, int first_row, const Softmax& softmax) {
   const Sequence& sequence = work.sequence;
   UNROLL for (int r = 0; r < 2; ++r) {
     const Row row = work.row(p.tiling, first_row + 8 * r);
     const int token = sequence.first_query + row.query;
     float sum = WHOLE_SUMS ? softmax.sum[r] : sum_across_lanes<1, 2>(softmax.sum[r]);
-    if (HAS_LISTS && first_row + 8 * r >= work.shown) sum = 0.f;
+    if (HAS_BLOCK_LISTS && first_row + 8 * r >= work.shown) sum = 0.f;
     if (sequence.bad) sum = not_a_number();
     float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
     if (p.lse.data || p.sinks) {
@@ -22,9 +22,9 @@ INLINE void store_rows(const Forward& p, const Work& work, int first_row, const 
       if (p.lse.data && row.exists && first_column() == 0)
         ptx::store(at<float>(p.lse, sequence.batch, row.head, token, work.split), lse * LN_2);
     }
-    const int channels = row.exists ? p.problem.value_size : 0;
+    const int channels = row.exists ? p.problem.head_dim_v : 0;
     if constexpr (QAT) {
-      store_row<bf16>(at(p.smooth, sequence.batch, row.head, token), p.smooth.channel, channels, softmax.out[1], r,
+      store_row<bf16>(at(p.out_unrounded, sequence.batch, row.head, token), p.out_unrounded.channel, channels, softmax.out[1], r,
                       factor);
       const float rounded_sum = sum_across_lanes<1, 2>(softmax.rounded_sum[r]);
       if (!FASTVIDEO && sum > 0.f) factor = ptx::reciprocal(sum = rounded_sum);

@@ -5,14 +5,14 @@
 
 // A warp reads each of a tile's numbers once, and may do so while the products run.
 struct KeyBias {
-  float own[ceil_div(KEYS, 32)];
+  float own[ceil_div(BLOCK_N, 32)];
 
-  INLINE KeyBias(const Forward& p, u32 work_address, KeyTile tile) {
+  INLINE KeyBias(const FwdParams& p, u32 work_address, KeyTile tile) {
     if constexpr (HAS_KEY_BIAS && !TRANSPOSED) {
       const Work work = ptx::load_shared<Work>(work_address);
       const float* from = at<float>(p.key_bias, work.sequence.batch, work.first_head) +
-                          (first_key_tile(p.problem, work.sequence) + tile.index) * KEYS;
-      UNROLL for (int first = 0; first < KEYS; first += 32) own[first / 32] = ptx::load(from + first + lane_index());
+                          (first_key_tile(p.problem, work.sequence) + tile.index) * BLOCK_N;
+      UNROLL for (int first = 0; first < BLOCK_N; first += 32) own[first / 32] = ptx::load(from + first + lane_index());
     }
   }
 

@@ -28,9 +28,9 @@ template <class Mask, int N> INLINE void deal(Packet<Mask, N>& packet) {
 }
 
 // The mask is the same for all of a tile's rows, so a warp reads each element once.
-template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* row, int keys, Scores& scores) {
-  float own[ceil_div(KEYS, 32)] = {};
-  UNROLL for (int first = 0; first < KEYS; first += 32) {
+template <class Mask> INLINE void apply_to_columns(const FwdParams& p, const u8* row, int keys, Scores& scores) {
+  float own[ceil_div(BLOCK_N, 32)] = {};
+  UNROLL for (int first = 0; first < BLOCK_N; first += 32) {
     const int key = first + lane_index();
     if (key < keys) own[first / 32] = Packet<Mask, 1>::load(row + key * p.mask.channel)[0];
   }
@@ -42,11 +42,11 @@ template <class Mask> INLINE void apply_to_columns(const Forward& p, const u8* r
 
 // A warp's load touches eight rows and costs by the row, so a few wide loads are much faster than many narrow ones.
 template <class Mask>
-INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys, Scores& scores) {
+INLINE void apply_to_rows(const FwdParams& p, const u8* const (&rows)[2], int keys, Scores& scores) {
   constexpr int WIDEST = 16 / sizeof(Mask), N = SAME<Mask, float> || RUN > 2 ? lesser(RUN, WIDEST) : WIDEST;
   constexpr int SPAN = greater(N, RUN);
   if constexpr (N <= ROW_SCORES) {
-    if (p.mask_aligned && keys >= KEYS) {
+    if (p.mask_aligned && keys >= BLOCK_N) {
       Packet<Mask, N> packets[2][ROW_SCORES / N];
       UNROLL for (int r = 0; r < 2; ++r) {
         UNROLL for (int i = 0; i < ROW_SCORES; i += N)
@@ -77,10 +77,10 @@ INLINE void apply_to_rows(const Forward& p, const u8* const (&rows)[2], int keys
 }
 
 // A turned bool mask has a strip's 16 rows in one packet for each column. A lane reads two, and passes them on as bits.
-INLINE void apply_turned_bits(const Forward& p, const u8* strip, int keys, Scores& scores) {
-  static_assert(!TRANSPOSED || KEYS <= 64, "a word holds two columns");
+INLINE void apply_turned_bits(const FwdParams& p, const u8* strip, int keys, Scores& scores) {
+  static_assert(!TRANSPOSED || BLOCK_N <= 64, "a word holds two columns");
   u32 own = 0;
-  UNROLL for (int half = 0; half < lesser(KEYS / 32, 2); ++half) {
+  UNROLL for (int half = 0; half < lesser(BLOCK_N / 32, 2); ++half) {
     const auto packet = Packet<bool, 16>::load(strip + lesser(32 * half + lane_index(), keys - 1) * p.mask.channel);
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 word = packet.words.at[i], set = ((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) & 0x80808080;
@@ -89,19 +89,19 @@ INLINE void apply_turned_bits(const Forward& p, const u8* strip, int keys, Score
   }
   UNROLL for (int i = 0; i < 8; ++i) {
     const u32 bits = ptx::shuffle(own, column(i) + first_column()) >> lane_index() / 4;
-    UNROLL for (int row = 0; row < lesser(KEYS / 16, 4); ++row)
+    UNROLL for (int row = 0; row < lesser(BLOCK_N / 16, 4); ++row)
       if (!(bits >> 8 * row & 1)) scores[slot(row % 2, row / 2 * 8 + i)] = -infinity();
   }
 }
 
 template <class Mask>
-INLINE void apply_mask(const Forward& p, const Work& work, const Row (&rows)[2], int first_row, int first_key,
+INLINE void apply_mask(const FwdParams& p, const Work& work, const Row (&rows)[2], int first_row, int first_key,
                        Scores& scores) {
   const auto row = [&](int r) { return at(p.mask, work.sequence.batch, rows[r].head, rows[r].query, first_key); };
   const int keys = p.problem.keys - first_key;
   if constexpr (TRANSPOSED && MASK_HAS_ROWS && SAME<Mask, bool>) {
     const int strip = work.first_query + first_row / 16 * 16;
-    if (p.mask_turned && strip + 16 <= p.problem.queries)
+    if (p.mask_columns_aligned && strip + 16 <= p.problem.queries)
       return apply_turned_bits(p, at(p.mask, work.sequence.batch, work.first_head, strip, first_key), keys, scores);
   }
   if constexpr (SAME<Mask, void>) return;

@@ -1,10 +1,10 @@
-// What the quantizing kernels share. A block takes KEYS tokens of one head of the queries, the keys or the values.
+// What the quantizing kernels share. A block takes BLOCK_N tokens of one head of the queries, the keys or the values.
 #pragma once
 #include <parts/formats.cuh>
 #include <parts/token.cuh>
 
 constexpr int WARPS = THREADS / 32;
-static_assert(THREADS == 4 * KEYS, "four lanes take a token");
+static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
 
 // Integers and e2m1 cannot hold a NaN, so their scale does.
 template <class T> INLINE float larger(float a, float b) {
@@ -35,9 +35,9 @@ template <class T, int HIGH, int N> INLINE float largest_in_block(const Token<N>
   return largest_of_warps<T>(first, 16);
 }
 
-INLINE Token<SIZE> load_centre(const Array& centres, const Sequence& sequence, int head) {
-  Token<SIZE> centre;
-  centre.load<float>(at(centres, sequence.number, head), 4, SIZE, true);
+INLINE Token<HEAD_DIM> load_centre(const Array& centres, const Sequence& sequence, int head) {
+  Token<HEAD_DIM> centre;
+  centre.load<float>(at(centres, sequence.number, head), 4, HEAD_DIM, true);
   return centre;
 }
 
@@ -47,25 +47,25 @@ struct QueryPlace {
   int head, position;
   bool exists;
 
-  INLINE QueryPlace(const Prepare& p, int index) {
+  INLINE QueryPlace(const QuantizeParams& p, int index) {
     int tile = take(index, p.query_tiles);
     head = take(index, p.problem.key_heads * p.problem.group);
-    sequence = sequence_of_tile(p.problem, index, tile, KEYS, false);
-    const int query = tile * KEYS + ptx::thread_index() / 4;
+    sequence = sequence_of_tile(p.problem, index, tile, BLOCK_N, false);
+    const int query = tile * BLOCK_N + ptx::thread_index() / 4;
     position = sequence.first_query + query;
     exists = query < sequence.queries;
   }
   template <class T = u8> INLINE T* in(const Array& array) const {
     return at<T>(array, sequence.batch, head, position);
   }
-  INLINE Token<SIZE> read(const Prepare& p) const {
-    Token<SIZE> token;
-    token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.size, exists);
+  INLINE Token<HEAD_DIM> read(const QuantizeParams& p) const {
+    Token<HEAD_DIM> token;
+    token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.head_dim, exists);
     return token;
   }
   // What centring the keys takes from this query's scores.
-  INLINE float shift(const Prepare& p, const Token<SIZE>& query) const {
-    return query.dot(load_centre(p.centres, sequence, head / p.problem.group)) * p.scale;
+  INLINE float shift(const QuantizeParams& p, const Token<HEAD_DIM>& query) const {
+    return query.dot(load_centre(p.key_means, sequence, head / p.problem.group)) * p.scale_log2;
   }
 };
 
@@ -76,24 +76,24 @@ struct Place {
   int key;
   bool seen;
 
-  INLINE Place(const Prepare& p, int index) {
+  INLINE Place(const QuantizeParams& p, int index) {
     int own_tile = tile = take(index, p.key_tiles);
     head = take(index, p.problem.key_heads);
-    sequence = sequence_of_tile(p.problem, index, own_tile, KEYS, true);
-    key = own_tile * KEYS + ptx::thread_index() / 4;
+    sequence = sequence_of_tile(p.problem, index, own_tile, BLOCK_N, true);
+    key = own_tile * BLOCK_N + ptx::thread_index() / 4;
     seen = Seen::keys(p, sequence, head).has(key);
   }
   INLINE int first_key() const { return key - ptx::thread_index() / 4; }
   INLINE bool exists() const { return key < sequence.keys; }
   INLINE u8* in(const Array& array) const { return at(array, sequence.batch, head, sequence.first_key + key); }
-  template <int N> INLINE Token<N> read(const Prepare& p, const Array& input, int size) const {
+  template <int N> INLINE Token<N> read(const QuantizeParams& p, const Array& input, int size) const {
     Token<N> token;
     token.template gather<Input>(p, input, sequence.batch, head, sequence.first_key + key, size, seen);
     return token;
   }
-  INLINE Token<SIZE> centred_key(const Prepare& p) const {
-    Token<SIZE> token = read<SIZE>(p, p.key, p.problem.size);
-    if (seen) token.subtract(load_centre(p.centres, sequence, head));
+  INLINE Token<HEAD_DIM> centred_key(const QuantizeParams& p) const {
+    Token<HEAD_DIM> token = read<HEAD_DIM>(p, p.key, p.problem.head_dim);
+    if (seen) token.subtract(load_centre(p.key_means, sequence, head));
     return token;
   }
   template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, sequence.batch, head, tile); }
@@ -101,7 +101,7 @@ struct Place {
 
 // Calls the one of the three that is this block's.
 template <class Queries, class Keys, class Values>
-INLINE void prepare(const Prepare& p, Queries queries, Keys keys, Values values) {
+INLINE void prepare(const QuantizeParams& p, Queries queries, Keys keys, Values values) {
   const int heads = p.problem.batch * p.problem.key_heads;
   const int query_blocks = heads * p.problem.group * p.query_tiles, key_blocks = heads * p.key_tiles;
   const int block = ptx::block_index() - query_blocks;

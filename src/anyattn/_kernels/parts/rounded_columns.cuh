@@ -22,19 +22,19 @@ INLINE float largest_of_own_column(const Scores& w, int first) {
 
 struct RoundedColumns {
   // For each own column: the weight that was 1 when the forward pass rounded, and the ratio of the two sums of weights.
-  float unit[ceil_div(KEYS, 32)], ratio[ceil_div(KEYS, 32)];
+  float unit[ceil_div(BLOCK_N, 32)], ratio[ceil_div(BLOCK_N, 32)];
 
-  INLINE void load(const Backward& p, u32 work_address, int first_row, KeyTile tile) {
+  INLINE void load(const BwdParams& p, u32 work_address, int first_row, KeyTile tile) {
     const Work work = ptx::load_shared<Work>(work_address);
     const int batch = work.sequence.batch, head = work.first_head, own = column(lane_index() / 4) + first_column();
-    UNROLL for (int i = 0; i < KEYS / 32; ++i) {
-      const int query = lesser(tile.index * KEYS + 32 * i + own, work.sequence.keys - 1);
+    UNROLL for (int i = 0; i < BLOCK_N / 32; ++i) {
+      const int query = lesser(tile.index * BLOCK_N + 32 * i + own, work.sequence.keys - 1);
       if constexpr (FASTVIDEO) {
         unit[i] =
-            ptx::load(at<float>(p.peaks, batch, head, query, work.row(p.forward.tiling, first_row).query / PEAK_KEYS));
+            ptx::load(at<float>(p.running_max, batch, head, query, work.row(p.fwd.tiling, first_row).query / PEAK_KEYS));
       } else {
         const auto lse = [&](int which) {
-          return ptx::multiply(ptx::load(at<float>(p.forward.lse, batch, head, query, which)), LOG2_E);
+          return ptx::multiply(ptx::load(at<float>(p.fwd.lse, batch, head, query, which)), LOG2_E);
         };
         unit[i] = ptx::exp2(ptx::ceil(lse(0)) - lse(0));
         ratio[i] = ptx::exp2(lse(0) - lse(1));
@@ -62,16 +62,16 @@ struct RoundedColumns {
 };
 
 // FASTVIDEO rounds relative to the largest weight so far, which only the pass with queries for rows can follow.
-INLINE void note_peaks(const Backward& p, const Work& work, int first_row, KeyTile tile, const Scores& w,
+INLINE void note_peaks(const BwdParams& p, const Work& work, int first_row, KeyTile tile, const Scores& w,
                        float (&peak)[2]) {
   UNROLL for (int r = 0; r < 2; ++r) {
-    const Row row = work.row(p.forward.tiling, first_row + 8 * r);
-    UNROLL for (int key = 0; key < KEYS; key += PEAK_KEYS) {
+    const Row row = work.row(p.fwd.tiling, first_row + 8 * r);
+    UNROLL for (int key = 0; key < BLOCK_N; key += PEAK_KEYS) {
       UNROLL for (int i = key / 4; i < (key + PEAK_KEYS) / 4; ++i) peak[r] = ptx::max(peak[r], w[slot(r, i)]);
       peak[r] = max_across_lanes<1, 2>(peak[r]);
-      const int first_key = tile.index * KEYS + key;
+      const int first_key = tile.index * BLOCK_N + key;
       if (row.exists && first_key < work.sequence.keys && first_column() == 0)
-        ptx::store(at<float>(p.peaks, work.sequence.batch, row.head, row.query, first_key / PEAK_KEYS), peak[r]);
+        ptx::store(at<float>(p.running_max, work.sequence.batch, row.head, row.query, first_key / PEAK_KEYS), peak[r]);
     }
   }
 }

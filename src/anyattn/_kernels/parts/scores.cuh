@@ -2,7 +2,7 @@
 #pragma once
 #include <parts/formats.cuh>
 
-constexpr int ROW_SCORES = KEYS / 4;
+constexpr int ROW_SCORES = BLOCK_N / 4;
 using Scores = float[2 * ROW_SCORES];
 
 // Where element i of row r lies in an accumulator, and its column less the thread's first.
@@ -20,6 +20,6 @@ INLINE float of_own_key(const float* own, int i) {
 
 // The thread's first row in a strip of 16, where each warp has STRIPS of them. It is cheaper to find than to keep.
 template <int STRIPS = 1> INLINE int first_row(int strip = 0) {
-  const u32 thread = ptx::opaque(ptx::thread_index()) % (TEAMS > 1 ? 128u : 1024u);
+  const u32 thread = ptx::opaque(ptx::thread_index()) % (PIPELINES > 1 ? 128u : 1024u);
   return (thread / 32 * STRIPS + strip) * 16 + thread % 32 / 4;
 }

@@ -10,8 +10,8 @@ struct Sequence {
   int bad;  // its metadata is out of range: it has no keys, and its rows are NaN
 
   // The keys that queries `first` to `last` see, as [begin, end).
-  INLINE int begin(const Problem& problem, int first) const { return greater(0, first + diagonal - problem.left); }
-  INLINE int end(const Problem& problem, int last) const { return lesser(keys, last + diagonal + problem.right + 1); }
+  INLINE int begin(const Problem& problem, int first) const { return greater(0, first + diagonal - problem.window_left); }
+  INLINE int end(const Problem& problem, int last) const { return lesser(keys, last + diagonal + problem.window_right + 1); }
 };
 
 INLINE Sequence sequence_at(const Problem& problem, int number) {

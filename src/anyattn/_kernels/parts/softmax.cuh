@@ -9,7 +9,7 @@
 #include <parts/weights.cuh>
 
 // `top` follows the largest score only once that has passed it by this much, so the output is seldom rescaled.
-constexpr float SLACK = FASTVIDEO ? 0.f : PREPARED_VALUES ? 12.f : 4.f;
+constexpr float SLACK = FASTVIDEO ? 0.f : QUANTIZED_V ? 12.f : 4.f;
 // From a base that is an integer, how NVFP4 rounds a weight depends on its block alone.
 constexpr bool INTEGER_BASE = FP4 || (QAT && !FASTVIDEO);
 // QAT sums the values twice: with rounded weights, and then with unrounded ones for the backward pass.
@@ -19,14 +19,14 @@ constexpr float LARGEST_OFFSET = 16384.f;
 
 // A step takes one tile, or where listed tiles are too short to be worth a step each, two.
 struct StepTiles {
-  KeyTile tile[TILES];
-  float key_scale[TILES];
-  float lift[TILES];  // the logarithm of its largest possible weight
+  KeyTile tile[KV_TILES_PER_STEP];
+  float key_scale[KV_TILES_PER_STEP];
+  float lift[KV_TILES_PER_STEP];  // the logarithm of its largest possible weight
 };
 
 // How a step's products become weights, and what that does to the sums.
 struct Step {
-  float scale[TILES][2], offset[TILES][2];  // a weight is 2^(x scale + offset)
+  float scale[KV_TILES_PER_STEP][2], offset[KV_TILES_PER_STEP][2];  // a weight is 2^(x scale + offset)
   float base[2];                            // the score whose weight is 2^lift
   float top[2];
   float gain[2];                     // what the step's weights are worth
@@ -37,7 +37,7 @@ struct Step {
   INLINE bool any_coarse() const { return ptx::any(is_coarse(0) || is_coarse(1)); }
 
   template <class X> INLINE void exponentiate(const X (*x)[2 * ROW_SCORES], Scores* weights) {
-    UNROLL for (int n = 0; n < TILES * 2 * ROW_SCORES; ++n) {
+    UNROLL for (int n = 0; n < KV_TILES_PER_STEP * 2 * ROW_SCORES; ++n) {
       const int t = n / (2 * ROW_SCORES), i = n % (2 * ROW_SCORES), r = i / 2 % 2;
       const float own = float(x[t][i]);
       weights[t][i] = is_coded(i) ? ptx::fma(own, 8.f * scale[t][r], ptx::fma(8.f, offset[t][r], CODE_OF_ONE))
@@ -46,13 +46,13 @@ struct Step {
     }
   }
 
-  // Fills one of `packed` for each of the TILES, or for each of the OUTPUTS.
+  // Fills one of `packed` for each of the KV_TILES_PER_STEP, or for each of the OUTPUTS.
   INLINE void pack(Scores* weights, Weights* packed) {
     if constexpr (QAT) {
       packed[1].pack(weights[0]);
       round_weights(weights[0], rounded_total);
     }
-    UNROLL for (int t = 0; t < TILES; ++t) packed[t].pack(weights[t]);
+    UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) packed[t].pack(weights[t]);
   }
 };
 
@@ -70,24 +70,24 @@ template <class Raw> INLINE Raw largest_of_row(const Raw (&raw)[2 * ROW_SCORES],
 template <bool BIASED, class Raw> INLINE float as_float(Raw x) { return BIASED ? ptx::as_float(u32(x)) : float(x); }
 
 struct Softmax {
-  float out[OUTPUTS][VALUE_SIZE / 2];
+  float out[OUTPUTS][HEAD_DIM_V / 2];
   float top[2], sum[2], rounded_sum[2];
   float query_scale[2];
 
-  INLINE void begin(const Forward& p, const Work& work, int first_row) {
+  INLINE void begin(const FwdParams& p, const Work& work, int first_row) {
     UNROLL for (auto& sums : out) {
       UNROLL for (float& x : sums) x = 0.f;
     }
     UNROLL for (int r = 0; r < 2; ++r) {
       top[r] = -LARGEST_FLOAT;
       sum[r] = rounded_sum[r] = 0.f;
-      query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, first_row + 8 * r), 0) : p.scale;
+      query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, first_row + 8 * r), 0) : p.scale_log2;
     }
   }
 
   static INLINE bool is_plain(KeyTile tile) { return !HOOKS_EVERY_TILE && !tile.flags; }
   static INLINE bool are_plain(const StepTiles& tiles) {
-    return is_plain(tiles.tile[0]) && is_plain(tiles.tile[TILES - 1]);
+    return is_plain(tiles.tile[0]) && is_plain(tiles.tile[KV_TILES_PER_STEP - 1]);
   }
 
   // For scores that are (x - zero) scale(t, r) in row r of tile t, where this thread's largest x is largest(t, r).
@@ -96,13 +96,13 @@ struct Softmax {
     Step step;
     UNROLL for (int r = 0; r < 2; ++r) {
       float peak = ptx::multiply(largest(0, r) - zero, scale(0, r));
-      if constexpr (TILES == 2) peak = larger(peak, ptx::multiply(largest(1, r) - zero, scale(1, r)));
+      if constexpr (KV_TILES_PER_STEP == 2) peak = larger(peak, ptx::multiply(largest(1, r) - zero, scale(1, r)));
       peak = max_across_lanes<1, 2>(peak);
       if constexpr (INTEGER_BASE) peak = ptx::ceil(peak);
       step.top[r] = peak > top[r] + SLACK ? peak : top[r];
-      step.base[r] = PREPARED_VALUES ? larger(peak, -LARGEST_FLOAT) : step.top[r];
-      step.gain[r] = PREPARED_VALUES ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
-      UNROLL for (int t = 0; t < TILES; ++t) {
+      step.base[r] = QUANTIZED_V ? larger(peak, -LARGEST_FLOAT) : step.top[r];
+      step.gain[r] = QUANTIZED_V ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
+      UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
         const float offset = tiles.lift[t] - step.base[r];
         step.scale[t][r] = scale(t, r);
         step.offset[t][r] = zero == 0.f ? offset : ptx::fma(-zero, scale(t, r), offset);
@@ -111,34 +111,34 @@ struct Softmax {
     return step;
   }
 
-  INLINE float product_scale(const Forward& p, float key_scale, int r) const {
-    return PREPARED_KEYS ? query_scale[r] * key_scale : p.scale;
+  INLINE float product_scale(const FwdParams& p, float key_scale, int r) const {
+    return PREPARED_KEYS ? query_scale[r] * key_scale : p.scale_log2;
   }
   // Adding a key's bias has scaled the products already.
-  INLINE float scale_of(const Forward& p, float key_scale, int r) const {
+  INLINE float scale_of(const FwdParams& p, float key_scale, int r) const {
     return HAS_KEY_BIAS ? 1.f : product_scale(p, key_scale, r);
   }
 
   // If BIASED, products are integers added to the bits of INTEGER_BIAS, which spares their conversion.
   template <bool BIASED, class Raw>
-  INLINE Step plain_step(const Forward& p, const StepTiles& tiles, const Raw (*raw)[2 * ROW_SCORES]) const {
+  INLINE Step plain_step(const FwdParams& p, const StepTiles& tiles, const Raw (*raw)[2 * ROW_SCORES]) const {
     return step_for(tiles, [&](int t, int r) { return as_float<BIASED>(largest_of_row(raw[t], r)); },
                     BIASED ? INTEGER_BIAS : 0.f, [&](int t, int r) { return scale_of(p, tiles.key_scale[t], r); });
   }
 
   // Takes any tiles' products as far as the `x` of their step.
   template <bool BIASED, class Raw>
-  INLINE Step any_step(const Forward& p, u32 work_address, int first_row, const StepTiles& tiles,
+  INLINE Step any_step(const FwdParams& p, u32 work_address, int first_row, const StepTiles& tiles,
                        const Raw (*raw)[2 * ROW_SCORES], Scores* x) const {
     Step step;
     float zero = BIASED ? INTEGER_BIAS : 0.f;
     if (are_plain(tiles)) {
       step = plain_step<BIASED>(p, tiles, raw);
-      UNROLL for (int t = 0; t < TILES; ++t) {
+      UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
         UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) x[t][i] = as_float<BIASED>(raw[t][i]);
       }
     } else {
-      UNROLL for (int t = 0; t < TILES; ++t) {
+      UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
         UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
           x[t][i] = ptx::multiply(as_float<BIASED>(raw[t][i]) - zero, scale_of(p, tiles.key_scale[t], i / 2 % 2));
         apply_hooks(p, ptx::load_shared<Work>(work_address), first_row, tiles.tile[t], x[t]);
@@ -149,7 +149,7 @@ struct Softmax {
     if (step.any_coarse()) {
       UNROLL for (int r = 0; r < 2; ++r) {
         if (!step.is_coarse(r)) continue;
-        UNROLL for (int t = 0; t < TILES; ++t) {
+        UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
           UNROLL for (int i = 0; i < ROW_SCORES; ++i)
             x[t][slot(r, i)] = ptx::multiply(x[t][slot(r, i)] - zero, step.scale[t][r]) - step.base[r];
           step.scale[t][r] = 1.f;
@@ -168,7 +168,7 @@ struct Softmax {
       top[r] = step.top[r];
       sum[r] *= shrink, rounded_sum[r] *= shrink;
       UNROLL for (auto& sums : out) {
-        UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) sums[slot(r, i)] *= shrink;
+        UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) sums[slot(r, i)] *= shrink;
       }
     }
   }

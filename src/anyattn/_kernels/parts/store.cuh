@@ -6,7 +6,7 @@
 template <class T = Output, int N>
 INLINE void store_row(u8* to, i64 stride, int channels, const float (&sums)[N], int r, float factor) {
   // Padding may have left NaN in its row.
-  const auto element = [&](int i) { return HAS_LISTS && factor == 0.f ? 0.f : sums[slot(r, i)] * factor; };
+  const auto element = [&](int i) { return HAS_BLOCK_LISTS && factor == 0.f ? 0.f : sums[slot(r, i)] * factor; };
   if constexpr (!WIDE_STORES) {
     UNROLL for (int i = 0; i < N / 2; ++i) {
       const int channel = first_column() + column(i);

@@ -25,7 +25,7 @@ template <int CHANNELS_> struct Token {
 
   // The same from an input, or zeros if the token is not `wanted` or has no source.
   template <class T>
-  INLINE void gather(const Prepare& p, const Array& input, int batch, int head, int position, int size, bool wanted,
+  INLINE void gather(const QuantizeParams& p, const Array& input, int batch, int head, int position, int size, bool wanted,
                      int first_channel = 0) {
     if (p.sources && wanted) position = ptx::load(p.sources + position);
     load<T>(at(input, batch, head, position, first_channel), input.channel,
@@ -73,8 +73,8 @@ template <int CHANNELS_> struct Token {
     return {word(i), word(i + 4)};
   }
 
-  // Stores the token times `factor` as a row of T, or as PARTS of them.
-  template <class T, int PARTS> INLINE void store(u8* to, float factor) const {
+  // Stores the token times `factor` as a row of T, or as F16_SPLITS of them.
+  template <class T, int F16_SPLITS> INLINE void store(u8* to, float factor) const {
     UNROLL for (int i = 0; i < COUNT; i += 8) {
       if constexpr (sizeof(T) == 1) {
         ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + channel(i)), bytes<T>(i, factor));
@@ -85,7 +85,7 @@ template <int CHANNELS_> struct Token {
           parts[0].at[j] = ptx::pack<T>(a, b);
           parts[1].at[j] = pack_remainder(parts[0].at[j], a, b);
         }
-        UNROLL for (int part = 0; part < PARTS; ++part)
+        UNROLL for (int part = 0; part < F16_SPLITS; ++part)
           ptx::store(reinterpret_cast<Vector<u32, 4>*>(to + 2 * (part * CHANNELS_ + channel(i))), parts[part]);
       }
     }
@@ -100,12 +100,12 @@ struct Seen {
   int block_size = 1;
 
   // Those that some query sees.
-  static INLINE Seen keys(const Prepare& p, const Sequence& sequence, int key_head) {
+  static INLINE Seen keys(const QuantizeParams& p, const Sequence& sequence, int key_head) {
     const int begin = sequence.begin(p.problem, 0);
     return {begin, sequence.queries > 0 ? greater(begin, sequence.end(p.problem, sequence.queries - 1)) : begin,
-            p.seen.data ? at(p.seen, sequence.batch, key_head) : nullptr};
+            p.visible_keys.data ? at(p.visible_keys, sequence.batch, key_head) : nullptr};
   }
-  static INLINE Seen queries(const Prepare& p, const Sequence& sequence) {
+  static INLINE Seen queries(const QuantizeParams& p, const Sequence& sequence) {
     return {0, sequence.queries, nullptr, p.query_sizes, p.block_size};
   }
 

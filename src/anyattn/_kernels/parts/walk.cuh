@@ -13,13 +13,13 @@ struct KeyTile {
   int flags;
 
   INLINE int keys(int sequence_keys) const {
-    return lesser(KEYS - (HAS_LISTS ? flags / PADDING : 0), sequence_keys - index * KEYS);
+    return lesser(BLOCK_N - (HAS_BLOCK_LISTS ? flags / PADDING : 0), sequence_keys - index * BLOCK_N);
   }
 };
 
-INLINE Work find_work(const Forward& p, int unit, int half) {
+INLINE Work find_work(const FwdParams& p, int unit, int half) {
   Work work = work_of_unit(p, unit, half);
-  if constexpr (HAS_LISTS) {
+  if constexpr (HAS_BLOCK_LISTS) {
     const TileList list = ptx::load(list_of(p.tile_lists, work));
     work.sequence.bad |= list.count < 0;
     work.shown = list.shown;
@@ -34,33 +34,33 @@ class Walk {
   const int* ends;
   int kind_stride = 1, kind = UNTOUCHED, keys_end;
 
-  INLINE int tile() const { return HAS_LISTS ? u32(keys_end - 1) / KEYS : place; }
+  INLINE int tile() const { return HAS_BLOCK_LISTS ? u32(keys_end - 1) / BLOCK_N : place; }
 
   INLINE void settle() {
-    for (; (HAS_LISTS || HAS_MASK) && place < end; ++place) {
-      if constexpr (HAS_LISTS) keys_end = ptx::load(ends + place);
+    for (; (HAS_BLOCK_LISTS || HAS_MASK) && place < end; ++place) {
+      if constexpr (HAS_BLOCK_LISTS) keys_end = ptx::load(ends + place);
       if constexpr (HAS_MASK) kind = ptx::load(kinds + i64(tile()) * kind_stride);
       if (kind != HIDDEN) return;
     }
   }
 
  public:
-  INLINE Walk(const Forward& p, const Work& work) {
+  INLINE Walk(const FwdParams& p, const Work& work) {
     const Sequence& sequence = work.sequence;
     const int first = work.first_query, last = first + work.queries - 1;
-    if constexpr (HAS_LISTS) {
+    if constexpr (HAS_BLOCK_LISTS) {
       TileList* list = list_of(p.tile_lists, work);
       place = 0, end = ptx::load(&list->count), ends = list->ends();
     } else {
       const int split_start = work.split * p.tiling.split_keys;
       const int begin_key = greater(sequence.begin(p.problem, first), split_start);
       const int end_key = lesser(sequence.end(p.problem, last), split_start + p.tiling.split_keys);
-      place = begin_key / KEYS;
-      end = begin_key < end_key ? ceil_div(end_key, KEYS) : place;
+      place = begin_key / BLOCK_N;
+      end = begin_key < end_key ? ceil_div(end_key, BLOCK_N) : place;
     }
-    first_plain = ceil_div(sequence.begin(p.problem, last), KEYS);
+    first_plain = ceil_div(sequence.begin(p.problem, last), BLOCK_N);
     // Plain tiles find their largest score before scaling, which takes a positive scale.
-    end_plain = p.scale > 0 ? sequence.end(p.problem, first) / KEYS : 0;
+    end_plain = p.scale_log2 > 0 ? sequence.end(p.problem, first) / BLOCK_N : 0;
     if constexpr (HAS_MASK) kinds = at(p.tile_kinds, sequence.batch, work.head_tile, work.query_tile);
     if constexpr (HAS_MASK && TRANSPOSED) kind_stride = int(p.tile_kinds.channel);
     settle();
@@ -68,7 +68,7 @@ class Walk {
 
   INLINE bool done() const { return place >= end; }
   INLINE KeyTile current() const {
-    const int padding = HAS_LISTS ? -keys_end & (KEYS - 1) : 0;
+    const int padding = HAS_BLOCK_LISTS ? -keys_end & (BLOCK_N - 1) : 0;
     const bool edge = tile() < first_plain || tile() >= end_plain || padding;
     return {tile(), (edge ? EDGE : 0) | (kind == MIXED ? MASKED : 0) | padding * PADDING};
   }
@@ -80,5 +80,5 @@ class Walk {
 
 // The number, among its head's, of the sequence's first key tile.
 INLINE int first_key_tile(const Problem& problem, const Sequence& sequence) {
-  return first_tile(problem, sequence.number, sequence.first_key, KEYS);
+  return first_tile(problem, sequence.number, sequence.first_key, BLOCK_N);
 }

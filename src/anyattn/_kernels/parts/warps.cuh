@@ -3,11 +3,11 @@
 #include <parts/shared_tile.cuh>
 #include <parts/softmax.cuh>
 
-constexpr int STRIPS = ROWS / 16 / (THREADS / 32);
+constexpr int STRIPS = BLOCK_M / 16 / (THREADS / 32);
 
 // Integer sums start from the bits of INTEGER_BIAS, and so end as floats.
 constexpr int BIAS_BITS = 0x4B400000;
-constexpr bool INTEGER_SCORES = SAME<Key, i8>;
+constexpr bool INTEGER_SCORES = SAME<ElementQK, i8>;
 using RawScores = Select<INTEGER_SCORES, int, float>[STRIPS][2 * ROW_SCORES];
 
 // Starts the copy of `rows` rows of `bytes` bytes, and fills the rest of the tile with zeros.
@@ -28,9 +28,9 @@ template <class Tile> INLINE void copy_tile(Tile to, const u8* from, i64 stride,
 }
 
 // The same for a piece of work's own rows.
-template <class Tile> INLINE void copy_rows(const Forward& p, const Work& work, const Array& rows, int bytes, Tile to) {
+template <class Tile> INLINE void copy_rows(const FwdParams& p, const Work& work, const Array& rows, int bytes, Tile to) {
   constexpr int CHUNKS = Tile::ROW_BYTES / 16;
-  for (int i = ptx::thread_index(); i < ROWS * CHUNKS; i += THREADS) {
+  for (int i = ptx::thread_index(); i < BLOCK_M * CHUNKS; i += THREADS) {
     const int byte = i % CHUNKS * 16;
     const Row row = work.row(p.tiling, i / CHUNKS);
     const u8* from = at(rows, work.sequence.batch, row.head, work.sequence.first_query + row.query);
@@ -53,20 +53,20 @@ template <class Tile> INLINE u32 right_scales(Tile tile, int step, int first_row
 template <class T, class Sum>
 INLINE void multiply(Sum* sums, const u32 (&a)[4], const u32* b, u32 a_scales, u32 b_scales, int column) {
   if constexpr (SAME<T, e2m1>) ptx::mma_fp4(sums, a, b[0], b[1], a_scales, b_scales, column % 32 / 8);
-  else if constexpr (SAME<T, e4m3> && UNIT_SCALED) ptx::mma_unit_scaled(sums, a, b[0], b[1]);
+  else if constexpr (SAME<T, e4m3> && UNIT_SCALED_MMA) ptx::mma_unit_scaled(sums, a, b[0], b[1]);
   else ptx::mma<T>(sums, a, b[0], b[1]);
 }
 
 // The products of the warp's rows with all those of `keys`.
 template <class Rows, class Keys>
-INLINE void multiply_keys(const Forward& p, Rows queries, Keys keys, RawScores& raw, int fence = 0) {
-  constexpr int PART_BYTES = Keys::ROW_BYTES / PARTS, STEPS = PART_BYTES / 32;
+INLINE void multiply_keys(const FwdParams& p, Rows queries, Keys keys, RawScores& raw, int fence = 0) {
+  constexpr int PART_BYTES = Keys::ROW_BYTES / F16_SPLITS, STEPS = PART_BYTES / 32;
   const int warp_row = ptx::thread_index() / 32 * 16 * STRIPS;
   UNROLL for (auto& strip : raw) {
     UNROLL for (auto& x : strip) x = INTEGER_SCORES ? BIAS_BITS : 0;
   }
   UNROLL for (int i = 0; i < TERMS * STEPS; ++i) {
-    if (FENCED && i > 0 && never(p, fence + i)) break;
+    if (SCHED_BARRIERS && i > 0 && never(p, fence + i)) break;
     const int byte = i % STEPS * 32, term = i / STEPS;
     u32 a[STRIPS][4], a_scales[STRIPS] = {}, b_scales = 0;
     UNROLL for (int s = 0; s < STRIPS; ++s) {
@@ -74,13 +74,13 @@ INLINE void multiply_keys(const Forward& p, Rows queries, Keys keys, RawScores& 
       if constexpr (FP4)
         a_scales[s] = ptx::load_shared<u32>(queries.block_scales(i, first_row<STRIPS>(s) + lane_index() % 2 * 8));
     }
-    UNROLL for (int key = 0; key < KEYS; key += 16) {
+    UNROLL for (int key = 0; key < BLOCK_N; key += 16) {
       u32 b[4];
       keys.template load_right<false>(b, key, right_part(term) * PART_BYTES + byte);
       if (key % 32 == 0) b_scales = right_scales(keys, i, key);
       UNROLL for (int s = 0; s < STRIPS; ++s) {
-        multiply<Key>(raw[s] + key / 2, a[s], b, a_scales[s], b_scales, key);
-        multiply<Key>(raw[s] + key / 2 + 4, a[s], b + 2, a_scales[s], b_scales, key + 8);
+        multiply<ElementQK>(raw[s] + key / 2, a[s], b, a_scales[s], b_scales, key);
+        multiply<ElementQK>(raw[s] + key / 2 + 4, a[s], b + 2, a_scales[s], b_scales, key + 8);
       }
     }
   }

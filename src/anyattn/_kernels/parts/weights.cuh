@@ -7,7 +7,7 @@
 // error to the 2.5% of its rounding, so only three weights in four are made this way. Between powers of two the line
 // runs above the curve, by 0.458 of a code on average. Codes cannot be added, so the product must sum the weights.
 constexpr float CODE_OF_ONE = 56.f - 0.458f;
-INLINE constexpr bool is_coded(int i) { return SUM_BY_PRODUCT && i / 8 % 4; }
+INLINE constexpr bool is_coded(int i) { return ROW_SUM_BY_GEMM && i / 8 % 4; }
 
 // Of a block of 16 keys, a thread has so many. They are its scores from `first` on.
 constexpr int BLOCK_SCORES = FP4 ? 8 : 4;
@@ -32,7 +32,7 @@ INLINE void round_weights(Scores& w, float (&totals)[2]) {
 
 // A tile's weights, as the left operand of the second product.
 struct Weights {
-  u32 words[PARTS][VALUE_STEPS][4];
+  u32 words[F16_SPLITS][VALUE_STEPS][4];
   u32 scales;  // of the blocks, in fp4
 
   INLINE void pack_blocks(const Scores& w) {
@@ -60,7 +60,7 @@ struct Weights {
         } else {
           const int i = 8 * step + 2 * j;
           words[0][step][j] = ptx::pack<Weight>(w[i], w[i + 1]);
-          if constexpr (PARTS == 2) words[1][step][j] = pack_remainder(words[0][step][j], w[i], w[i + 1]);
+          if constexpr (F16_SPLITS == 2) words[1][step][j] = pack_remainder(words[0][step][j], w[i], w[i + 1]);
         }
       }
     }

@@ -39,7 +39,7 @@ INLINE Work work_at(const Problem& problem, const Tiling& tiling, int query_tile
 
 // Tiles of one head are neighbours, so that they find its keys in the cache. The last, under causality the
 // longest, goes first. `half` is 1 for the second tile of a pair; an odd tile out has none.
-INLINE Work work_of_unit(const Forward& p, int unit, int half) {
+INLINE Work work_of_unit(const FwdParams& p, int unit, int half) {
   const int tiles = p.tiling.query_tiles, place = take(unit, p.paired ? (tiles + 1) / 2 : tiles);
   Work work = work_at(p.problem, p.tiling, half ? place : tiles - 1 - place, unit);
   if (half && 2 * place + 1 == tiles) work.queries = 0;
@@ -48,7 +48,7 @@ INLINE Work work_of_unit(const Forward& p, int unit, int half) {
 
 // The assembler starts loads and products as early as its count of registers allows, and then finds that it must spill.
 // It moves neither across a branch. Each of these needs its own `number`, or the last would give its answer away.
-INLINE bool never(const Forward& p, int number) { return p.units == -number; }
+INLINE bool never(const FwdParams& p, int number) { return p.work_units == -number; }
 
 // The key tiles that a tile of queries visits, in ascending order. An entry is the end of a tile's valid keys.
 struct alignas(16) TileList {

@@ -1,20 +1,20 @@
 // What the backward passes need of each query: its LSE to base 2, and the product of its output with that output's
-// gradient, less the LSE's gradient. A tile of KEYS queries has all of the first and then all of the second.
+// gradient, less the LSE's gradient. A tile of BLOCK_N queries has all of the first and then all of the second.
 #include <parts/token.cuh>
 #include <config.cuh>
 
-static_assert(THREADS == 4 * KEYS, "four lanes take a token");
+static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
 
-extern "C" KERNEL(bwd_preprocess, THREADS, 1, RowStatistics) {
+extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   int index = ptx::block_index();
   const int slot = take(index, p.query_tiles), head = take(index, p.problem.key_heads * p.problem.group);
   int tile = slot;
-  const Sequence sequence = sequence_of_tile(p.problem, index, tile, KEYS, false);
-  const int row = ptx::thread_index() / 4, position = sequence.first_query + tile * KEYS + row;
-  const bool exists = tile * KEYS + row < sequence.queries;
+  const Sequence sequence = sequence_of_tile(p.problem, index, tile, BLOCK_N, false);
+  const int row = ptx::thread_index() / 4, position = sequence.first_query + tile * BLOCK_N + row;
+  const bool exists = tile * BLOCK_N + row < sequence.queries;
   const auto read = [&](const Array& array) {
-    Token<VALUE_SIZE> token;
-    token.load<Input>(at(array, sequence.batch, head, position), array.channel, exists ? p.problem.value_size : 0,
+    Token<HEAD_DIM_V> token;
+    token.load<Input>(at(array, sequence.batch, head, position), array.channel, exists ? p.problem.head_dim_v : 0,
                       p.aligned);
     return token;
   };
@@ -25,7 +25,7 @@ extern "C" KERNEL(bwd_preprocess, THREADS, 1, RowStatistics) {
   if (exists && p.grad_lse.data) delta -= ptx::load(at<float>(p.grad_lse, sequence.batch, head, position));
   // A row with no keys then has weights of 0.
   const bool empty = lse == -infinity();
-  float* to = at<float>(p.statistics, sequence.batch, head, slot) + row;
+  float* to = at<float>(p.row_stats, sequence.batch, head, slot) + row;
   ptx::store(to, empty ? infinity() : lse * LOG2_E);
-  ptx::store(to + KEYS, empty ? 0.f : delta);
+  ptx::store(to + BLOCK_N, empty ? 0.f : delta);
 }

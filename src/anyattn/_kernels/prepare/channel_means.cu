@@ -6,7 +6,7 @@
 constexpr int SPAN = 32;  // the channels of one block
 constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
 constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;
-static_assert(SUMS_AT + 4 * WARPS * SPAN <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(SUMS_AT + 4 * WARPS * SPAN <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // How many are seen of the 16 tokens from `first`, which is a multiple of 16.
 INLINE int seen_of_16(const Seen& seen, int first) {
@@ -57,12 +57,12 @@ template <int N, class Term> INLINE float sum_in_pairs(Term term, int first = 0)
   else return sum_in_pairs<N / 2>(term, first) + sum_in_pairs<N / 2>(term, first + N / 2);
 }
 
-extern "C" KERNEL(channel_means, THREADS, 1, Prepare) {
+extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
   const int thread = ptx::thread_index(), key_heads = p.problem.key_heads;
   const u32 shared = ptx::shared_start();
   int index = ptx::block_index();
-  const int first_channel = SPAN * take(index, p.centre_size / SPAN);
-  int head = take(index, key_heads + (p.query_centres.data ? key_heads * p.problem.group : 0));
+  const int first_channel = SPAN * take(index, p.padded_head_dim / SPAN);
+  int head = take(index, key_heads + (p.query_means.data ? key_heads * p.problem.group : 0));
   const bool of_keys = head < key_heads;
   head -= of_keys ? 0 : key_heads;
   const Sequence sequence = sequence_at(p.problem, index);
@@ -73,7 +73,7 @@ extern "C" KERNEL(channel_means, THREADS, 1, Prepare) {
     const int sample = thread / 4 * 4 + i;
     const int position = sample < samples ? ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample) : 0;
     tokens[i].gather<Input>(p, of_keys ? p.key : p.query, sequence.batch, head,
-                            (of_keys ? sequence.first_key : sequence.first_query) + position, p.problem.size,
+                            (of_keys ? sequence.first_key : sequence.first_query) + position, p.problem.head_dim,
                             sample < samples, first_channel);
   }
   UNROLL for (int i = 0; i < SPAN / 4; ++i) {
@@ -89,6 +89,6 @@ extern "C" KERNEL(channel_means, THREADS, 1, Prepare) {
   if (thread >= SPAN) return;
   const u32 sums = shared + SUMS_AT + 4 * thread;
   const float total = sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * SPAN); });
-  ptx::store(at<float>(of_keys ? p.centres : p.query_centres, sequence.number, head) + first_channel + thread,
+  ptx::store(at<float>(of_keys ? p.key_means : p.query_means, sequence.number, head) + first_channel + thread,
              total * (SAMPLES / float(greater(samples, 1))));
 }

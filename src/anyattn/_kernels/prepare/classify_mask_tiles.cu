@@ -3,7 +3,7 @@
 #include <parts/work.cuh>
 #include <config.cuh>
 
-constexpr int WIDTH = 16 / sizeof(Mask), ROW_LANES = KEYS / WIDTH, ROWS_AT_ONCE = 32 / ROW_LANES;
+constexpr int WIDTH = 16 / sizeof(Mask), ROW_LANES = BLOCK_N / WIDTH, ROWS_AT_ONCE = 32 / ROW_LANES;
 constexpr int IN_FLIGHT = 4;
 
 // Bits `low` to `high` of WIDTH.
@@ -31,21 +31,21 @@ INLINE int end_in_list(TileList* list, int tile) {
   const int* ends = list->ends();
   for (int low = 0, high = ptx::load(&list->count); low < high;) {
     const int middle = (low + high) / 2, end = ptx::load(ends + middle);
-    if ((end - 1) / KEYS == tile) return end;
-    if ((end - 1) / KEYS < tile) low = middle + 1;
+    if ((end - 1) / BLOCK_N == tile) return end;
+    if ((end - 1) / BLOCK_N < tile) low = middle + 1;
     else high = middle;
   }
   return 0;
 }
 
-extern "C" KERNEL(classify_mask_tiles, THREADS, 1, SurveyMask) {
+extern "C" KERNEL(classify_mask_tiles, THREADS, 1, ClassifyMaskTilesParams) {
   int index = ptx::block_index();
   const int tile = take(index, ceil_div(p.key_tiles, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
   if (tile >= p.key_tiles) return;
   const int query_tile = take(index, p.tiling.query_tiles);
   const Work work = work_at(p.problem, p.tiling, query_tile, index);
   const Sequence& sequence = work.sequence;
-  const int key = tile * KEYS + lane_index() % ROW_LANES * WIDTH;
+  const int key = tile * BLOCK_N + lane_index() % ROW_LANES * WIDTH;
   int keys_end = sequence.keys, shown = work.queries;
   if (p.tile_lists.data) {
     TileList* list = list_of(p.tile_lists, work);
@@ -86,9 +86,9 @@ extern "C" KERNEL(classify_mask_tiles, THREADS, 1, SurveyMask) {
   if (lane_index() == 0)
     ptx::store<u8>(at(p.tile_kinds, sequence.batch, work.head_tile, query_tile, tile),
                    !any_seen ? HIDDEN : any_touched ? MIXED : UNTOUCHED);
-  if (!p.seen.data) return;
+  if (!p.visible_keys.data) return;
   // Several tiles may mark one key, all with the same value.
   const u32 seen = across_lanes<ROW_LANES, 16>(findings.seen, [](u32 a, u32 b) { return a | b; });
   for (int i = lane_index() / ROW_LANES; i < WIDTH; i += ROWS_AT_ONCE)
-    if (seen >> i & 1) ptx::store<u8>(at(p.seen, sequence.batch, work.key_head) + key + i, 1);
+    if (seen >> i & 1) ptx::store<u8>(at(p.visible_keys, sequence.batch, work.key_head) + key + i, 1);
 }

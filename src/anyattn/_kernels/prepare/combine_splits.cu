@@ -2,16 +2,16 @@
 #include <parts/sinks.cuh>
 #include <config.cuh>
 
-extern "C" KERNEL(combine_splits, THREADS, 1, Merge) {
+extern "C" KERNEL(combine_splits, THREADS, 1, CombineSplitsParams) {
   const int row = ptx::block_index(), query = row % p.queries;
   const int head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
-  const float* part_lse = at<float>(p.part_lse, batch, head, query);
+  const float* part_lse = at<float>(p.lse_partial, batch, head, query);
   float top = -LARGEST_FLOAT;
   for (int split = lane_index(); split < p.splits; split += 32) top = ptx::max(top, ptx::load(part_lse + split));
   top = max_across_lanes<1, 16>(top);
 
-  for (int channel = ptx::thread_index(); channel < p.value_size; channel += THREADS) {
-    const u8* parts = at(p.parts, batch, head, query, channel);
+  for (int channel = ptx::thread_index(); channel < p.head_dim_v; channel += THREADS) {
+    const u8* parts = at(p.out_partial, batch, head, query, channel);
     float sum = 0.f, out = 0.f;
     _Pragma("unroll 8") for (int split = 0; split < p.splits; ++split) {
       const float weight = ptx::exp2((ptx::load(part_lse + split) - top) * LOG2_E);

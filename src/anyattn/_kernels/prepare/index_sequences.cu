@@ -3,7 +3,7 @@
 #include <parts/elements.cuh>
 #include <config.cuh>
 
-static_assert(8 * THREADS <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(8 * THREADS <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // One thread's way along a table of offsets.
 class Offsets {
@@ -32,7 +32,7 @@ class Offsets {
   }
 };
 
-extern "C" KERNEL(index_sequences, THREADS, 1, IndexSequences) {
+extern "C" KERNEL(index_sequences, THREADS, 1, IndexSequencesParams) {
   const int count = p.sequences + 1, stretch = ceil_div(count, THREADS);
   const int begin = lesser(ptx::thread_index() * stretch, count), end = lesser(begin + stretch, count);
   Offsets queries(p.query_offsets, p.queries, begin, end, ptx::shared_start());

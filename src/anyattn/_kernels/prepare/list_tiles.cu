@@ -9,10 +9,10 @@
 
 // The blocks that are sorted at a time, by a byte for each in shared memory.
 constexpr int STRETCH = 1024;
-static_assert(THREADS / 32 * STRETCH <= SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(THREADS / 32 * STRETCH <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // A block's valid tokens, or -1.
-INLINE int size_of(const ListTiles& p, const int* sizes, int block) {
+INLINE int size_of(const ListTilesParams& p, const int* sizes, int block) {
   const int size = sizes ? ptx::load(sizes + block) : p.block_size;
   return size <= p.block_size ? greater(size, -1) : -1;
 }
@@ -39,13 +39,13 @@ INLINE int sum_of_lanes_up_to_own(int x) {
 }
 
 // Block n of queries goes on chain n % 32. A link counts the entries that may be on its chain from 1, and 0 ends it.
-INLINE void add_to_chain(const ListTiles& p, const Work& work, int query_block, int place, int key_block) {
+INLINE void add_to_chain(const ListTilesParams& p, const Work& work, int query_block, int place, int key_block) {
   u32* chain = at<u32>(p.chains, work.sequence.batch, work.first_head, key_block) + query_block % 32;
   const u32 next = ptx::atomic_exchange(chain, u32(query_block / 32) * p.width + place + 1);
   ptx::store(at<u32>(p.links, work.sequence.batch, work.first_head, query_block) + place, next);
 }
 
-template <class Visit> INLINE void follow_chain(const ListTiles& p, const Work& work, int key_block, Visit visit) {
+template <class Visit> INLINE void follow_chain(const ListTilesParams& p, const Work& work, int key_block, Visit visit) {
   for (u32 link = ptx::load(at<u32>(p.chains, work.sequence.batch, work.first_head, key_block) + lane_index()); link;) {
     const int query_block = (link - 1) / p.width * 32 + lane_index(), place = (link - 1) % p.width;
     visit(query_block);
@@ -54,15 +54,15 @@ template <class Visit> INLINE void follow_chain(const ListTiles& p, const Work& 
 }
 
 // Where a transposed list's entries start. It takes room for every tile of the blocks on its chains.
-INLINE i64 take_room(const ListTiles& p, const Work& work, int key_block) {
+INLINE i64 take_room(const ListTilesParams& p, const Work& work, int key_block) {
   int room = 0;
-  follow_chain(p, work, key_block, [&](int) { room = lesser(room + p.block_size / KEYS, p.room); });
-  room = across_lanes<1, 16>(room, [&](int a, int b) { return lesser(a + b, p.room); });
-  const u64 start = lane_index() == 0 ? ptx::atomic_add(p.taken, room) : 0;
+  follow_chain(p, work, key_block, [&](int) { room = lesser(room + p.block_size / BLOCK_N, p.max_entries); });
+  room = across_lanes<1, 16>(room, [&](int a, int b) { return lesser(a + b, p.max_entries); });
+  const u64 start = lane_index() == 0 ? ptx::atomic_add(p.entries_used, room) : 0;
   return i64(ptx::shuffle(u32(start >> 32), 0)) << 32 | ptx::shuffle(u32(start), 0);
 }
 
-extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
+extern "C" KERNEL(list_tiles, THREADS, 8, ListTilesParams) {
   const int lane = lane_index(), warp = ptx::thread_index() / 32;
   int index = ptx::block_index() * (THREADS / 32) + warp;
   if (index >= p.lists) return;
@@ -88,7 +88,7 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
   const int shown = clamp(query_size - work.first_query % p.block_size, 0, work.queries);
   const int band_begin = sequence.begin(p.problem, work.first_query);
   const int band_end = bad || !shown ? 0 : sequence.end(p.problem, work.first_query + shown - 1);
-  int* ends = p.entries + (p.problem.transposed ? take_room(p, work, query_block) : number * p.room);
+  int* ends = p.entries + (p.problem.transposed ? take_room(p, work, query_block) : number * p.max_entries);
   const u32 marks = ptx::shared_start() + warp * STRETCH;
   int listed = 0;
   for (int first = band_begin / p.block_size; first * p.block_size < band_end; first += STRETCH) {
@@ -106,12 +106,12 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTiles) {
       const bool marked = ptx::load_shared<u8>(marks + place + lane);
       const int end = lesser(start + (marked ? size_of(p, p.key_sizes, block) : 0), sequence.keys);
       const int low = greater(start, band_begin), high = lesser(end, band_end);
-      const int tiles = low < high ? ceil_div(high, KEYS) - low / KEYS : 0, own_end = sum_of_lanes_up_to_own(tiles);
+      const int tiles = low < high ? ceil_div(high, BLOCK_N) - low / BLOCK_N : 0, own_end = sum_of_lanes_up_to_own(tiles);
       for (int i = 0; i < tiles; ++i) {
-        const int tile_start = (low / KEYS + i) * KEYS, tile_end = lesser(tile_start + KEYS, end);
+        const int tile_start = (low / BLOCK_N + i) * BLOCK_N, tile_end = lesser(tile_start + BLOCK_N, end);
         ptx::store(ends + listed + own_end - tiles + i, tile_end);
-        if (p.seen.data)
-          mark_seen(at(p.seen, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
+        if (p.visible_keys.data)
+          mark_seen(at(p.visible_keys, sequence.batch, work.key_head), tile_start, tile_end, band_begin, band_end);
       }
       listed += ptx::shuffle(own_end, 31);
     }

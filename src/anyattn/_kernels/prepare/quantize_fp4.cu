@@ -3,12 +3,12 @@
 #include <parts/nvfp4.cuh>
 #include <parts/preparation.cuh>
 
-static_assert(KEYS == 64, "the recipe's key tile");
+static_assert(BLOCK_N == 64, "the recipe's key tile");
 
 // Each warp's largest magnitude and sums; then a tile of values, padded and skewed to spread over the banks.
 constexpr u32 SUMS_AT = 16 * WARPS, VALUES_AT = SUMS_AT + 8 * WARPS;
-constexpr int PITCH = VALUE_SIZE + 4;
-static_assert(VALUES_AT + 4 * KEYS * PITCH <= SHARED_BYTES, "the launch gives too little shared memory");
+constexpr int PITCH = HEAD_DIM_V + 4;
+static_assert(VALUES_AT + 4 * BLOCK_N * PITCH <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // The product with 0 carries a NaN or an infinity over as a NaN.
 INLINE float outer_scale(float largest) {
@@ -51,16 +51,16 @@ template <int N> INLINE Token<N> rounded(const Token<N>& token, float outer) {
 }
 
 template <int N>
-INLINE void store_for_group(const Prepare& p, const Place& place, const Array& to, const Token<N>& token) {
+INLINE void store_for_group(const QuantizeParams& p, const Place& place, const Array& to, const Token<N>& token) {
   for (int member = 0; member < p.problem.group && place.exists(); ++member)
     token.template store<bf16, 1>(at(to, place.sequence.batch, place.head * p.problem.group + member, place.key), 1.f);
 }
 
-INLINE void quantize_queries(const Prepare& p, const QueryPlace& place) {
-  Token<SIZE> token = place.read(p);
+INLINE void quantize_queries(const QuantizeParams& p, const QueryPlace& place) {
+  Token<HEAD_DIM> token = place.read(p);
   const float shift = QAT ? 0.f : place.shift(p, token);
   if constexpr (!FASTVIDEO) {
-    token.subtract(load_centre(p.query_centres, place.sequence, place.head));
+    token.subtract(load_centre(p.query_means, place.sequence, place.head));
     token.rotate();
   }
   const float outer = outer_scale(largest_magnitude<e2m1, 2>(token.x));
@@ -73,17 +73,17 @@ INLINE void quantize_queries(const Prepare& p, const QueryPlace& place) {
         block.store(place.in(p.query_out) + token.channel(i) / 2, place.in(p.row_scales) + 8 + token.channel(i) / 16);
     });
     if (place.exists && lane_index() % 4 == 0)
-      ptx::store(place.in<Vector<float, 2>>(p.row_scales), {outer * p.scale / token.BLOCK, shift});
+      ptx::store(place.in<Vector<float, 2>>(p.row_scales), {outer * p.scale_log2 / token.BLOCK, shift});
   }
 }
 
-INLINE void quantize_keys(const Prepare& p, const Place& place) {
+INLINE void quantize_keys(const QuantizeParams& p, const Place& place) {
   const int own = ptx::thread_index() / 4;
-  Token<SIZE> token = FASTVIDEO ? place.read<SIZE>(p, p.key, p.problem.size) : place.centred_key(p);
+  Token<HEAD_DIM> token = FASTVIDEO ? place.read<HEAD_DIM>(p, p.key, p.problem.head_dim) : place.centred_key(p);
   for (int head = place.head * p.problem.group; head < (place.head + 1) * p.problem.group; ++head) {
-    const float bias = FASTVIDEO ? 0.f : token.dot(load_centre(p.query_centres, place.sequence, head)) * p.scale;
+    const float bias = FASTVIDEO ? 0.f : token.dot(load_centre(p.query_means, place.sequence, head)) * p.scale_log2;
     if (lane_index() % 4 == 0)
-      ptx::store(at<float>(p.key_bias, place.sequence.batch, head) + place.tile * KEYS + own, bias);
+      ptx::store(at<float>(p.key_bias, place.sequence.batch, head) + place.tile * BLOCK_N + own, bias);
   }
   if constexpr (!FASTVIDEO) token.rotate();
   const float outer = outer_scale(largest_in_block<e2m1, 16>(token));
@@ -96,14 +96,14 @@ INLINE void quantize_keys(const Prepare& p, const Place& place) {
     for_each_block(token, outer, [&](const HalfBlock& block, int i) {
       const int channel = token.channel(i);
       block.store(tile + row * KEY_ROW_BYTES + channel / 2,
-                  tile + KEYS * KEY_ROW_BYTES + 4 * (channel / 64 * KEYS + row) + channel % 64 / 16);
+                  tile + BLOCK_N * KEY_ROW_BYTES + 4 * (channel / 64 * BLOCK_N + row) + channel % 64 / 16);
     });
     if (ptx::thread_index() < 4) ptx::store(place.tile_in<TileScales>(p.tile_scales)->key + ptx::thread_index(), outer);
   }
 }
 
 INLINE u32 value_address(int key, int channel) {
-  return ptx::shared_start() + VALUES_AT + 4 * (key * PITCH + (channel + key / 8 * 4) % VALUE_SIZE);
+  return ptx::shared_start() + VALUES_AT + 4 * (key * PITCH + (channel + key / 8 * 4) % HEAD_DIM_V);
 }
 
 // What restores the sum of the tile's magnitudes.
@@ -120,8 +120,8 @@ INLINE float gain_of_tile(float given, float rounded) {
   return rounded == 0.f ? 1.f : given / rounded;
 }
 
-INLINE void quantize_values(const Prepare& p, const Place& place) {
-  Token<VALUE_SIZE> token = place.read<VALUE_SIZE>(p, p.value, p.problem.value_size);
+INLINE void quantize_values(const QuantizeParams& p, const Place& place) {
+  Token<HEAD_DIM_V> token = place.read<HEAD_DIM_V>(p, p.value, p.problem.head_dim_v);
   if constexpr (FASTVIDEO) return store_for_group(p, place, p.value_out, rounded(token, 1.f));
   const int thread = ptx::thread_index();
   const auto token_address = [&](int i) { return value_address(thread / 4, token.channel(i)); };
@@ -132,7 +132,7 @@ INLINE void quantize_values(const Prepare& p, const Place& place) {
   // Eight lanes take a channel.
   const int first_key = thread % 8 * 8;
   float given_sum = 0.f, rounded_sum = 0.f;
-  for (int channel = thread / 8; channel < VALUE_SIZE; channel += THREADS / 8) {
+  for (int channel = thread / 8; channel < HEAD_DIM_V; channel += THREADS / 8) {
     float x[8];
     UNROLL for (int i = 0; i < 8; ++i) x[i] = ptx::load_shared<float>(value_address(first_key + i, channel));
     const HalfBlock block(x, outer);
@@ -142,7 +142,7 @@ INLINE void quantize_values(const Prepare& p, const Place& place) {
       if constexpr (QAT) ptx::store_shared(value_address(first_key + i, channel), block.rounded(i));
     }
     u8* tile = place.tile_in<u8>(p.value_out);
-    block.store(tile + (channel * KEYS + first_key) / 2, tile + VALUE_SIZE * KEYS / 2 + 4 * channel + first_key / 16);
+    block.store(tile + (channel * BLOCK_N + first_key) / 2, tile + HEAD_DIM_V * BLOCK_N / 2 + 4 * channel + first_key / 16);
   }
   const float scale = outer * gain_of_tile(given_sum, rounded_sum);
   if constexpr (QAT) {
@@ -154,6 +154,6 @@ INLINE void quantize_values(const Prepare& p, const Place& place) {
   }
 }
 
-extern "C" KERNEL(quantize_fp4, THREADS, BLOCKS, Prepare) {
+extern "C" KERNEL(quantize_fp4, THREADS, CTAS_PER_SM, QuantizeParams) {
   prepare(p, quantize_queries, quantize_keys, quantize_values);
 }

@@ -5,14 +5,14 @@
 
 using Chunk = Vector<u16, 8>;
 
-extern "C" KERNEL(realign, THREADS, 1, Realign) {
-  const int chunks = ceil_div(p.size, 8);
+extern "C" KERNEL(realign, THREADS, 1, RealignParams) {
+  const int chunks = ceil_div(p.head_dim, 8);
   const i64 index = i64(ptx::block_index()) * THREADS + ptx::thread_index();
   const i64 row = index / chunks, slab = row / p.tokens;
   if (slab >= i64(p.batch) * p.heads) return;
   const int first = int(index - row * chunks) * 8, token = int(row - slab * p.tokens);
   const int batch = int(slab) / p.heads, head = int(slab) % p.heads;
-  const int source = p.sources ? ptx::load(p.sources + token) : token, count = source < 0 ? 0 : p.size - first;
+  const int source = p.sources ? ptx::load(p.sources + token) : token, count = source < 0 ? 0 : p.head_dim - first;
   Chunk chunk;
   if (p.aligned && count >= 8) {
     chunk = ptx::load(at<Chunk>(p.from, batch, head, source, first));

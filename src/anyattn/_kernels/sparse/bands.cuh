@@ -1,10 +1,9 @@
-// A thread's place in its block's band of rows, and the WIDTH channels that it moves in one access.
+// A thread's place in its block's band of rows, and the VEC_SIZE channels that it moves in one access.
 #pragma once
 #include <parts/elements.cuh>
-#include <sparse/parameters.cuh>
 #include <config.cuh>
 
-using Piece = Packet<Element, WIDTH>;
+using Piece = Packet<Element, VEC_SIZE>;
 
 // The pieces of one head that start at one channel.
 struct Column {
@@ -23,25 +22,25 @@ struct Place {
   int band, row, row_step, channel, channel_step;
 
   // Heads come first, so that neighbouring blocks read neighbouring memory of a (batch, tokens, heads, size) tensor.
-  INLINE Place(const Bands& bands, u32 block)
-      : batch(block / bands.heads / bands.count), head(block % bands.heads), band(block / bands.heads % bands.count),
-        row(ptx::thread_index() >> bands.column_bits), row_step(THREADS >> bands.column_bits),
-        channel((ptx::thread_index() - (row << bands.column_bits)) * WIDTH), channel_step(WIDTH << bands.column_bits) {}
+  INLINE Place(const RowChunks& chunks, u32 block)
+      : batch(block / chunks.heads / chunks.count), head(block % chunks.heads), band(block / chunks.heads % chunks.count),
+        row(ptx::thread_index() >> chunks.column_bits), row_step(THREADS >> chunks.column_bits),
+        channel((ptx::thread_index() - (row << chunks.column_bits)) * VEC_SIZE), channel_step(VEC_SIZE << chunks.column_bits) {}
 
-  INLINE Column in(const Strided& x, u32 first = 0) const {
+  INLINE Column in(const Array& x, u32 first = 0) const {
     return {x.data + batch * x.batch + head * x.head + first * x.channel, x.token};
   }
 
-  // The i-th of the thread's rows, in a band that gives each thread IN_FLIGHT of them.
-  INLINE int token(int i) const { return (band * IN_FLIGHT + i) * row_step + row; }
+  // The i-th of the thread's rows, in a band that gives each thread LOADS_IN_FLIGHT of them.
+  INLINE int token(int i) const { return (band * LOADS_IN_FLIGHT + i) * row_step + row; }
 };
 
 // The piece whose channel i is `value(i)`, rounded.
-template <class Value> INLINE Piece piece_of(Value value) {
+template <class ElementV> INLINE Piece piece_of(ElementV value) {
   Piece piece;
   UNROLL for (int i = 0; i < ceil_div(Piece::BYTES, 4); ++i) {
     if constexpr (SAME<Element, float>) piece.words.at[i] = ptx::as_bits(value(i));
-    else piece.words.at[i] = Piece::Word(ptx::pack<Element>(value(2 * i), WIDTH > 1 ? value(2 * i + 1) : 0.f));
+    else piece.words.at[i] = Piece::Word(ptx::pack<Element>(value(2 * i), VEC_SIZE > 1 ? value(2 * i + 1) : 0.f));
   }
   return piece;
 }

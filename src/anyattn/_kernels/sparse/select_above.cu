@@ -1,7 +1,7 @@
 // Lists the tiles that adaptive attention keeps, and gives the others a bias as single keys. A warp takes a row.
 #include <sparse/lists.cuh>
 
-extern "C" KERNEL(select_above, THREADS, BLOCKS, SelectAbove) {
+extern "C" KERNEL(select_above, THREADS, CTAS_PER_SM, SelectAboveParams) {
   const i64 row = row_of_warp();
   if (row >= p.lists.rows) return;
   const int tiles = p.lists.key_tiles, own_tile = int(row % p.query_tiles), lane = lane_index();
@@ -10,11 +10,11 @@ extern "C" KERNEL(select_above, THREADS, BLOCKS, SelectAbove) {
   const bool dense_row = own_tile >= p.dense_queries_start && own_tile < p.dense_queries_stop;
 
   int count = 0;
-  NO_UNROLL for (int first = 0; first < tiles; first += 32 * IN_FLIGHT) {
-    float scores[IN_FLIGHT];
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+  NO_UNROLL for (int first = 0; first < tiles; first += 32 * LOADS_IN_FLIGHT) {
+    float scores[LOADS_IN_FLIGHT];
+    UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i)
       scores[i] = ptx::load(p.lists.scores + start + lesser(first + 32 * i + lane, tiles - 1));
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+    UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       const int tile = first + 32 * i + lane;
       const bool near = tile >= own_tile - 1 && tile <= own_tile + 1;
       const bool dense = dense_row || (tile >= p.dense_keys_start && tile < p.dense_keys_stop);

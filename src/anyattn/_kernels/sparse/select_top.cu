@@ -7,7 +7,7 @@ INLINE u32 rank_of(float score) {
   return score != score ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-extern "C" KERNEL(select_top, THREADS, BLOCKS, SelectTop) {
+extern "C" KERNEL(select_top, THREADS, CTAS_PER_SM, SelectTopParams) {
   const i64 row = row_of_warp();
   if (row >= p.lists.rows) return;
   const int tiles = p.lists.key_tiles, lane = lane_index();
@@ -18,12 +18,12 @@ extern "C" KERNEL(select_top, THREADS, BLOCKS, SelectTop) {
   };
 
   // The start of the row stays in registers, and any rest comes from the cache each time.
-  u32 held[HELD];
-  UNROLL for (int i = 0; i < HELD; ++i) held[i] = rank(32 * i + lane);
+  u32 held[SCORES_IN_REGISTERS];
+  UNROLL for (int i = 0; i < SCORES_IN_REGISTERS; ++i) held[i] = rank(32 * i + lane);
   const auto count_above = [&](u32 bar) {
     int count = 0;
-    UNROLL for (int i = 0; i < HELD; ++i) count += held[i] > bar;
-    for (int tile = 32 * HELD + lane; tile < tiles; tile += 32) count += rank(tile) > bar;
+    UNROLL for (int i = 0; i < SCORES_IN_REGISTERS; ++i) count += held[i] > bar;
+    for (int tile = 32 * SCORES_IN_REGISTERS + lane; tile < tiles; tile += 32) count += rank(tile) > bar;
     return Tally(count).total;
   };
 

@@ -22,7 +22,7 @@ class Buffers(NamedTuple):
     grad_query: Tensor | None = None
     grad_key: Tensor | None = None
     grad_value: Tensor | None = None
-    smooth: Tensor | None = None
+    out_unrounded: Tensor | None = None
 
 
 SLOTS = {name: slot for slot, name in enumerate((*Tensors._fields, *Buffers._fields))}

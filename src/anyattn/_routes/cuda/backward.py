@@ -40,35 +40,35 @@ def slice_backward(
     """The variants are those with queries and with keys for rows. The slice is of whole groups."""
     first = _BackwardPass(call, card, variants[0], part, spans, scratch, places)
     second = _BackwardPass(call, card, variants[1], part, spans, scratch, places, transposed=True)
-    statistics_tile = variants[1].tiles.block_n
-    operands, chains = first.prepare(statistics_tile)
+    row_stats_tile = variants[1].tiles.block_n
+    operands, chains = first.prepare(row_stats_tile)
     for each in (first, second):
-        each.run(operands, chains, statistics_tile)
+        each.run(operands, chains, row_stats_tile)
     return first.launches + second.launches
 
 
 class _BackwardPass(Pass):
-    def prepare(self, statistics_tile: int) -> tuple[dict[str, Array], dict[str, Any]]:
+    def prepare(self, row_stats_tile: int) -> tuple[dict[str, Array], dict[str, Any]]:
         """What both passes read, and room for what the first finds listed."""
         call, problem, formats = self._call, self._problem, self._variant.formats
-        tiles = problem.tile_slots(call.queries, statistics_tile)
+        tiles = problem.tile_slots(call.queries, row_stats_tile)
         extent = self._part.extent
-        statistics = self._scratch.array(extent.batch, extent.heads, tiles, 8 * statistics_tile)
+        row_stats = self._scratch.array(extent.batch, extent.heads, tiles, 8 * row_stats_tile)
         self._add(
-            programs.bwd_preprocess(formats.input, formats.head_dim_v, statistics_tile),
+            programs.bwd_preprocess(formats.input, formats.head_dim_v, row_stats_tile),
             extent.batch * extent.heads * tiles,
-            "RowStatistics",
+            "BwdPreprocessParams",
             problem=problem,
             out=self._given("output"),
             grad_out=self._given("grad_output"),
             lse=self._lse(),
             grad_lse=self._lse("grad_lse"),
-            statistics=statistics,
+            row_stats=row_stats,
             query_tiles=tiles,
             aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
         )
         operands = {name: self._in_packets(name) for name in ("query", "key", "value", "grad_output")}
-        return operands | {"statistics": statistics}, self._empty_chains()
+        return operands | {"row_stats": row_stats}, self._empty_chains()
 
     def _empty_chains(self) -> dict[str, Any]:
         call, blocks = self._call, self._call.blocks
@@ -85,9 +85,9 @@ class _BackwardPass(Pass):
         cleared = self._scratch.take(size + 8)
         self._clear(cleared, size + 8)
         chains = Array.dense(cleared, batch, heads, columns, _CHAINS_BYTES, 4)
-        return {"chains": chains, "links": links, "taken": cleared.plus(size)}
+        return {"chains": chains, "links": links, "entries_used": cleared.plus(size)}
 
-    def run(self, operands: dict[str, Array], chains: dict[str, Any], statistics_tile: int) -> None:
+    def run(self, operands: dict[str, Array], chains: dict[str, Any], row_stats_tile: int) -> None:
         problem, variant, transposed = self._problem, self._variant, self._problem.transposed
         self._chains = chains
         walk, _ = self._survey()
@@ -98,17 +98,17 @@ class _BackwardPass(Pass):
         blocks, fields = self._grid(tiling)
         fields |= walk | {"query": operands[rows[0]], "key": operands[columns[0]], "value": operands[columns[1]]}
         backward = {
-            "forward": nested(fields | {"out": self._given(f"grad_{rows[0]}"), "lse": self._lse()}),
-            "row_values": operands[rows[1]],
-            "value_out": self._given("grad_value"),
+            "fwd": nested(fields | {"out": self._given(f"grad_{rows[0]}"), "lse": self._lse()}),
+            "grad_out": operands[rows[1]],
+            "grad_value": self._given("grad_value"),
             "grad_key_bias": self._places.get("grad_key_bias"),
-            "peaks": self._places.get("peaks"),
-            "statistics": operands["statistics"],
-            "statistics_tile": statistics_tile,
+            "running_max": self._places.get("running_max"),
+            "row_stats": operands["row_stats"],
+            "row_stats_tile": row_stats_tile,
         }
         program = programs.backward(variant, transposed)
         if variant.route == "mma":
-            self._add(program, blocks, "Backward", **backward)
+            self._add(program, blocks, "BwdParams", **backward)
             return
 
         def operand(name: str) -> Operand:
@@ -119,11 +119,9 @@ class _BackwardPass(Pass):
         tiles, heads = variant.tiles, self._part.extent.heads
         maps: dict[str, Any] = {
             "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.block_m),
-            "row_values": map_of_rows(operand(rows[1]), problem, tiling, tiles.block_m),
+            "grad_out": map_of_rows(operand(rows[1]), problem, tiling, tiles.block_m),
             "key": map_of_columns(operand(columns[0]), problem, tiles.block_n),
             "value": map_of_columns(operand(columns[1]), problem, tiles.block_n),
-            "statistics": map_of_tiles(operands["statistics"], heads, problem, 8, tiles.block_n)
-            if transposed
-            else None,
+            "row_stats": map_of_tiles(operands["row_stats"], heads, problem, 8, tiles.block_n) if transposed else None,
         }
-        self._add(program, blocks, "MappedBackward", **maps, backward=nested(backward))
+        self._add(program, blocks, "BwdTmaParams", **maps, bwd=nested(backward))

@@ -99,7 +99,7 @@ def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str
         f"using {key} = {value};"
         if isinstance(value, str)
         else f"constexpr {type(value).__name__} {key} = {str(value).lower()};"
-        for key, value in (constants | {"THREADS": threads, "SHARED_BYTES": shared_bytes}).items()
+        for key, value in (constants | {"THREADS": threads, "SMEM_BYTES": shared_bytes}).items()
     ]
     folder = "" if name.startswith(("forward_", "backward_")) else "prepare"
     return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes, folder)
@@ -108,14 +108,14 @@ def _program(name: str, threads: int, shared_bytes: int = 0, /, **constants: str
 def _format_constants(formats: Formats, keys: int) -> dict[str, str | int]:
     return {
         "Input": formats.input,
-        "Key": formats.key,
-        "Value": formats.value,
-        "TileSum": formats.tile_sum or "float",
-        "PARTS": formats.f16_splits,
-        "PREPARED_VALUES": formats.prepares_values,
-        "SIZE": formats.head_dim,
-        "VALUE_SIZE": formats.head_dim_v,
-        "KEYS": keys,
+        "ElementQK": formats.key,
+        "ElementV": formats.value,
+        "AccPV": formats.tile_sum or "float",
+        "F16_SPLITS": formats.f16_splits,
+        "QUANTIZED_V": formats.prepares_values,
+        "HEAD_DIM": formats.head_dim,
+        "HEAD_DIM_V": formats.head_dim_v,
+        "BLOCK_N": keys,
         "QAT": formats.recipe is not None,
         "FASTVIDEO": formats.recipe == "fastvideo",
     }
@@ -134,7 +134,7 @@ def backward(variant: Variant, transposed: bool) -> Program:
 
 @functools.cache
 def bwd_preprocess(given: str, value_size: int, tile: int) -> Program:
-    return _program("bwd_preprocess", 4 * tile, Input=given, VALUE_SIZE=value_size, KEYS=tile)
+    return _program("bwd_preprocess", 4 * tile, Input=given, HEAD_DIM_V=value_size, BLOCK_N=tile)
 
 
 def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: bool = False) -> Program:
@@ -145,20 +145,20 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         shared_bytes,
         TRANSPOSED=transposed,
         **_format_constants(formats, tiles.block_n),
-        CHANNELS=tiles.pv_width,
-        OVERLAP=tiles.overlap_pv,
-        SUM_BY_PRODUCT=tiles.sum_by_product,
-        ROWS=tiles.block_m,
-        TILES=tiles.kv_tiles_per_step,
-        COPY_ENGINE=tiles.tma,
-        TEAMS=tiles.pipelines,
+        PV_WIDTH=tiles.pv_width,
+        OVERLAP_PV=tiles.overlap_pv,
+        ROW_SUM_BY_GEMM=tiles.sum_by_product,
+        BLOCK_M=tiles.block_m,
+        KV_TILES_PER_STEP=tiles.kv_tiles_per_step,
+        USE_TMA=tiles.tma,
+        PIPELINES=tiles.pipelines,
         STAGES=tiles.stages,
-        BLOCKS=tiles.ctas_per_sm,
-        UNIT_SCALED=formats.unit_scaled,
+        CTAS_PER_SM=tiles.ctas_per_sm,
+        UNIT_SCALED_MMA=formats.unit_scaled,
         Mask=variant.mask or "void",
         MASK_HAS_ROWS=variant.mask_has_rows,
-        HAS_LISTS=variant.lists,
-        FENCED=tiles.sched_barriers,
+        HAS_BLOCK_LISTS=variant.lists,
+        SCHED_BARRIERS=tiles.sched_barriers,
         HAS_SOFTCAP=variant.softcap,
         HAS_SLOPES=variant.slopes,
         Output=variant.output,
@@ -171,11 +171,11 @@ def quantize(formats: Formats, keys: int) -> Program:
     threads, widest = 4 * keys, max(formats.head_dim, formats.head_dim_v)
     if formats.fp4:
         shared_bytes = 24 * threads // 32 + 4 * keys * (formats.head_dim_v + 4)
-        return _program("quantize_fp4", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=2)
+        return _program("quantize_fp4", threads, shared_bytes, **_format_constants(formats, keys), CTAS_PER_SM=2)
     shared_bytes = 4 * (threads // 32 + 1) * formats.head_dim_v + keys * (formats.head_dim_v + 16)
     resident_threads = 1024 if widest <= 128 and formats.input != "float" else 512
     blocks = min(resident_threads // threads, 4)
-    return _program("quantize", threads, shared_bytes, **_format_constants(formats, keys), BLOCKS=blocks)
+    return _program("quantize", threads, shared_bytes, **_format_constants(formats, keys), CTAS_PER_SM=blocks)
 
 
 @functools.cache
@@ -185,17 +185,17 @@ def channel_means(given: str) -> Program:
 
 @functools.cache
 def qat_bwd_postprocess(given: str, size: int) -> Program:
-    return _program("qat_bwd_postprocess", 256, Input=given, SIZE=size)
+    return _program("qat_bwd_postprocess", 256, Input=given, HEAD_DIM=size)
 
 
 @functools.cache
 def classify_mask_tiles(mask: str, keys: int) -> Program:
-    return _program("classify_mask_tiles", 128, Mask=mask, KEYS=keys)
+    return _program("classify_mask_tiles", 128, Mask=mask, BLOCK_N=keys)
 
 
 @functools.cache
 def list_tiles(keys: int) -> Program:
-    return _program("list_tiles", 128, 4096, KEYS=keys)
+    return _program("list_tiles", 128, 4096, BLOCK_N=keys)
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class ForwardPass(PreparingPass):
         if variant.decoding:
             self._attend_in_splits(operands | masking, results)
         else:
-            self._attend(operands | masking | results | {"smooth": self._places.get("smooth")})
+            self._attend(operands | masking | results | {"out_unrounded": self._places.get("out_unrounded")})
 
     def _results(self) -> dict[str, Any]:
         call, part = self._call, self._part
@@ -52,17 +52,21 @@ class ForwardPass(PreparingPass):
         blocks, fields = self._grid(self._tiling)
         fields |= arrays
         maps = self._maps(arrays["query"], arrays["key"], arrays["value"]) if variant.tiles.tma else {}
-        self._add(programs.forward(variant), blocks, "MappedForward", **maps, forward=nested(fields))
+        self._add(programs.forward(variant), blocks, "FwdTmaParams", **maps, fwd=nested(fields))
 
     def _maps(self, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
         problem, formats, tiles = self._problem, self._variant.formats, self._variant.tiles
         heads, item = problem.key_heads, TYPE_BITS[formats.key] // 8
-        row = (item, formats.key_row_bytes // item if formats.prepares_keys else problem.size, formats.key_row_bytes)
+        row = (
+            item,
+            formats.key_row_bytes // item if formats.prepares_keys else problem.head_dim,
+            formats.key_row_bytes,
+        )
         value_rows, row_bytes = formats.value_tile(tiles.block_n)
         if formats.values_by_channel:
             values = map_of_tiles(value, heads, problem, value_rows, tiles.block_n)
         else:
-            channels = row_bytes // 2 if formats.prepares_values else problem.value_size
+            channels = row_bytes // 2 if formats.prepares_values else problem.head_dim_v
             values = map_of_columns(
                 Operand(value, heads, 2, channels, row_bytes // formats.f16_splits), problem, tiles.block_n
             )
@@ -82,14 +86,14 @@ class ForwardPass(PreparingPass):
         self._add(
             programs.combine_splits(self._variant.formats.input),
             math.prod(rows),
-            "Merge",
+            "CombineSplitsParams",
             **results,
-            parts=parts,
-            part_lse=part_lse,
+            out_partial=parts,
+            lse_partial=part_lse,
             split_bytes=split_bytes,
             batch=extent.batch,
             heads=extent.heads,
             queries=call.queries,
-            value_size=call.head_dim_v,
+            head_dim_v=call.head_dim_v,
             splits=splits,
         )

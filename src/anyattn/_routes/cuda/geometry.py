@@ -57,15 +57,17 @@ class Problem(NamedTuple):
     group: int
     queries: int
     keys: int
-    size: int
-    value_size: int
-    left: int
-    right: int
+    head_dim: int
+    head_dim_v: int
+    window_left: int
+    window_right: int
     bottom_right: bool
     transposed: bool = False
 
     def turned(self) -> Problem:
-        swapped = self._replace(queries=self.keys, keys=self.queries, left=self.right, right=self.left)
+        swapped = self._replace(
+            queries=self.keys, keys=self.queries, window_left=self.window_right, window_right=self.window_left
+        )
         return swapped._replace(transposed=not self.transposed)
 
     def tile_slots(self, tokens: int, tile_tokens: int) -> int:

@@ -37,7 +37,7 @@ def index_sequences(call: Call, sequences: int, scratch: Scratch) -> tuple[Launc
     launch = _launch(
         programs.INDEX_SEQUENCES,
         1,
-        "IndexSequences",
+        "IndexSequencesParams",
         query_offsets=Address(SLOTS["cu_seqlens_q"]),
         key_offsets=Address(SLOTS["cu_seqlens_k"]),
         key_lengths=Address(SLOTS["key_lengths"]) if call.has_key_lengths else None,
@@ -87,7 +87,7 @@ class Pass:
         self._tiling = tiling_for(self._problem, variant.tiles.block_m, variant.decoding)
         self._key_tiles = self._problem.tile_slots(self._problem.keys, variant.tiles.block_n)
         self._chains: dict[str, Any] = {}
-        """The fields of `ListTiles` through which one pass tells a transposed one of the lists."""
+        """The fields of `ListTilesParams` through which one pass tells a transposed one of the lists."""
 
     def _add(self, program: Program, blocks: int, structure: str, /, **fields: object) -> None:
         self.launches.append(_launch(program, blocks, structure, **fields))
@@ -130,7 +130,7 @@ class Pass:
 
     def _clear(self, data: Address, size: int) -> None:
         words = ceil_div(size, 4)
-        self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "Clear", words=data, count=words)
+        self._add(programs.CLEAR, ceil_div(words, programs.CLEAR.threads), "ClearParams", words=data, count=words)
 
     def _list_tiles(self, mark_seen: bool) -> tuple[Array | None, Array | None]:
         """The lists of key tiles, and which keys they show to a query."""
@@ -159,7 +159,7 @@ class Pass:
         self._add(
             program,
             ceil_div(count, program.threads // 32),
-            "ListTiles",
+            "ListTilesParams",
             problem=problem,
             tiling=tiling,
             indices=indices,
@@ -168,9 +168,9 @@ class Pass:
             query_sizes=sizes[1],
             tile_lists=lists,
             entries=self._scratch.take(4 * problem.batch * heads * entries),
-            room=room,
+            max_entries=room,
             **self._chains,
-            seen=seen,
+            visible_keys=seen,
             block_size=blocks.size,
             width=blocks.width,
             lists=count,
@@ -197,7 +197,7 @@ class Pass:
         elif problem.transposed:
             mask, layout = self._oriented(mask), layout.turned()
         if not mask.token and followed is None:
-            problem = problem._replace(queries=1, left=self._open_side, right=self._open_side)
+            problem = problem._replace(queries=1, window_left=self._open_side, window_right=self._open_side)
             tiling = tiling._replace(query_tiles=1)
         head_tiles = problem.key_heads * tiling.group_tiles
         kinds = self._scratch.array(problem.batch, head_tiles, tiling.query_tiles, key_tiles)
@@ -207,20 +207,20 @@ class Pass:
         self._add(
             program,
             problem.batch * head_tiles * tiling.query_tiles * ceil_div(key_tiles, program.threads // 32),
-            "SurveyMask",
+            "ClassifyMaskTilesParams",
             problem=problem,
             tiling=tiling,
             mask=mask,
             tile_kinds=kinds,
             tile_lists=followed,
-            seen=seen,
+            visible_keys=seen,
             key_tiles=key_tiles,
             aligned=aligned,
         )
         if turned_back:
             mask, kinds, aligned = self._oriented(mask), self._oriented(kinds), False
         turned = self._problem.transposed and mask.token != 0 and is_16b_aligned(self._layout("mask"))
-        fields = {"mask": mask, "mask_aligned": aligned, "mask_turned": turned, "tile_kinds": kinds}
+        fields = {"mask": mask, "mask_aligned": aligned, "mask_columns_aligned": turned, "tile_kinds": kinds}
         return fields | {"tile_lists": lists}, seen
 
     def _in_packets(self, name: str) -> Array:
@@ -235,7 +235,9 @@ class Pass:
         copy = self._scratch.array(batch, heads, tokens, 2 * round_up(size, 8), 2)
         blocks = ceil_div(batch * heads * tokens * ceil_div(size, 8), programs.REALIGN.threads)
         places = {"from": given, "to": copy, "sources": self._sources, "aligned": is_16b_aligned(layout)}
-        self._add(programs.REALIGN, blocks, "Realign", **places, batch=batch, heads=heads, tokens=tokens, size=size)
+        self._add(
+            programs.REALIGN, blocks, "RealignParams", **places, batch=batch, heads=heads, tokens=tokens, head_dim=size
+        )
         return copy
 
     def _slopes(self) -> Array | None:
@@ -247,7 +249,7 @@ class Pass:
         return slopes.starting_at(part.first_batch if call.sequences is None else -1, part.first_head)
 
     def _grid(self, tiling: Tiling) -> tuple[int, dict[str, Any]]:
-        """The main kernel's blocks, and the fields of `Forward` that are not operands or results."""
+        """The main kernel's blocks, and the fields of `FwdParams` that are not operands or results."""
         call, problem, variant = self._call, self._problem, self._variant
         # Blocks that stay hide one tile's end behind the next one's start. But they share the work out by count, so
         # where tiles differ in ways that only the device knows, the card's own scheduler does better.
@@ -260,11 +262,11 @@ class Pass:
         fields = {
             "problem": problem,
             "tiling": tiling,
-            "slopes": self._slopes(),
+            "alibi_slopes": self._slopes(),
             "key_bias": self._places.get("key_bias"),
-            "scale": call.scale * LOG2_E,
-            "softcap": call.softcap and call.softcap * LOG2_E,
-            "units": units,
+            "scale_log2": call.scale * LOG2_E,
+            "softcap_log2": call.softcap and call.softcap * LOG2_E,
+            "work_units": units,
             "paired": paired,
         }
         resident = self._card.multiprocessors * variant.tiles.ctas_per_sm

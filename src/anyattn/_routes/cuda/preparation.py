@@ -29,32 +29,30 @@ class PreparingPass(Pass):
         if formats.fp4:
             beside["key_bias"] = array(batch, heads, 1, 4 * round_up(key_tiles * keys, _LONGEST_KEY_TILE))
         centred_heads = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-        centres = (
-            {"query_centres": array(sequences, heads, 1, 4 * formats.head_dim)} if centred_heads > key_heads else {}
-        )
+        centres = {"query_means": array(sequences, heads, 1, 4 * formats.head_dim)} if centred_heads > key_heads else {}
         layouts = [self._layout(name) for name in prepared]
         fields = {
             "problem": problem,
             **{name: self._given(name) for name in prepared},
             **{f"{name}_out": place for name, place in prepared.items()},
             **beside,
-            "centres": array(sequences, key_heads, 1, 4 * formats.head_dim),
+            "key_means": array(sequences, key_heads, 1, 4 * formats.head_dim),
             **centres,
-            "centre_size": formats.head_dim,
-            "seen": seen,
+            "padded_head_dim": formats.head_dim,
+            "visible_keys": seen,
             "sources": self._sources,
             "query_sizes": Address(SLOTS["query_sizes"]) if call.blocks and call.blocks.has_query_sizes else None,
             "block_size": call.blocks and call.blocks.size,
-            "scale": call.scale * LOG2_E,
+            "scale_log2": call.scale * LOG2_E,
             "query_tiles": query_tiles,
             "key_tiles": key_tiles,
             "aligned": all(is_16b_aligned(x) and x.shape[3] * x.dtype.itemsize % 16 == 0 for x in layouts),
         }
         if centred_heads:
             blocks = sequences * centred_heads * formats.head_dim // 32
-            self._add(programs.channel_means(formats.input), blocks, "Prepare", **fields)
+            self._add(programs.channel_means(formats.input), blocks, "QuantizeParams", **fields)
         blocks = batch * (heads * query_tiles + (len(prepared) - 1) * key_heads * key_tiles)
-        self._add(programs.quantize(formats, keys), blocks, "Prepare", **fields)
+        self._add(programs.quantize(formats, keys), blocks, "QuantizeParams", **fields)
         return prepared | beside | (centres if formats.recipe else {})
 
     def _room_for_operands(self, formats: Formats, keys: int) -> dict[str, Array]:

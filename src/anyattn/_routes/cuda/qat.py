@@ -50,7 +50,7 @@ class QatPlan:
         def forward(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             output, smooth = allocated(call.output, where), allocated(smooth_layout, where)
             lse = torch.empty((2, *output.shape[:3]), dtype=torch.float32, device=where)
-            launch_forward((*tensors, *Buffers(output, lse, scratch(self.forward[1]), smooth=smooth)))
+            launch_forward((*tensors, *Buffers(output, lse, scratch(self.forward[1]), out_unrounded=smooth)))
             return output, smooth, lse
 
         def backward(
@@ -122,8 +122,8 @@ class _Rounding(PreparingPass):
         return self._quantize(self._formats, FP4_KEYS, self._list_tiles(mark_seen=True)[1])
 
     def results(self) -> dict[str, Array]:
-        smooth = Array.of("smooth", _dense_bf16(self._call.output.shape))
-        return {"output": self._given("output"), "smooth": smooth.starting_at(*self._part[:2])}
+        smooth = Array.of("out_unrounded", _dense_bf16(self._call.output.shape))
+        return {"output": self._given("output"), "out_unrounded": smooth.starting_at(*self._part[:2])}
 
     def room_for_gradients(self) -> dict[str, Array]:
         call, formats, heads = self._call, self._formats, (self._part.extent.batch, self._part.extent.heads)
@@ -134,7 +134,7 @@ class _Rounding(PreparingPass):
         }
         if call.recipe == "fastvideo":
             peaks = self._scratch.array(*heads, ceil_div(call.keys, FASTVIDEO_KEYS), 4 * call.queries, 4)
-            room["peaks"] = peaks._replace(token=peaks.channel, channel=peaks.token)
+            room["running_max"] = peaks._replace(token=peaks.channel, channel=peaks.token)
         else:
             room["grad_key_bias"] = self._scratch.array(*heads, call.keys, 4)
         return room
@@ -150,15 +150,15 @@ class _Rounding(PreparingPass):
             self._add(
                 program,
                 extent.batch * heads * ceil_div(tokens, program.threads // 4),
-                "RestoreGradient",
+                "QatBwdPostprocessParams",
                 **{"from": places[f"grad_{name}"], "to": self._given(f"grad_{name}")},
                 grad_key_bias=places.get("grad_key_bias"),
-                query_centres=places.get("query_centres") if name == "key" else None,
+                query_means=places.get("query_means") if name == "key" else None,
                 scale=self._call.scale,
                 heads=heads,
                 group=extent.heads // heads,
                 tokens=tokens,
-                size=size,
+                head_dim=size,
                 rotated=name != "value" and self._call.recipe != "fastvideo",
             )
         return self.launches

@@ -1,4 +1,4 @@
-"""The tensor maps through which Hopper's copy engine reads a slice's operands."""
+"""The tensor maps through which TMA reads a slice's operands."""
 
 from __future__ import annotations
 

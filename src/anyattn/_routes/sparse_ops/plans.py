@@ -65,13 +65,13 @@ def tile(sources: Layout | None, *operands: Layout, size: int, copied: int, pool
             "from": slots[1 + index],
             "to": copies[index] if index < copied else None,
             "means": means[index] if index < pooled else None,
-            "bands": _bands(operand, pieces) | {"count": tiles[index]},
+            "chunks": _bands(operand, pieces) | {"count": tiles[index]},
             "tokens": operand.shape[2],
-            "first_block": first_block,
-            "end_block": blocks,
+            "first_cta": first_block,
+            "end_cta": blocks,
         }
     program, table = programs.mover("tile_tokens", pieces), sources and Address(0)
-    return Plan(_launch(program, blocks, "TileTokens", **fields, sources=table, tile_slots=size), outputs, pieces)
+    return Plan(_launch(program, blocks, "TileTokensParams", **fields, sources=table, tile_slots=size), outputs, pieces)
 
 
 def untile(
@@ -82,19 +82,19 @@ def untile(
         zip(("from", "slots", "gate", "coarse", "to"), _strided(tiled, None, gate, coarse, output), strict=True)
     )
     fields |= {"slots": Address(1), "slot_count": tiled.shape[2], "tile_slots": size}
-    return _by_bands("untile_tokens", "UntileTokens", output, _pieces(tiled, gate, coarse, output), fields)
+    return _by_bands("untile_tokens", "UntileTokensParams", output, _pieces(tiled, gate, coarse, output), fields)
 
 
 def join(first: Layout, first_lse: Layout, second: Layout, second_lse: Layout, *, order: tuple[int, ...]) -> Plan:
     output = _with_tokens(first, first.shape[2], order)
     names = ("first", "first_lse", "second", "second_lse", "to")
     fields = dict(zip(names, _strided(first, first_lse, second, second_lse, output), strict=True))
-    return _by_bands("join_results", "JoinResults", output, _pieces(first, second, output), fields)
+    return _by_bands("join_results", "JoinResultsParams", output, _pieces(first, second, output), fields)
 
 
 def select_top(scores: Layout, *, kept: int) -> Plan:
     outputs = [_dense((*scores.shape[:3], kept), torch.int32), _dense(scores.shape[:3], torch.int32)]
-    return Plan(_by_rows(programs.SELECT_TOP, "SelectTop", scores, 1, kept=kept), outputs, _SCORES)
+    return Plan(_by_rows(programs.SELECT_TOP, "SelectTopParams", scores, 1, kept=kept), outputs, _SCORES)
 
 
 def select_above(
@@ -108,7 +108,7 @@ def select_above(
 ) -> Plan:
     launch = _by_rows(
         programs.SELECT_ABOVE,
-        "SelectAbove",
+        "SelectAboveParams",
         scores,
         2,
         thresholds=Address(1),
@@ -126,7 +126,7 @@ def select_above(
 
 
 def _launch(program: Program, blocks: int, structure: str, /, **fields: object) -> Launch:
-    return make_launch(program, blocks, structures(program.root / "sparse" / "parameters.cuh")[structure], **fields)
+    return make_launch(program, blocks, structures(program.root / "params.cuh")[structure], **fields)
 
 
 def _by_bands(name: str, structure: str, output: Layout, pieces: Pieces, fields: dict[str, Any]) -> Plan:
@@ -135,7 +135,9 @@ def _by_bands(name: str, structure: str, output: Layout, pieces: Pieces, fields:
     bands["count"] = ceil_div(tokens, programs.IN_FLIGHT[name] * THREADS >> bands["column_bits"])
     blocks = batch * heads * bands["count"]
     return Plan(
-        _launch(programs.mover(name, pieces), blocks, structure, **fields, bands=bands, tokens=tokens), [output], pieces
+        _launch(programs.mover(name, pieces), blocks, structure, **fields, chunks=bands, tokens=tokens),
+        [output],
+        pieces,
     )
 
 
@@ -150,7 +152,7 @@ def _by_rows(program: Program, structure: str, scores: Layout, indices_slot: int
 def _bands(layout: Layout, pieces: Pieces) -> dict[str, int]:
     _, heads, _, size = layout.shape
     column_bits = min((size // pieces.width - 1).bit_length(), _MOST_COLUMN_BITS)
-    return {"heads": heads, "size": size, "column_bits": column_bits}
+    return {"heads": heads, "head_dim": size, "column_bits": column_bits}
 
 
 def _pieces(leading: Layout, *others: Layout | None) -> Pieces:
@@ -159,7 +161,7 @@ def _pieces(leading: Layout, *others: Layout | None) -> Pieces:
 
 
 def _strided(*layouts: Layout | None) -> list[Any]:
-    """The kernels' `Strided` for each of a launch's tensors."""
+    """The kernels' `Array` for each of a launch's tensors."""
 
     def fields(slot: int, layout: Layout) -> dict[str, Any]:
         strides = [stride * layout.dtype.itemsize for stride in layout.strides]

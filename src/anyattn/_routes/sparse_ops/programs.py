@@ -29,7 +29,7 @@ class Pieces(NamedTuple):
 
 def _program(name: str, shared_bytes: int = 0, *types: str, **constants: int) -> Program:
     # Four blocks leave a thread 128 registers, and keep 64 KiB of loads in flight on a multiprocessor.
-    constants |= {"THREADS": THREADS, "BLOCKS": 6 if name == "tile_tokens" else 4}
+    constants |= {"THREADS": THREADS, "CTAS_PER_SM": 6 if name == "tile_tokens" else 4}
     lines = ["#pragma once", *types, *(f"constexpr int {key} = {value};" for key, value in constants.items()), ""]
     return Program(SOURCES, name, "\n".join(lines), THREADS, shared_bytes, "sparse")
 
@@ -38,8 +38,8 @@ def _program(name: str, shared_bytes: int = 0, *types: str, **constants: int) ->
 def mover(name: str, pieces: Pieces) -> Program:
     shared_bytes = 4 * THREADS * (pieces.width + 1) if name == "tile_tokens" else 0
     element = f"using Element = {TYPE_NAMES[pieces.dtype]};"
-    return _program(name, shared_bytes, element, WIDTH=pieces.width, IN_FLIGHT=IN_FLIGHT[name])
+    return _program(name, shared_bytes, element, VEC_SIZE=pieces.width, LOADS_IN_FLIGHT=IN_FLIGHT[name])
 
 
-SELECT_TOP = _program("select_top", HELD=32)
-SELECT_ABOVE = _program("select_above", IN_FLIGHT=4)
+SELECT_TOP = _program("select_top", SCORES_IN_REGISTERS=32)
+SELECT_ABOVE = _program("select_above", LOADS_IN_FLIGHT=4)
