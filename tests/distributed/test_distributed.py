@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._core import head_shard
-from anyattn.distributed import _laps, _ranks, ring_attention, ulysses_attention
+from anyattn.distributed import _ranks, _ring_passes, ring_attention, ulysses_attention
 from anyattn.sparse import TileGrid, video_sparse_attention
 from emulator import emulate
 from support.limits import assert_same_bits
@@ -316,7 +316,9 @@ def ring_events(is_causal):
 
     with (
         mock.patch.object(_ranks.Ranks, "pass_on", watched_pass_on),
-        mock.patch.multiple(_laps, _attend=watched(_laps._attend), _gradients=watched(_laps._gradients)),
+        mock.patch.multiple(
+            _ring_passes, _attend=watched(_ring_passes._attend), _gradients=watched(_ring_passes._gradients)
+        ),
     ):
         results_of(ring_attention, [problem.shard(tensor) for tensor in problem.tensors()], is_causal=is_causal)
     return events

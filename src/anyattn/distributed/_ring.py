@@ -11,9 +11,9 @@ from anyattn._core.args.scalars import Keywords, check_options
 from anyattn._spec import settings
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Holding, Move, by_tokens, exchange
-from anyattn.distributed._laps import Ring, go_round
 from anyattn.distributed._operands import check_operands
 from anyattn.distributed._ranks import Ranks
+from anyattn.distributed._ring_passes import Ring, go_round
 from anyattn.distributed._schedule import Schedule
 
 if TYPE_CHECKING:
