@@ -34,7 +34,7 @@ PROBLEMS = {
     "all on one rank": Problem(weights=(0, 1, 0), dtype=torch.float16),
     "fewer tokens than ranks": Problem(queries=2, keys=2),
     "fewer heads than ranks": Problem(heads=1),
-    "grouped": Problem(heads=8, key_heads=4, value_size=24),
+    "grouped": Problem(heads=8, key_heads=4, head_dim_v=24),
     "more keys": Problem(queries=37, keys=90),
     "fewer keys": Problem(queries=90, keys=37),
     "no keys": Problem(keys=0),
@@ -170,7 +170,7 @@ def test_a_rank_without_heads_joins_the_backward_pass_of_attend(ranks):
 def automatic_route():
     with emulate("9.0"):
         for queries in range(64, 4096, 64):
-            problem = Problem(heads=3, batch=1, queries=queries, size=128)
+            problem = Problem(heads=3, batch=1, queries=queries, head_dim=128)
             if anyattn.explain(*problem.tensors()[:3]).route == "wgmma":
                 break
         own = [tensor[:, :1] for tensor in problem.tensors()[:3]]
@@ -188,7 +188,7 @@ def test_ulysses_takes_the_route_of_the_whole_problem(ranks):
 
 def route_by_memory_order():
     """Small fp32 calls go to torch only in its own order. A rank gets that order, unless it has a single head."""
-    problem, routes = Problem(heads=3, batch=1, queries=128, size=64), []
+    problem, routes = Problem(heads=3, batch=1, queries=128, head_dim=64), []
 
     def attend(*operands):
         routes.append(anyattn.explain(*operands).route)
@@ -218,7 +218,7 @@ def test_heads_that_are_folded_into_the_batch_count_for_the_route():
 
 
 def emulated(route, precision):
-    problem = Problem(heads=4, key_heads=2, batch=1, queries=200, size=64, dtype=torch.bfloat16)
+    problem = Problem(heads=4, key_heads=2, batch=1, queries=200, head_dim=64, dtype=torch.bfloat16)
     with emulate("9.0"), anyattn.settings(route=route):
         keywords, trains = GROUPED | {"precision": precision}, precision == "exact"
         check_ulysses(problem, keywords, trains, same_bits=1)
@@ -231,7 +231,7 @@ def test_the_kernels_lossy_and_with_gradients(ranks, route, precision):
 
 
 def kernels_of_rings_backward_pass():
-    problem = Problem(heads=1, batch=1, queries=200, size=64, dtype=torch.bfloat16)
+    problem = Problem(heads=1, batch=1, queries=200, head_dim=64, dtype=torch.bfloat16)
     *shards, upstream = (problem.shard(tensor) for tensor in problem.tensors())
     ran = set()
     with emulate("9.0") as device:
@@ -299,23 +299,23 @@ def test_memory_order_checkpointing_compile_frozen_inputs_and_autocast(ranks, me
 
 def ring_events(is_causal):
     """What a forward and backward pass does in turn: a transfer starts or ends, or so many scores are computed."""
-    problem, events, pass_on = Problem(queries=600, weights=(1, 1, 4)), [], _ranks.Ranks.pass_on
+    problem, events, send_recv = Problem(queries=600, weights=(1, 1, 4)), [], _ranks.Ranks.send_recv
 
-    def watched_pass_on(*arguments):
-        arrival, name = pass_on(*arguments), f"transfer {len(events)}"
+    def watched_send_recv(*arguments):
+        arrival, name = send_recv(*arguments), f"transfer {len(events)}"
         events.append(name)
         return lambda: events.append(name) or arrival()
 
     def watched(step):
-        def run(ring, meeting, *arguments):
-            seen = torch.ones(len(meeting.queries), len(meeting.keys))
-            events.append(int((seen.tril() if meeting.is_causal else seen).sum()))
-            return step(ring, meeting, *arguments)
+        def run(ring, pair, *arguments):
+            seen = torch.ones(len(pair.queries), len(pair.keys))
+            events.append(int((seen.tril() if pair.is_causal else seen).sum()))
+            return step(ring, pair, *arguments)
 
         return run
 
     with (
-        mock.patch.object(_ranks.Ranks, "pass_on", watched_pass_on),
+        mock.patch.object(_ranks.Ranks, "send_recv", watched_send_recv),
         mock.patch.multiple(
             _ring_passes, _attend=watched(_ring_passes._attend), _gradients=watched(_ring_passes._gradients)
         ),
@@ -341,18 +341,18 @@ def test_ring_balances_causal_work_at_every_step(ranks):
 
 
 def bytes_sent(method):
-    sent, all_to_all, pass_on = [], _ranks.Ranks.all_to_all, _ranks.Ranks.pass_on
+    sent, all_to_all, send_recv = [], _ranks.Ranks.all_to_all, _ranks.Ranks.send_recv
 
     def watched_all_to_all(ranks, flat, counts, received):
         sent.append(flat.nbytes - counts[ranks.rank] * flat.itemsize)
         return all_to_all(ranks, flat, counts, received)
 
-    def watched_pass_on(ranks, flat, *arguments):
+    def watched_send_recv(ranks, flat, *arguments):
         sent.append(flat.nbytes)
-        return pass_on(ranks, flat, *arguments)
+        return send_recv(ranks, flat, *arguments)
 
     shards = Problem(heads=6, key_heads=3, queries=100, dtype=torch.bfloat16).tensors()
-    with mock.patch.multiple(_ranks.Ranks, all_to_all=watched_all_to_all, pass_on=watched_pass_on):
+    with mock.patch.multiple(_ranks.Ranks, all_to_all=watched_all_to_all, send_recv=watched_send_recv):
         output = METHODS[method](*leaves(shards[:3]), **GROUPED)
         forward = sum(sent)
         output.backward(shards[3])
@@ -370,7 +370,7 @@ def memory(method):
     """In shards of the query: what is kept for the backward pass, and the peak of both passes, by group."""
     measured = []
     for group in groups()[-2:]:
-        shards, saved = Problem(heads=6, batch=16, queries=8, size=256).tensors(), {}
+        shards, saved = Problem(heads=6, batch=16, queries=8, head_dim=256).tensors(), {}
 
         def note(tensor, saved=saved):
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -386,7 +386,7 @@ def memory(method):
 def test_memory_follows_the_share_and_not_the_sequence(ranks, method):
     (_, peak_of_two), (saved, peak_of_three) = ranks.run(memory, method)[-1]
     assert 3 <= saved < 4.1
-    # A ring of three has one more parcel of gradients under way than a ring of two.
+    # A ring of three has one more buffer of gradients in flight than a ring of two.
     assert peak_of_three < 1.25 * peak_of_two
 
 

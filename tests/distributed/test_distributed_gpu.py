@@ -1,4 +1,4 @@
-"""Two processes that share the card run Ulysses and ring attention on the kernels. gloo carries their tensors."""
+"""Two processes that share the GPU run Ulysses and ring attention on the kernels. gloo carries their tensors."""
 
 from dataclasses import replace
 
@@ -12,8 +12,8 @@ from support.split_problems import Problem, check_ring, check_ulysses
 
 pytestmark = pytest.mark.gpu
 
-# One head size and one dtype, since each process compiles what the cache lacks.
-PROBLEM = Problem(heads=6, key_heads=3, queries=701, size=128, dtype=torch.bfloat16, device="cuda")
+# One head dim and one dtype, since each process compiles what the cache lacks.
+PROBLEM = Problem(heads=6, key_heads=3, queries=701, head_dim=128, dtype=torch.bfloat16, device="cuda")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def ranks():
 @pytest.fixture(params=["wgmma", "mma"])
 def route(request):
     if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     return request.param
 
 

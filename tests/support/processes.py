@@ -16,7 +16,7 @@ import torch.distributed as dist
 import anyattn
 
 SECONDS = 120
-"""For a transfer, and for a whole function: ample for a busy machine that has kernels to compile."""
+"""The timeout of a transfer, and of a whole function: ample for a busy machine that has kernels to compile."""
 
 _groups = {}
 
@@ -69,7 +69,7 @@ class Processes:
 
 
 def groups():
-    """Those that hold this rank, from the smallest: the last process alone, the last two, and so on to all."""
+    """The groups that hold this rank, smallest first: the last process alone, the last two, and so on up to all."""
     return [group for count, group in _groups.items() if dist.get_rank() >= dist.get_world_size() - count]
 
 
@@ -78,7 +78,7 @@ def _serve(pipe, store, rank, count):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=timeout)
-    # Of the last processes, so that a rank in a group is not its rank in the world.
+    # The groups are made of the last processes, so that a rank in a group differs from its rank in the world.
     _groups.update({size: dist.new_group(list(range(count - size, count)), timeout) for size in range(1, count)})
     _groups[count] = None
     while True:

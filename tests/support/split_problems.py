@@ -18,8 +18,8 @@ class Problem:
     queries: int = 101
     keys: int | None = None
     batch: int = 2
-    size: int = 16
-    value_size: int | None = None
+    head_dim: int = 16
+    head_dim_v: int | None = None
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
     weights: tuple[int, ...] = (3, 2, 4)
@@ -31,12 +31,12 @@ class Problem:
     def tensors(self, seed=0):
         """Query, key, value and an upstream gradient, in the memory order of a model's."""
         key_heads, keys = self.key_heads or self.heads, self.queries if self.keys is None else self.keys
-        value_size = self.value_size or self.size
+        head_dim_v = self.head_dim_v or self.head_dim
         shapes = [
-            (self.queries, self.heads, self.size),
-            (keys, key_heads, self.size),
-            (keys, key_heads, value_size),
-            (self.queries, self.heads, value_size),
+            (self.queries, self.heads, self.head_dim),
+            (keys, key_heads, self.head_dim),
+            (keys, key_heads, head_dim_v),
+            (self.queries, self.heads, head_dim_v),
         ]
         return [self.random(seed + slot, self.batch, *shape).transpose(1, 2) for slot, shape in enumerate(shapes)]
 

@@ -1,4 +1,4 @@
-"""Moves tensors from one way of dividing their heads and tokens among the ranks to another, with gradients."""
+"""A differentiable all-to-all that reshards tensors from one split of heads and tokens over the ranks to another."""
 
 from __future__ import annotations
 
@@ -13,59 +13,66 @@ from anyattn._spec.call import memory_order
 from anyattn.distributed._ranks import Ranks
 
 
-class Holding(NamedTuple):
-    """What a rank has of a (batch, heads, tokens, size) tensor: these heads of these runs of tokens, end to end."""
+class Shard(NamedTuple):
+    """A rank's part of a (batch, heads, tokens, head dim) tensor: these heads of these token ranges, concatenated."""
 
     heads: range
-    runs: tuple[range, ...]
+    ranges: tuple[range, ...]
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.runs))
+        return sum(map(len, self.ranges))
 
 
-class Move(NamedTuple):
-    """A holding for each rank, before and after."""
+class Reshard(NamedTuple):
+    """Each rank's shard before and after an exchange."""
 
-    before: Sequence[Holding]
-    after: Sequence[Holding]
+    before: Sequence[Shard]
+    after: Sequence[Shard]
     order: list[int] | None = None
-    """The result's axes, from the outermost. None takes the order of the transfer, which may save a copy."""
+    """The result's memory order, outermost axis first. None keeps the receive buffer's, which may save a copy."""
 
-    def back(self, like: Tensor) -> Move:
-        """The opposite move, whose result has the memory order of `like`."""
-        return Move(self.after, self.before, memory_order(like.stride(), tuple(like.shape)))
+    def inverse(self, like: Tensor) -> Reshard:
+        """The exchange that undoes this one. Its result has the memory order of `like`."""
+        return Reshard(self.after, self.before, memory_order(like.stride(), tuple(like.shape)))
 
 
-def runs_of(lengths: Sequence[int]) -> list[range]:
+def ranges_of(lengths: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
-def even_runs(total: int, count: int) -> list[range]:
-    return runs_of([total // count + (index < total % count) for index in range(count)])
+def even_ranges(total: int, count: int) -> list[range]:
+    return ranges_of([total // count + (index < total % count) for index in range(count)])
 
 
-def by_tokens(heads: int, lengths: Sequence[int]) -> list[Holding]:
-    """How callers hold their tensors: each rank has all the heads of the next tokens."""
-    return [Holding(range(heads), (run,)) for run in runs_of(lengths)]
+def by_tokens(heads: int, lengths: Sequence[int]) -> list[Shard]:
+    """The callers' sharding: each rank has all heads of one contiguous range of tokens, in rank order."""
+    return [Shard(range(heads), (span,)) for span in ranges_of(lengths)]
 
 
-def exchange(ranks: Ranks, moves: Sequence[Move], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """What several ranks held before is summed, and what none held is 0. The ranks must need the same gradients."""
-    moved: tuple[Tensor, ...] = _Exchange.apply(ranks, moves, *tensors)  # type: ignore[no-untyped-call]
+def exchange(ranks: Ranks, reshards: Sequence[Reshard], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Reshards each tensor. All ranks must agree on which tensors need gradients.
+
+    Elements that several ranks held are summed, and those that none held are 0. So the inverse exchange is also the
+    backward pass.
+    """
+    moved: tuple[Tensor, ...] = _Exchange.apply(ranks, reshards, *tensors)  # type: ignore[no-untyped-call]
     return moved
 
 
 class _Exchange(torch.autograd.Function):
-    """One node for all the tensors, so that every rank sends their gradients in the same order."""
+    """One autograd node for all the tensors, so that every rank sends their gradients in the same order."""
 
     @staticmethod
-    def forward(ctx: Any, ranks: Ranks, moves: Sequence[Move], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.ranks, ctx.moves = ranks, [move.back(tensor) for move, tensor in zip(moves, tensors, strict=True)]
-        # Checkpointing recomputes when a saved tensor is first read, and up to the last that was saved. With one
-        # here, every rank repeats the same transfers at the same time, whatever its own work saves.
+    def forward(ctx: Any, ranks: Ranks, reshards: Sequence[Reshard], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks, ctx.reshards = (
+            ranks,
+            [reshard.inverse(tensor) for reshard, tensor in zip(reshards, tensors, strict=True)],
+        )
+        # Activation checkpointing recomputes when a saved tensor is first read, and stops at the last one saved.
+        # Saving a dummy here makes every rank repeat the same transfers at the same time, whatever else it saves.
         ctx.save_for_backward(torch.empty(0))
-        pending = [_start(ranks, move, tensor) for move, tensor in zip(moves, tensors, strict=True)]
+        pending = [_start(ranks, reshard, tensor) for reshard, tensor in zip(reshards, tensors, strict=True)]
         moved = tuple(finish() for finish in pending)
         wanted = ctx.needs_input_grad[2:]
         ctx.mark_non_differentiable(*[tensor for tensor, needed in zip(moved, wanted, strict=True) if not needed])
@@ -75,12 +82,12 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> Any:
         _ = ctx.saved_tensors
         slots = [slot for slot, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        found = iter(exchange(ctx.ranks, [ctx.moves[slot] for slot in slots], [upstream[slot] for slot in slots]))
+        found = iter(exchange(ctx.ranks, [ctx.reshards[slot] for slot in slots], [upstream[slot] for slot in slots]))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
 class _Piece(NamedTuple):
-    """A part of this rank's tensor."""
+    """The part of this rank's tensor that goes to one rank or comes from one, in local indices."""
 
     heads: range
     tokens: range
@@ -93,31 +100,33 @@ class _Piece(NamedTuple):
         return tensor[:, self.heads.start : self.heads.stop, self.tokens.start : self.tokens.stop]
 
 
-def _start(ranks: Ranks, move: Move, tensor: Tensor) -> Callable[[], Tensor]:
+def _start(ranks: Ranks, reshard: Reshard, tensor: Tensor) -> Callable[[], Tensor]:
     """Starts the transfer. The function that it returns waits for it."""
-    batch, size, held = tensor.shape[0], tensor.shape[3], move.after[ranks.rank]
-    sent = [_shared(move.before[ranks.rank], other) for other in move.after]
-    received = [_shared(held, other) for other in move.before]
+    batch, head_dim, held = tensor.shape[0], tensor.shape[3], reshard.after[ranks.rank]
+    sent = [_intersection(reshard.before[ranks.rank], other) for other in reshard.after]
+    received = [_intersection(held, other) for other in reshard.before]
 
     def counts(by_rank: list[list[_Piece]]) -> list[int]:
-        return [batch * size * sum(piece.rows for piece in pieces) for pieces in by_rank]
+        return [batch * head_dim * sum(piece.rows for piece in pieces) for pieces in by_rank]
 
     def places(flat: Tensor, by_rank: list[list[_Piece]]) -> list[tuple[_Piece, Tensor]]:
         pieces = [piece for pieces in by_rank for piece in pieces]
-        parts = flat.split([batch * size * piece.rows for piece in pieces]) if pieces else ()
+        parts = flat.split([batch * head_dim * piece.rows for piece in pieces]) if pieces else ()
         return [
-            (piece, _tokens_first(part, (batch, len(piece.heads), len(piece.tokens), size)))
+            (piece, _tokens_first(part, (batch, len(piece.heads), len(piece.tokens), head_dim)))
             for piece, part in zip(pieces, parts, strict=True)
         ]
 
     outgoing = tensor.new_empty(sum(counts(sent)))
     for piece, place in places(outgoing, sent):
         place.copy_(piece.of(tensor))
-    arrival = ranks.all_to_all(outgoing, counts(sent), counts(received))
+    receive = ranks.all_to_all(outgoing, counts(sent), counts(received))
 
     def finish() -> Tensor:
-        incoming = arrival()
-        return _assemble(incoming, places(incoming, received), (batch, len(held.heads), held.tokens, size), move.order)
+        incoming = receive()
+        return _assemble(
+            incoming, places(incoming, received), (batch, len(held.heads), held.tokens, head_dim), reshard.order
+        )
 
     return finish
 
@@ -143,23 +152,23 @@ def _assemble(
 
 
 def _tokens_first(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """In this order, runs of tokens that arrive one after another form one tensor."""
-    batch, heads, tokens, size = shape
-    return flat.view(tokens, batch, heads, size).permute(1, 2, 0, 3)
+    """Views a buffer with the tokens outermost, so that consecutive ranges of tokens form one tensor with no copy."""
+    batch, heads, tokens, head_dim = shape
+    return flat.view(tokens, batch, heads, head_dim).permute(1, 2, 0, 3)
 
 
-def _shared(own: Holding, other: Holding) -> list[_Piece]:
-    """Where `own` has what `other` has too, in the order of the tokens."""
+def _intersection(own: Shard, other: Shard) -> list[_Piece]:
+    """The pieces of `own` that `other` has too, in the order of the tokens."""
     heads = _overlap(own.heads, other.heads, 0)
     pieces = [
-        _Piece(heads, _overlap(run, other_run, place.start))
-        for run, place in zip(own.runs, runs_of([len(run) for run in own.runs]), strict=True)
-        for other_run in other.runs
+        _Piece(heads, _overlap(span, other_span, place.start))
+        for span, place in zip(own.ranges, ranges_of([len(span) for span in own.ranges]), strict=True)
+        for other_span in other.ranges
     ]
     return [piece for piece in pieces if piece.rows]
 
 
 def _overlap(own: range, other: range, first: int) -> range:
-    """Renumbered so that `own` starts at `first`."""
+    """The intersection of two ranges, renumbered so that `own` starts at `first`."""
     shift = first - own.start
     return range(max(own.start, other.start) + shift, min(own.stop, other.stop) + shift)

@@ -18,7 +18,7 @@ _WITHOUT_HEADS = ("key_lengths",)
 
 
 def check_heads(keywords: Mapping[str, Any], heads: int) -> None:
-    """A rank's part of a table with the wrong number of heads could pass for a right one."""
+    """Checks the head counts before slicing, since a slice of a tensor with too many heads would look valid."""
     for name, given in keywords.items():
         found = _heads_of(name, given)
         if found not in (None, heads):
@@ -51,7 +51,7 @@ def for_heads(keywords: Mapping[str, Any], heads: range) -> dict[str, Any]:
 
 
 def checked_gate(gate: Any, operands: Operands) -> Tensor:
-    """In the shape of this rank's output, since it travels with the query."""
+    """The gate, broadcast to this rank's output, since it is resharded in the same way as the query."""
     query = operands.query
     if not isinstance(gate, Tensor):
         raise TypeError(f"gate is a {type(gate).__name__}; it must be a torch.Tensor, or None")
@@ -64,7 +64,7 @@ def checked_gate(gate: Any, operands: Operands) -> Tensor:
 
 
 def _heads_of(name: str, given: Any) -> int | None:
-    """None if one entry serves every head, or if the local attention will refuse it anyway."""
+    """A keyword's number of heads. None if it broadcasts over them, or if the local attention will refuse it anyway."""
     table = given.indices if isinstance(given, Blocks) else given
     if name not in _HEAD_AXES or not isinstance(table, Tensor) or is_causal_bias(table):
         return None

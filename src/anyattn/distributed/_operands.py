@@ -20,8 +20,8 @@ class Operands(NamedTuple):
     key: Tensor
     value: Tensor
 
-    def form(self) -> dict[str, Any]:
-        """All but the numbers of tokens."""
+    def signature(self) -> dict[str, Any]:
+        """The shapes without the sequence lengths, the dtype and the device type, by their names in error messages."""
         return {
             "the batch": self.query.shape[0],
             "the heads": self.query.shape[1],
@@ -32,9 +32,9 @@ class Operands(NamedTuple):
             "the kind of device": self.query.device.type,
         }
 
-    def facts(self, precision: Any) -> dict[str, Any]:
+    def must_match(self, precision: Any) -> dict[str, Any]:
         current = settings.read()
-        return self.form() | {
+        return self.signature() | {
             "which of query, key and value need gradients": [needs_grad(operand) for operand in self],
             "precision": current.precision if precision is None else precision,
             "the route in the settings": current.route or "auto",

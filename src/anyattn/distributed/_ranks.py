@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Arrival = Callable[[], Tensor]
-"""Waits for a transfer that is under way, and gives what was received."""
+PendingRecv = Callable[[], Tensor]
+"""Waits for an asynchronous transfer, and returns the received tensor."""
 
 
 class Ranks:
@@ -20,25 +20,25 @@ class Ranks:
             raise ValueError("there is no process group; call torch.distributed.init_process_group first")
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group is {group!r}; it must be a ProcessGroup that holds this rank, or None")
-        # None stays None. A graph that held the default group would keep gloo's threads alive past
-        # `destroy_process_group`, and they can abort the process at its exit.
+        # None is not resolved to the default group. An autograd graph that held that group would keep gloo's threads
+        # alive past `destroy_process_group`, and they can abort the process at its exit.
         self._group: dist.ProcessGroup | None = group
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         self._backends = dict(entry.split(":") for entry in dist.get_backend_config(self._group).split(","))
-        # Numbers that the host needs go by the host where they can, which spares a wait for the device.
-        self._for_numbers = torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
-        if isinstance(query, Tensor) and query.device.type == self._for_numbers.type:
-            self._for_numbers = query.device
+        # Lengths and flags are gathered on the CPU if the group has a backend for it, which avoids a GPU sync.
+        self._metadata_device = torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
+        if isinstance(query, Tensor) and query.device.type == self._metadata_device.type:
+            self._metadata_device = query.device
 
-    def check_carries(self, device: torch.device) -> None:
-        if device.type == "meta" or self._wire(device).type not in self._backends:
+    def check_can_send(self, device: torch.device) -> None:
+        if device.type == "meta" or self._transport_device(device).type not in self._backends:
             raise ValueError(f"query is on {device}; it must be where the group can send it: {self._backends}")
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Each rank's numbers. All must give equally many."""
+        """All-gathers a list of integers, which must be equally long on every rank."""
         if self.count == 1:
             return [list(numbers)]
-        gathered = torch.empty(self.count, len(numbers), dtype=torch.int64, device=self._for_numbers)
+        gathered = torch.empty(self.count, len(numbers), dtype=torch.int64, device=self._metadata_device)
         dist.all_gather(list(gathered), gathered.new_tensor(numbers), self._group)
         return gathered.tolist()
 
@@ -47,41 +47,41 @@ class Ranks:
         longest = max(length for (length,) in self.gather([len(encoded)]))
         return [bytes(row).rstrip(b"\0").decode() for row in self.gather(list(encoded.ljust(longest + 1, b"\0")))]
 
-    def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Arrival:
-        """The counts are of the elements for each rank, and from each."""
+    def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> PendingRecv:
+        """Starts an all-to-all. `sent` and `received` count the elements to each rank and from each."""
         if self.count == 1:
             return lambda: flat
         outgoing, incoming = self._buffers(flat, sum(received))
         bytes_in, bytes_out = ([count * flat.itemsize for count in counts] for counts in (received, sent))
         work = dist.all_to_all_single(incoming, outgoing, bytes_in, bytes_out, self._group, async_op=True)
-        return _arrival([work], outgoing, incoming, flat)
+        return _pending_recv([work], outgoing, incoming, flat)
 
-    def pass_on(self, flat: Tensor, received: int, tag: int) -> Arrival:
-        """To the next rank, while `received` elements come from the one before. Neither may be empty."""
+    def send_recv(self, flat: Tensor, received: int, tag: int) -> PendingRecv:
+        """Sends to the next rank and receives `received` elements from the previous one. Neither may be empty."""
         outgoing, incoming = self._buffers(flat, received)
         operations = [
             dist.P2POp(dist.isend, outgoing, group=self._group, tag=tag, group_peer=(self.rank + 1) % self.count),
             dist.P2POp(dist.irecv, incoming, group=self._group, tag=tag, group_peer=(self.rank - 1) % self.count),
         ]
-        return _arrival(dist.batch_isend_irecv(operations), outgoing, incoming, flat)
+        return _pending_recv(dist.batch_isend_irecv(operations), outgoing, incoming, flat)
 
-    def _wire(self, device: torch.device) -> torch.device:
-        """gloo sends from the host's memory only."""
+    def _transport_device(self, device: torch.device) -> torch.device:
+        """The device of the transfer buffers: gloo sends from CPU memory only."""
         return torch.device("cpu") if self._backends.get(device.type, "gloo") == "gloo" else device
 
     def _buffers(self, flat: Tensor, received: int) -> tuple[Tensor, Tensor]:
-        """Of bytes, which every backend carries."""
-        outgoing = flat.to(self._wire(flat.device))
+        """The send and receive buffers, viewed as bytes, since not every backend supports every dtype."""
+        outgoing = flat.to(self._transport_device(flat.device))
         return outgoing.view(torch.uint8), outgoing.new_empty(received).view(torch.uint8)
 
 
-def _arrival(works: list[Any], outgoing: Tensor, incoming: Tensor, like: Tensor) -> Arrival:
+def _pending_recv(works: list[Any], outgoing: Tensor, incoming: Tensor, like: Tensor) -> PendingRecv:
     in_flight, dtype, device = [outgoing, incoming], like.dtype, like.device
 
     def wait() -> Tensor:
         while works:
             works.pop().wait()
-        # The sent buffer is free from here on, however long the caller keeps this function.
+        # Release the send buffer now, however long the caller keeps this closure.
         received = in_flight.pop()
         in_flight.clear()
         return received.view(dtype).to(device)

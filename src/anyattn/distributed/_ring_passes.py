@@ -1,4 +1,4 @@
-"""The forward and the backward lap of a ring. Between them a rank keeps only its own tokens."""
+"""The forward and backward passes of ring attention. Between them a rank keeps only its own tokens."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from anyattn._spec.memory import materialized
 from anyattn._spec.settings import Settings
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._operands import Operands, needs_grad
-from anyattn.distributed._ranks import Arrival, Ranks
-from anyattn.distributed._schedule import Meeting, Schedule
+from anyattn.distributed._ranks import PendingRecv, Ranks
+from anyattn.distributed._schedule import BlockPair, Schedule
 
-_SHARDS, _GRADIENTS = 1, 2  # The tags of the two kinds of transfer, which are under way together.
+_KV_TAG, _GRAD_TAG = 1, 2  # KV shards and their gradients are in flight together, so each has its own tag.
 
 
 class Ring(NamedTuple):
@@ -33,19 +33,20 @@ class Ring(NamedTuple):
     scale: float | None
     precision: str
     route: str | None
-    """The setting, which the backward pass follows even if its block has ended."""
+    """The route setting at the forward pass. The backward pass uses it even after that `settings` block has ended."""
 
 
-def go_round(ring: Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    trains = any(map(needs_grad, (query, key, value)))
-    output: Tensor = _Laps.apply(ring, trains, *map(materialized, (query, key, value)))  # type: ignore[no-untyped-call]
+def run_ring_passes(ring: Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    is_training = any(map(needs_grad, (query, key, value)))
+    operands = map(materialized, (query, key, value))
+    output: Tensor = _RingPasses.apply(ring, is_training, *operands)  # type: ignore[no-untyped-call]
     return output
 
 
-class _Laps(torch.autograd.Function):
+class _RingPasses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: Ring, trains: bool, *operands: Tensor) -> Tensor:
-        output, lse = _forward(ring, Operands(*operands), trains)
+    def forward(ctx: Any, ring: Ring, is_training: bool, *operands: Tensor) -> Tensor:
+        output, lse = _forward(ring, Operands(*operands), is_training)
         ctx.ring = ring
         ctx.save_for_backward(*operands, output, lse)
         return output
@@ -62,119 +63,136 @@ class _Laps(torch.autograd.Function):
 
 
 class _Merged(NamedTuple):
-    """Over all the shards."""
+    """This rank's output and LSE over all KV shards, and the output's gradient."""
 
     output: Tensor
     lse: Tensor
     grad_output: Tensor
 
 
-class _Parcels:
-    """A shard's keys and values, or their gradients, in one flat tensor and so in one transfer."""
+class KvBuffer:
+    """Packs a shard's K and V, or dK and dV, into one flat tensor, so that one transfer carries both.
+
+    Shards differ in length, so each method takes `source`, the rank at which the shard started.
+    """
 
     def __init__(self, ring: Ring, own: Operands) -> None:
         self._ring, self._own = ring, own
 
-    def new(self, source: int, dtype: torch.dtype) -> Tensor:
+    def allocate(self, source: int, dtype: torch.dtype) -> Tensor:
         return self._own.key.new_zeros(sum(self._lengths(source)), dtype=dtype)
 
-    def open(self, parcel: Tensor, source: int) -> list[Tensor]:
-        parts = zip(parcel.split(self._lengths(source)), self._shapes(source), strict=True)
+    def unpack(self, flat: Tensor, source: int) -> list[Tensor]:
+        parts = zip(flat.split(self._lengths(source)), self._shapes(source), strict=True)
         return [part[: math.prod(shape)].view(shape) for part, shape in parts]
 
-    def pass_on(self, parcel: Tensor, source: int, tag: int) -> Arrival:
-        return self._ring.ranks.pass_on(parcel, sum(self._lengths(source - 1)), tag)
+    def send_recv(self, flat: Tensor, source: int, tag: int) -> PendingRecv:
+        return self._ring.ranks.send_recv(flat, sum(self._lengths(source - 1)), tag)
 
     def _shapes(self, source: int) -> list[tuple[int, ...]]:
         return [(*tensor.shape[:2], self._ring.schedule.keys_of(source), tensor.shape[3]) for tensor in self._own[1:]]
 
     def _lengths(self, source: int) -> list[int]:
-        """Padded, so that the values start at a multiple of 16 bytes and no transfer is empty."""
+        """The elements of K and of V, padded so that V is 16-byte aligned and no transfer is empty."""
         return [(math.prod(shape) // 8 + 1) * 8 for shape in self._shapes(source)]
 
 
 def _shards(ring: Ring, own: Operands) -> Iterator[tuple[int, Operands]]:
-    """Each shard with the rank that it started at, the own one first. The next travels while the caller works."""
-    ranks, parcels = ring.ranks, _Parcels(ring, own)
+    """Yields each KV shard with its source rank, the local one first. The next is in flight while the caller works."""
+    ranks, kv_buffer = ring.ranks, KvBuffer(ring, own)
     source, operands = ranks.rank, own
     if ranks.count > 1:
-        parcel = parcels.new(source, own.key.dtype)
-        for place, tensor in zip(parcels.open(parcel, source), own[1:], strict=True):
+        flat = kv_buffer.allocate(source, own.key.dtype)
+        for place, tensor in zip(kv_buffer.unpack(flat, source), own[1:], strict=True):
             place.copy_(tensor)
     for _ in range(ranks.count - 1):
-        arrival = parcels.pass_on(parcel, source, _SHARDS)
+        receive = kv_buffer.send_recv(flat, source, _KV_TAG)
         yield source, operands
-        source, parcel = (source - 1) % ranks.count, arrival()
-        operands = Operands(own.query, *parcels.open(parcel, source))
+        source, flat = (source - 1) % ranks.count, receive()
+        operands = Operands(own.query, *kv_buffer.unpack(flat, source))
     yield source, operands
 
 
-def _forward(ring: Ring, own: Operands, trains: bool) -> tuple[Tensor, Tensor]:
+def _forward(ring: Ring, own: Operands, is_training: bool) -> tuple[Tensor, Tensor]:
     query, agreement = own.query, Agreement(ring.ranks)
-    output = empty_in_order_of(query, (*query.shape[:3], own.value.shape[3]), _wide(query)).zero_()
+    output = empty_in_order_of(query, (*query.shape[:3], own.value.shape[3]), _accumulator_dtype(query)).zero_()
     lse = query.new_full((*query.shape[:3], 1), -math.inf, dtype=output.dtype)
     for source, operands in _shards(ring, own):
-        for meeting in ring.schedule.meetings(ring.ranks.rank, source):
+        for pair in ring.schedule.block_pairs(ring.ranks.rank, source):
             with agreement.deferring_errors():
-                part, part_lse = _attend(ring, meeting, operands, trains)
-                so_far, lse_so_far = _rows(output, meeting.queries), _rows(lse, meeting.queries)
-                lead = (part_lse - lse_so_far).masked_fill_(part_lse == -math.inf, -math.inf)
-                so_far.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
+                part, part_lse = _attend(ring, pair, operands, is_training)
+                so_far, lse_so_far = _rows(output, pair.queries), _rows(lse, pair.queries)
+                # Merge by LSE: the new part's weight is sigmoid(part_lse - lse_so_far), and 0 if the row saw no key.
+                log_ratio = (part_lse - lse_so_far).masked_fill_(part_lse == -math.inf, -math.inf)
+                so_far.mul_(torch.sigmoid(-log_ratio)).addcmul_(part, torch.sigmoid(log_ratio))
                 lse_so_far.copy_(torch.logaddexp(lse_so_far, part_lse.to(lse.dtype)))
-    agreement.settle()
+    agreement.synchronize()
     return output.to(query.dtype), lse[..., 0]
 
 
 def _backward(ring: Ring, own: Operands, merged: _Merged) -> list[Tensor]:
-    """The sums for a shard's keys and values follow it round, one step behind."""
-    rank, wide, parcels, agreement = ring.ranks.rank, _wide(own.query), _Parcels(ring, own), Agreement(ring.ranks)
-    grad_query, at_home = torch.zeros_like(own.query, dtype=wide), parcels.new(rank, wide)
+    """Returns dQ, dK and dV. The accumulators of a shard's dK and dV follow it round the ring, one step behind."""
+    rank, dtype = ring.ranks.rank, _accumulator_dtype(own.query)
+    kv_buffer, agreement = KvBuffer(ring, own), Agreement(ring.ranks)
+    grad_query, own_grads = torch.zeros_like(own.query, dtype=dtype), kv_buffer.allocate(rank, dtype)
 
-    def work(meetings: Sequence[Meeting], operands: Operands, source: int, sums: Tensor) -> None:
-        for meeting in meetings:
+    def work(block_pairs: Sequence[BlockPair], operands: Operands, source: int, sums: Tensor) -> None:
+        for pair in block_pairs:
             with agreement.deferring_errors():
-                found = _gradients(ring, meeting, operands, merged)
-                _rows(grad_query, meeting.queries).add_(found[0])
-                for total, gradient in zip(parcels.open(sums, source), found[1:], strict=True):
-                    _rows(total, meeting.keys).add_(gradient)
+                found = _gradients(ring, pair, operands, merged)
+                _rows(grad_query, pair.queries).add_(found[0])
+                for total, gradient in zip(kv_buffer.unpack(sums, source), found[1:], strict=True):
+                    _rows(total, pair.keys).add_(gradient)
 
-    first, last = ring.schedule.own_meetings(rank)
-    arrival = None
+    first, last = ring.schedule.own_block_pairs(rank)
+    receive = None
     for source, operands in _shards(ring, own):
         if source == rank:
-            work(first, own, rank, at_home)
+            work(first, own, rank, own_grads)
             continue
-        sums = parcels.new(source, wide)
-        work(ring.schedule.meetings(rank, source), operands, source, sums)
-        arrival = parcels.pass_on(sums if arrival is None else sums.add_(arrival()), source, _GRADIENTS)
-    work(last, own, rank, at_home)
-    if arrival is not None:
-        at_home += arrival()
-    agreement.settle()
-    return [total.to(own.query.dtype) for total in (grad_query, *parcels.open(at_home, rank))]
+        sums = kv_buffer.allocate(source, dtype)
+        work(ring.schedule.block_pairs(rank, source), operands, source, sums)
+        receive = kv_buffer.send_recv(sums if receive is None else sums.add_(receive()), source, _GRAD_TAG)
+    work(last, own, rank, own_grads)
+    if receive is not None:
+        own_grads += receive()
+    agreement.synchronize()
+    return [total.to(own.query.dtype) for total in (grad_query, *kv_buffer.unpack(own_grads, rank))]
 
 
-def _gradients(ring: Ring, meeting: Meeting, operands: Operands, merged: _Merged) -> Sequence[Tensor]:
-    """With the merged LSE a meeting's weights are those of the whole sequence, so no forward pass runs again."""
-    tensors = Tensors(*_met(meeting, operands))
-    output, lse, grad_output = (_rows(tensor, meeting.queries) for tensor in merged)
-    keywords = Keywords(None, 0.0, meeting.is_causal, ring.scale, True, "exact", None, None, None, True, None)
-    options = check_options(keywords, len(meeting.queries), len(meeting.keys), has_slopes=False, settings=Settings())
+def _gradients(ring: Ring, pair: BlockPair, operands: Operands, merged: _Merged) -> Sequence[Tensor]:
+    """One pair's dQ, dK and dV. The merged LSE gives the P of the whole sequence, so no forward pass runs again."""
+    tensors = Tensors(*_operands_of(pair, operands))
+    output, lse, grad_output = (_rows(tensor, pair.queries) for tensor in merged)
+    keywords = Keywords(
+        window=None,
+        dropout_p=0.0,
+        is_causal=pair.is_causal,
+        scale=ring.scale,
+        enable_gqa=True,
+        precision="exact",
+        align=None,
+        softcap=None,
+        tiling=None,
+        return_lse=True,
+        longest=None,
+    )
+    options = check_options(keywords, len(pair.queries), len(pair.keys), has_slopes=False, settings=Settings())
     found = backward.by_kernels(tensors, options, ring.route, (output, lse), (grad_output, None))
     return (found or merged_gradients(describe(tensors, options, True), tensors, output, lse, grad_output))[:3]
 
 
-def _attend(ring: Ring, meeting: Meeting, operands: Operands, trains: bool) -> tuple[Tensor, Tensor]:
+def _attend(ring: Ring, pair: BlockPair, operands: Operands, is_training: bool) -> tuple[Tensor, Tensor]:
     """The output, and the LSE with a last dimension of 1."""
-    # With `trains` the call gets the route, the precision and the warnings of one that needs gradients.
-    query, key, value = (tensor.detach().requires_grad_(trains) for tensor in _met(meeting, operands))
-    # Its graph is dropped at once, so the caller's hooks must not offload or recompute what it saves.
+    # In training the inputs require gradients, so that the call gets a training call's route, precision and warnings.
+    query, key, value = (tensor.detach().requires_grad_(is_training) for tensor in _operands_of(pair, operands))
+    # This call's graph is dropped at once, so the caller's saved-tensor hooks must not offload or recompute for it.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         output, lse = attention(
             query,
             key,
             value,
-            is_causal=meeting.is_causal,
+            is_causal=pair.is_causal,
             scale=ring.scale,
             enable_gqa=True,
             precision=ring.precision,
@@ -183,13 +201,13 @@ def _attend(ring: Ring, meeting: Meeting, operands: Operands, trains: bool) -> t
     return output.detach(), lse.detach()[..., None]
 
 
-def _met(meeting: Meeting, operands: Operands) -> Operands:
-    return Operands(*map(_rows, operands, (meeting.queries, meeting.keys, meeting.keys)))
+def _operands_of(pair: BlockPair, operands: Operands) -> Operands:
+    return Operands(*map(_rows, operands, (pair.queries, pair.keys, pair.keys)))
 
 
-def _rows(tensor: Tensor, run: range) -> Tensor:
-    return tensor[:, :, run.start : run.stop]
+def _rows(tensor: Tensor, span: range) -> Tensor:
+    return tensor[:, :, span.start : span.stop]
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
+def _accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)

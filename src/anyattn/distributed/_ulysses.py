@@ -13,7 +13,7 @@ from anyattn._core.args.scalars import check_flag
 from anyattn._core.head_shard import HeadShard, working_on
 from anyattn.distributed import _keywords
 from anyattn.distributed._agreement import Agreement
-from anyattn.distributed._exchange import Holding, Move, by_tokens, even_runs, exchange
+from anyattn.distributed._exchange import Reshard, Shard, by_tokens, even_ranges, exchange
 from anyattn.distributed._operands import Operands, check_operands, needs_grad
 from anyattn.distributed._ranks import Ranks
 
@@ -31,10 +31,10 @@ def ulysses_attention(
     attend: Callable[..., Any] | None = None,
     **keywords: Any,
 ) -> Any:
-    """Attention over a sequence of which each rank has the next tokens, any number of them. All ranks must call it.
+    """Attention over a sequence that is split among the ranks in contiguous shards of any lengths.
 
-    Routes are chosen as for the whole problem in one process. Gradients are those of the sum of the ranks' losses;
-    for a tensor that every rank has whole, each gets the part that comes from its heads.
+    All ranks must call it. Routes are chosen as for the whole problem in one process. Gradients are those of the sum
+    of the ranks' losses; for a tensor that every rank has whole, each gets the part that comes from its heads.
 
     Args:
         query: (batch, heads, this rank's queries, size), with any strides.
@@ -47,7 +47,25 @@ def ulysses_attention(
             which has this rank's tokens.
 
     Returns:
-        What `attend` returns, for this rank's queries; with `replicated`, that and the same for those queries.
+        What `attend` returns, for this rank's queries. With `replicated`, a pair: that, and the same for the replicated
+        queries.
+
+    Raises:
+        ValueError: There is no process group, the ranks disagree on an argument, or one is refused.
+        TypeError: An argument has the wrong type. One rank's refusal is raised on every rank, so none hangs.
+        RuntimeError: Another rank failed in some other way.
+
+    Example:
+        This group has one rank. Under `torchrun`, call `init_process_group("nccl")` and put the tensors on the GPU.
+
+        >>> import torch, anyattn
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> sequence = torch.randn(1, 4, 256, 64)
+        >>> shard = sequence.tensor_split(dist.get_world_size(), dim=2)[dist.get_rank()]
+        >>> anyattn.distributed.ulysses_attention(shard, shard, shard, is_causal=True).shape
+        torch.Size([1, 4, 256, 64])
+        >>> dist.destroy_process_group()
     """
     run = torch.compiler.disable(_ulysses) if torch.compiler.is_dynamo_compiling() else _ulysses
     return run(query, key, value, group, replicated, attend, keywords)
@@ -60,40 +78,45 @@ def _ulysses(
     agreement = Agreement(ranks)
     with agreement.deferring_errors():
         operands, text, gates = _check(query, key, value, replicated, attend, keywords)
-        ranks.check_carries(query.device)
-        agreement.facts = {"the method": "ulysses", "attend": attend is not None, "replicated": text, **keywords}
-        agreement.facts |= operands.facts(keywords.get("precision"))
-        agreement.facts["gate"] = [gate[:, :, :0] for gate in gates] or None
-        agreement.numbers = query.shape[2], key.shape[2]
-    queries, keys = agreement.settle()
+        ranks.check_can_send(query.device)
+        agreement.must_match = {"the method": "ulysses", "attend": attend is not None, "replicated": text, **keywords}
+        agreement.must_match |= operands.must_match(keywords.get("precision"))
+        agreement.must_match["gate"] = [gate[:, :, :0] for gate in gates] or None
+        agreement.per_rank = query.shape[2], key.shape[2]
+    queries, keys = agreement.synchronize()
 
     heads, key_heads = query.shape[1], key.shape[1]
-    # A lossy kernel centres a key head on what its whole group sees, and `attend` may look across a group too.
+    # With fewer key heads than ranks, repeat them so that a GQA group can be split. That would change the result if
+    # masks differ by head, as a lossy kernel takes K's mean over the keys that the whole group sees. A custom
+    # `attend` may depend on the whole group too.
     if key_heads < ranks.count and attend is None and not _keywords.hides_keys_by_head(keywords):
         copies = _copies_of_key_heads(heads, key_heads, ranks.count)
         operands, text = _with_copies(operands, copies), text and _with_copies(text, copies)
-    key_runs, members = even_runs(operands.key.shape[1], ranks.count), heads // operands.key.shape[1]
-    query_runs = [range(run.start * members, run.stop * members) for run in key_runs]
-    own_heads, own_key_heads = query_runs[ranks.rank], key_runs[ranks.rank]
+    key_ranges, group_size = even_ranges(operands.key.shape[1], ranks.count), heads // operands.key.shape[1]
+    query_ranges = [range(span.start * group_size, span.stop * group_size) for span in key_ranges]
+    own_heads, own_key_heads = query_ranges[ranks.rank], key_ranges[ranks.rank]
 
-    query_move, key_move = _to_heads(query_runs, queries), _to_heads(key_runs, keys)
-    local = list(exchange(ranks, [query_move, key_move, key_move, *[query_move] * len(gates)], [*operands, *gates]))
+    query_reshard, key_reshard = _to_heads(query_ranges, queries), _to_heads(key_ranges, keys)
+    local = list(
+        exchange(ranks, [query_reshard, key_reshard, key_reshard, *[query_reshard] * len(gates)], [*operands, *gates])
+    )
     with agreement.deferring_errors():
         if text is not None:
-            for slot, run in enumerate((own_heads, own_key_heads, own_key_heads)):
-                local[slot] = torch.cat((local[slot], text[slot][:, run.start : run.stop]), dim=2)
+            for slot, span in enumerate((own_heads, own_key_heads, own_key_heads)):
+                local[slot] = torch.cat((local[slot], text[slot][:, span.start : span.stop]), dim=2)
         with working_on(
             HeadShard(len(own_heads), len(own_key_heads), heads, key_heads, query.stride(1) < query.stride(2))
         ):
             results = _attend_locally(attend, local, _keywords.for_heads(keywords, own_heads))
-        agreement.numbers = results[0].requires_grad, results[-1].requires_grad
-    differentiable = agreement.settle()
+        agreement.per_rank = results[0].requires_grad, results[-1].requires_grad
+    differentiable = agreement.synchronize()
     del local
-    # A rank without heads has never seen the parameters of `attend`, and must still take part in the backward pass.
+    # A rank with no heads never ran `attend`, so its results do not depend on that function's parameters. They must
+    # still require gradients if any rank's do, or this rank would miss the backward pass's all-to-all.
     for slot, result in enumerate(results):
         if any(differentiable[slot]) and not result.requires_grad:
             results[slot] = result.detach().requires_grad_()
-    return _to_tokens(ranks, results, query_move, query, text)
+    return _to_tokens(ranks, results, query_reshard, query, text)
 
 
 def _check(
@@ -118,17 +141,17 @@ def _check(
         raise type(error)(f"in replicated, {error}") from None
     if text.query.device != query.device:
         raise ValueError(f"replicated is on {text.query.device}; it must be on the query's device, {query.device}")
-    for name, wanted in operands.form().items():
-        if text.form()[name] != wanted:
-            raise ValueError(f"replicated has {text.form()[name]} for {name}; it must have the others', {wanted}")
+    for name, wanted in operands.signature().items():
+        if text.signature()[name] != wanted:
+            raise ValueError(f"replicated has {text.signature()[name]} for {name}; it must have the others', {wanted}")
     return operands, text, gates
 
 
 def _copies_of_key_heads(heads: int, key_heads: int, ranks: int) -> int:
-    """The fewest that leave the busiest rank with the least work."""
-    members = heads // key_heads
-    divisors = [copies for copies in range(1, members + 1) if members % copies == 0]
-    return min(divisors, key=lambda copies: len(even_runs(key_heads * copies, ranks)[0]) * members // copies)
+    """How often to repeat each key head: the fewest copies that minimize the busiest rank's query heads."""
+    group_size = heads // key_heads
+    divisors = [copies for copies in range(1, group_size + 1) if group_size % copies == 0]
+    return min(divisors, key=lambda copies: len(even_ranges(key_heads * copies, ranks)[0]) * group_size // copies)
 
 
 def _with_copies(operands: Operands, copies: int) -> Operands:
@@ -137,8 +160,8 @@ def _with_copies(operands: Operands, copies: int) -> Operands:
     return Operands(operands.query, *(operand.repeat_interleave(copies, dim=1) for operand in operands[1:]))
 
 
-def _to_heads(runs: Sequence[range], lengths: Sequence[int]) -> Move:
-    return Move(by_tokens(runs[-1].stop, lengths), [Holding(run, (range(sum(lengths)),)) for run in runs])
+def _to_heads(ranges: Sequence[range], lengths: Sequence[int]) -> Reshard:
+    return Reshard(by_tokens(ranges[-1].stop, lengths), [Shard(span, (range(sum(lengths)),)) for span in ranges])
 
 
 def _attend_locally(attend: Any, local: list[Tensor], keywords: dict[str, Any]) -> list[Tensor]:
@@ -149,10 +172,11 @@ def _attend_locally(attend: Any, local: list[Tensor], keywords: dict[str, Any]) 
     shape = (*query.shape[:3], value.shape[3])
     forms = [(shape, query.dtype)] + [(shape[:3], torch.float32)] * keywords.get("return_lse", False)
     if query.shape[1] == 0:
-        # These ties bring the backward pass to the exchange, and give zeros where the other ranks get gradients.
+        # This rank has no heads. Its empty results still depend on the inputs, so that its backward pass reaches the
+        # all-to-all and gives zeros where the other ranks get gradients.
         inputs = [given for given in (*local, *keywords.values()) if isinstance(given, Tensor) and needs_grad(given)]
-        tie = sum((given[None][:0].sum().to(query.device) for given in inputs), query.new_zeros(()))
-        results = [tie.to(dtype).expand(form) for form, dtype in forms]
+        graph_link = sum((given[None][:0].sum().to(query.device) for given in inputs), query.new_zeros(()))
+        results = [graph_link.to(dtype).expand(form) for form, dtype in forms]
     else:
         if attend is None:
             attend, keywords = attention, keywords | {"enable_gqa": True}
@@ -164,15 +188,17 @@ def _attend_locally(attend: Any, local: list[Tensor], keywords: dict[str, Any]) 
     return [results[0], *(lse[..., None] for lse in results[1:])]
 
 
-def _to_tokens(ranks: Ranks, results: list[Tensor], move: Move, query: Tensor, text: Operands | None) -> Any:
-    moves = [move.back(query)]
+def _to_tokens(ranks: Ranks, results: list[Tensor], reshard: Reshard, query: Tensor, text: Operands | None) -> Any:
+    reshards = [reshard.inverse(query)]
     parts: list[Sequence[Tensor]] = [[result] for result in results]
     if text is not None:
         tokens, heads = (range(text.query.shape[2]),), range(query.shape[1])
-        everywhere = Move([Holding(heads, tokens)] * ranks.count, [Holding(held.heads, tokens) for held in move.after])
-        moves.append(everywhere.back(text.query))
-        parts = [result.split([move.after[0].tokens, text.query.shape[2]], dim=2) for result in results]
-    moved = exchange(ranks, moves * len(results), [tensor for part in parts for tensor in part])
-    outputs, lses = moved[: len(moves)], [lse[..., 0].contiguous() for lse in moved[len(moves) :]]
+        everywhere = Reshard(
+            [Shard(heads, tokens)] * ranks.count, [Shard(held.heads, tokens) for held in reshard.after]
+        )
+        reshards.append(everywhere.inverse(text.query))
+        parts = [result.split([reshard.after[0].tokens, text.query.shape[2]], dim=2) for result in results]
+    moved = exchange(ranks, reshards * len(results), [tensor for part in parts for tensor in part])
+    outputs, lses = moved[: len(reshards)], [lse[..., 0].contiguous() for lse in moved[len(reshards) :]]
     returned = tuple(zip(outputs, lses, strict=True)) if lses else outputs
     return returned[0] if text is None else returned
