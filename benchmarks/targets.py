@@ -33,7 +33,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import anyattn
 from anyattn._core import runner_cache
 from anyattn._jit import devices
-from anyattn._spec.choice import ERROR_LIMITS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import accuracy, display, flex, inputs, machine, rivals, timing
 from anyattn.cli.shapes import PRESETS, Shape
 
@@ -138,7 +138,7 @@ def speedup(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None
         detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
         detail += f", results {display.percent(error)} apart"
         # A wrong result's speed counts for nothing. The second term leaves room for the rival's own error.
-        if not error <= ERROR_LIMITS.get(precision, 0) + max(torch.finfo(tensors[0].dtype).eps, 1e-4):
+        if not error <= PRECISIONS[precision].error_limit + max(torch.finfo(tensors[0].dtype).eps, 1e-4):
             raise RuntimeError(f"wrong result: {detail}")
         return rival_ms / our_ms, detail
 
@@ -230,7 +230,7 @@ def qat_cost(stage: Stage, shape: Shape) -> Case:
         errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in zip(ours(), rival(), strict=True)]
         detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}, results and gradients {display.percent(max(errors))} apart"
         # The gradients for queries and keys pass through more roundings than the output.
-        if not all(error <= 1.25 * ERROR_LIMITS["fp4"] for error in errors):
+        if not all(error <= 1.25 * PRECISIONS["fp4"].error_limit for error in errors):
             raise RuntimeError(f"wrong result: {detail}")
         return our_ms / rival_ms, detail
 

@@ -15,6 +15,7 @@ KERNELS = PACKAGE / "_kernels"
 # From the bottom up. `public` is the package's own `__init__.py`, which gives the names of `_core` to those above it.
 LAYERS = (
     ["_compat"],
+    ["_mods"],
     ["_spec"],
     ["_jit"],
     ["_kernels"],

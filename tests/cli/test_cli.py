@@ -15,7 +15,7 @@ from anyattn._core.choice import missing
 from anyattn._jit import cache, devices, nvrtc
 from anyattn._jit.discovery import Nvrtc
 from anyattn._spec.archs import Card
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import main
 from anyattn.cli.arguments import make_parser
 
@@ -161,7 +161,7 @@ def test_info_tabulates_the_chosen_card(install, info, device, route):
     text, facts = info("--device", device)
     assert [(card["target"], card["driver_cuda"]) for card in facts["cards"]] == [("sm_90a", "13.1"), ("sm_89", "13.1")]
     assert facts["no_kernels"] is None
-    assert tuple(facts["features"]["bool mask"]) == PRECISIONS
+    assert tuple(facts["features"]["bool mask"]) == tuple(PRECISIONS)
     assert facts["features"]["bool mask"]["fp8"] == {"route": route, "precision": "fp8", "gap": None}
     assert "dropout_p=0" in facts["features"]["dropout"]["int8"]["gap"]["remedy"]
     for gap in filter(None, (cell["gap"] for row in facts["features"].values() for cell in row.values())):

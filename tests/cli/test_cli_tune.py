@@ -57,7 +57,7 @@ class Rig:
             (schedule, "time", clock),
             (schedule, "LENGTHS", (schedule.Length(TOKENS, 64, 200),)),
             (schedule, "_MOST_HEADS", 2),
-            (contest, "PRECISIONS", {"16-bit": ("exact",)}),
+            (contest, "tuned_for", lambda inputs: ("exact",)),
             (contest, "_FINAL_ROUNDS", 1),
             (compiler, "spill_bytes", lambda program, target: spilled[program]),
             (cuda, "candidates", first_three),
@@ -259,7 +259,7 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
     for family in schedule.families(None, None):
         shape = schedule.shape_of(family, schedule.LENGTHS[0], False, given)
         described = candidates.describe(shape, torch.device("cuda"))
-        offered = candidates.candidates(described, given, contest.PRECISIONS[family.inputs])
+        offered = candidates.candidates(described, given, contest.tuned_for(family.inputs))
         classes = {(each.route, each.precision) for each in offered}
         assert {each.route for each in offered} == ({"wgmma", "mma"} if capability == "9.0" else {"mma"})
         assert [each.usual for each in offered] == [index < len(classes) for index in range(len(offered))]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._spec.choice import ERROR_LIMITS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import checks, coverage, main
 from anyattn.cli.accuracy import Errors
 from emulator import emulate
@@ -110,7 +110,7 @@ def test_a_fall_back_cannot_pass_for_a_kernel(monkeypatch, verify):
 @pytest.mark.parametrize(("share_of_limit", "expected_status"), [(0.9, 0), (1.1, 1)])
 def test_a_lossy_precision_is_held_to_its_limit(monkeypatch, verify, share_of_limit, expected_status):
     monkeypatch.setattr(coverage, "typical_refusal", lambda *given: None)
-    spoil(monkeypatch, lambda output: output * (1 + share_of_limit * ERROR_LIMITS["int8"]))
+    spoil(monkeypatch, lambda output: output * (1 + share_of_limit * PRECISIONS["int8"].error_limit))
     assert verify("--route", "torch", "--precision", "int8", "--dtype", "fp32")[0] == expected_status
 
 

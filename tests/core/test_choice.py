@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from anyattn._core.choice import choose
+from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
-from anyattn._spec.call import Layout
 from support.descriptions import call, call_on, card, hollow
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -31,7 +31,7 @@ WITHOUT_KERNELS = {
 BEYOND_TORCH = {
     "LSE": {"return_lse": True},
     "window": {"window_left": 4096, "window_right": 4096},
-    "softcap": {"softcap": 30.0},
+    "softcap": {"mods": (Softcap(30.0),)},
     "sinks": {"has_sinks": True},
     "key_lengths": {"has_key_lengths": True},
     "packed": {"batch": 1, "sequences": 2},
@@ -43,7 +43,7 @@ BEYOND_KERNELS = {
     "512": call(size=512),
     r"2\^29 tokens": call(64, 2**29, batch=1, heads=1),
     r"2\^31 rows": call(2**20, batch=64, heads=32),
-    "softcap": call(softcap=1e-60),
+    "softcap": call(mods=(Softcap(1e-60),)),
 }
 
 
@@ -245,11 +245,10 @@ def test_each_cards_arithmetic(given, route, int8, fp8):
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "12.0"])
 def test_every_head_size_has_tiles(capability):
-    slopes = Layout.of(hollow(1, 2, dtype=F32))
     given, route = card(capability), family(capability)
     for size, value_size, queries in itertools.product((32, 160, 256), (32, 160, 256), (1, 100)):
         tensors = hollow(1, 2, queries, size, dtype=F32), *(hollow(1, 2, 99, n, dtype=F32) for n in (size, value_size))
-        heaviest = call_on(*tensors, hollow(1, 2, queries, 99, dtype=F32), softcap=3.0, alibi_slopes=slopes)
+        heaviest = call_on(*tensors, hollow(1, 2, queries, 99, dtype=F32), mods=(Softcap(3.0), Alibi(1)))
         for precision in FINE_TO_COARSE[:4]:
             plan = cuda.plan(heaviest, given, cuda.variant_for(heaviest, given, route, precision))
             assert max(program.shared_bytes for program in plan.programs) <= given.shared_bytes

@@ -9,6 +9,7 @@ import torch
 
 from anyattn._core import estimates
 from anyattn._core.choice import choose
+from anyattn._mods import Softcap
 from anyattn._spec.call import BlockShape
 from support.descriptions import call, call_on, card, hollow
 
@@ -99,7 +100,7 @@ def drawn_call(draw, size, value_size):
     sides = {side: draw.choice([None, 0, 500]) for side in ("window_left", "window_right")}
     shapes = ((heads, queries, size), (1, keys, size), (1, keys, value_size))
     operands = (hollow(1, *shape, dtype=dtype) for shape in shapes)
-    return call_on(*operands, **form, **sides, softcap=draw.choice([None, 3.0]))
+    return call_on(*operands, **form, **sides, mods=draw.choice([(), (Softcap(3.0),)]))
 
 
 def test_every_call_that_the_kernels_take_has_a_gain():
@@ -107,4 +108,4 @@ def test_every_call_that_the_kernels_take_has_a_gain():
     for size, value_size, _ in itertools.product(sizes, sizes, range(8)):
         described = drawn_call(draw, size, value_size)
         for precision in ("exact", "int8", "fp8"):
-            assert 0 < estimates.gain_on_hopper(described, HOPPER, precision) < math.inf, described
+            assert 0 < estimates.speedup(described, HOPPER, precision) < math.inf, described

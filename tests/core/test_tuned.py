@@ -16,9 +16,10 @@ from anyattn._core.choice import choose
 from anyattn._core.tuned import lookup, store
 from anyattn._core.tuned.table import Case, Winner, from_json, stored_tiles
 from anyattn._jit import devices
+from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
-from anyattn._spec.call import BlockShape, Layout
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.call import BlockShape
+from anyattn._spec.precisions import PRECISIONS
 from anyattn._spec.settings import Settings
 from support.descriptions import call, call_on, card, hollow
 
@@ -87,7 +88,7 @@ def test_no_table_makes_a_choice_coarser_or_overrides_a_forced_route():
     for times in itertools.permutations((1, 2, 3, 4)):
         table = table_of(ADA, times[0], mma_exact=times[1], mma_int8=times[2], mma_fp8=times[3])
         for rank, asked in enumerate(PRECISIONS):
-            assert chosen(call(), ADA, asked, table)[1] in PRECISIONS[: rank + 1]
+            assert chosen(call(), ADA, asked, table)[1] in list(PRECISIONS)[: rank + 1]
             assert chosen(call(), ADA, asked, table, "torch") == ("torch", "exact", False)
         for asked in ("exact", "int8", "fp8"):
             assert chosen(call(), ADA, asked, table, "mma") == ("mma", asked, True)
@@ -100,7 +101,9 @@ def test_no_table_touches_fp4(route):
     choice = choose(call(), given, "fp4", route, table)
     assert choice == choose(call(), given, "fp4", route)
     assert choice.precision == "fp4"
-    assert lookup.variant_for(call(), given, choice, table[0]) == cuda.variant_for(call(), given, "mma", "fp4")
+    assert lookup.variant_for(call(), given, choice.route, choice.precision, table[0]) == cuda.variant_for(
+        call(), given, "mma", "fp4"
+    )
 
 
 UNLIKE = {
@@ -116,8 +119,8 @@ UNLIKE = {
     "float64": call(dtype=torch.float64),
     "short packed sequences": call(batch=1, sequences=8),
     "mask": call(mask=hollow(2, 1, 1, 32768, dtype=torch.bool)),
-    "softcap": call(softcap=30.0),
-    "slopes": call(alibi_slopes=Layout.of(hollow(1, 16, dtype=torch.float32))),
+    "softcap": call(mods=(Softcap(30.0),)),
+    "slopes": call(mods=(Alibi(1),)),
     "blocks": call(blocks=BlockShape(64, 1, 1, 500, False, False)),
     "gradients": call(needs_grad=True),
     "a recipe": call(recipe="nvfp4-v1"),
@@ -149,7 +152,7 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
         assert "`anyattn tune` found it" in dispatch.choice_for(call(), precision, strict).reason
         tiles = dispatch.runner_for(call(), precision, strict).variant.tiles
         assert (tiles.block_m, tiles.block_n, tiles.stages) == (64, keys, 1)
-    assert dispatch.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None)
+    assert dispatch.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None).choice
     assert dispatch.runner_for(call(), "fp8", strict).variant == cuda.variant_for(call(), ADA, "mma", "fp8")
     routes = [
         dispatch.choice_for(call(n, size=64, dtype=torch.float32, window_right=0), "exact", strict)
@@ -161,7 +164,7 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
 @pytest.mark.parametrize("capability", ["8.6", "9.0", "12.0"])
 def test_a_shape_names_one_candidate(capability):
     given = card(capability)
-    for route, size, precision in itertools.product(lookup.routes_of(given), (32, 128, 256), ("exact", "int8", "fp8")):
+    for route, size, precision in itertools.product(given.arch.routes, (32, 128, 256), ("exact", "int8", "fp8")):
         offered = [variant.tiles for variant in cuda.candidates(call(size=size), given, route, precision)]
         assert (
             len({operator.itemgetter(*lookup.SHAPE)(stored_tiles(tiles)) for tiles in offered}) == len(set(offered)) > 0

@@ -36,7 +36,7 @@ def test_target_and_shared_memory(name):
 
 
 def test_only_hopper_counts_as_measured():
-    assert [name for name in CARDS if card(name, (13, 0)).measured] == ["H100"]
+    assert [name for name in CARDS if card(name, (13, 0)).arch.verified] == ["H100"]
 
 
 def test_without_a_compiler_a_supported_card_has_no_target():
@@ -49,7 +49,7 @@ def test_without_a_compiler_a_supported_card_has_no_target():
     ids=lambda card: card.name,
 )
 def test_old_cards_and_rocm_get_no_kernels(unsupported):
-    assert (unsupported.supported, unsupported.measured, unsupported.target) == (False, False, None)
+    assert (unsupported.supported, unsupported.arch.verified, unsupported.target) == (False, False, None)
 
 
 @pytest.mark.parametrize("found", nvrtc.find_all(), ids=lambda found: "{}.{}".format(*found.version))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from anyattn._jit import compiler, discovery, nvrtc
+from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
@@ -76,8 +77,7 @@ class Case(NamedTuple):
             scale=0.1,
             mask=mask,
             blocks=features.block and BlockShape(features.block, 2, 4, 2, True, True),
-            softcap=30.0 if features.softcap else None,
-            alibi_slopes=_dense((1, 4), F32) if features.slopes else None,
+            mods=(Softcap(30.0),) * features.softcap + (Alibi(1),) * features.slopes,
             needs_grad=features.gradients,
             recipe=features.recipe,
         )

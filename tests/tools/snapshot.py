@@ -31,6 +31,7 @@ from anyattn import cli
 from anyattn._core import choice, runner_cache
 from anyattn._core.tuned import lookup, table
 from anyattn._jit import cache, compiler, devices, nvrtc
+from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
 from anyattn._spec.call import BlockShape, Layout
 
@@ -203,7 +204,7 @@ def code_section(cases, compilers):
     jobs = {}
     for found, (name, case, run) in itertools.product(compilers, scenarios(cases)):
         card = case.card_with(found.version)
-        if card.target and not (case.precision == "fp4" and not card.target.endswith("a")):
+        if card.target and not (case.precision == "fp4" and "block_scaled_mma" not in card.has):
             for index, program in enumerate(recorded(card, case.route, run).programs):
                 jobs[f"{name}, launch {index}, NVRTC {found.version}"] = (program, card.target, found)
     distinct = list(dict.fromkeys(jobs.values()))
@@ -233,8 +234,8 @@ def described_calls():
         "causal": lambda queries, keys: {"window_right": 0},
         "window": lambda queries, keys: {"window_left": 30, "window_right": 30},
         "mask": lambda queries, keys: {"mask": mask.new_empty(1, 1, queries, keys)},
-        "softcap": lambda queries, keys: {"softcap": 30.0},
-        "alibi": lambda queries, keys: {"alibi_slopes": Layout((1, 16), (16, 1), F32, True)},
+        "softcap": lambda queries, keys: {"mods": (Softcap(30.0),)},
+        "alibi": lambda queries, keys: {"mods": (Alibi(1),)},
         "tables": lambda queries, keys: {"has_key_lengths": True, "has_sinks": True},
         "lse": lambda queries, keys: {"return_lse": True},
         "packed": lambda queries, keys: {"sequences": 2},
@@ -259,10 +260,10 @@ def chosen(call, card, precision, route, tuning):
     except ValueError as error:
         return str(error)
     if found.route == "torch":
-        return dataclasses.astuple(found)
-    tiles = [lookup.variant_for(call, card, found, lookup.case_for(call, tuning)).tiles]
+        return dataclasses.astuple(found.choice)
+    tiles = [lookup.variant_for(call, card, found.route, found.precision, lookup.case_for(call, tuning)).tiles]
     tiles += [variant.tiles for variant in cuda.candidates(call, card, found.route, found.precision)]
-    return dataclasses.astuple(found), [tuple(vars(each).values()) for each in tiles]
+    return dataclasses.astuple(found.choice), [tuple(vars(each).values()) for each in tiles]
 
 
 def choices_section():

@@ -1,31 +1,52 @@
-"""Which route and precision a call gets. It depends on the description, the card and its tuning table alone."""
+"""Which route and precision a call gets. That depends on its description, the GPU and the tuning table alone."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from anyattn._core.estimates import gain_on_hopper, lengths, reuse, work
+from anyattn._core.estimates import lengths, reuse, speedup, work
 from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import cuda, fallback
 from anyattn._routes.fallback.kernels import EFFICIENT
-from anyattn._spec.archs import Card
+from anyattn._spec import precisions
+from anyattn._spec.archs import ARCHS, Card, dotted
 from anyattn._spec.call import Call
-from anyattn._spec.choice import PRECISIONS, Choice
+from anyattn._spec.choice import Choice
+from anyattn._spec.precisions import PRECISIONS
 
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
 _LEAST_WORK = 2**33
-_LEAST_REUSE_ELSEWHERE = 512
-_SHORTEST_ON_HOPPER, _LONGEST_HOST_BOUND = 1024, 512
+_LEAST_REUSE_UNTIMED = 512
+_SHORTEST_LARGE, _LONGEST_HOST_BOUND = 1024, 512
 _SHORT_QUERIES = 64
-# Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
-_LEAST_FP4_SIZE = 32
 _FASTEST = "it is the fastest within the precision"
 _TUNED = "`anyattn tune` found it the fastest within the precision"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A `Choice`, with the facts behind its reason that code acts on. The reason is for people only."""
+
+    route: str
+    precision: str
+    reason: str
+    tuned: bool = False
+    """Whether the tuning table decided."""
+    lacks_compiler: bool = False
+    """Whether a kernel would have served, but no NVRTC at hand can compile for this GPU."""
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.route, self.precision, self.reason)
+
+
+def to_torch(reason: str, precision: str = "exact") -> Decision:
+    return Decision("torch", precision, reason)
 
 
 def why_no_kernels(card: Card | None) -> str | None:
@@ -35,49 +56,56 @@ def why_no_kernels(card: Card | None) -> str | None:
     if card.rocm:
         return f"the kernels need an NVIDIA card, and {card.name} runs on ROCm"
     if not card.supported:
-        return "the kernels need compute capability 8.0 or later, and {} has {}.{}".format(card.name, *card.capability)
+        needed, found = dotted(min(ARCHS)), dotted(card.capability)
+        return f"the kernels need compute capability {needed} or later, and {card.name} has {found}"
     if card.nvrtc is None:
         return f"NVRTC was not found: {nvrtc.remedy()}"
     if card.target is None:
-        return "NVRTC {}.{} cannot compile for {}: install a newer torch and anyattn".format(*card.nvrtc, card.name)
+        return f"NVRTC {dotted(card.nvrtc)} cannot compile for {card.name}: install a newer torch and anyattn"
     return None
 
 
-def is_lossy(call: Call, precision: str) -> bool:
-    return precision != "exact" and (precision != "fp16" or call.dtype.itemsize > 2)
+def kernels_unless(
+    refusal: str | None, card: Card | None, forced: str | None, precision: str, reason: str = _FASTEST
+) -> Decision:
+    """The forced route, or else the GPU's best, unless there is a `refusal` or no kernel can run at all.
+
+    Raises ValueError if a forced route cannot take the call.
+    """
+    if forced == "torch":
+        return to_torch('the settings say route="torch"', precision)
+    if why := why_no_kernels(card) or refusal:
+        if forced is not None:
+            raise ValueError(f'route is "{forced}", which cannot take this call: {why}. route="auto" can')
+        return Decision("torch", precision, why, lacks_compiler=bool(card and card.supported and not card.target))
+    assert card is not None
+    return Decision(
+        forced or card.arch.routes[0], precision, f'the settings say route="{forced}"' if forced else reason
+    )
 
 
-def choose(call: Call, card: Card | None, precision: str, route: str | None, table: Table = ()) -> Choice:
-    """Raises ValueError if a forced route cannot take the call."""
-    case = lookup.case_for(call, table)
-    choice = _route(call, card, precision, route, case)
-    if card and _TUNED not in choice.reason and lookup.timed(case, call, card, choice.route, choice.precision):
-        return replace(choice, reason=f"{choice.reason}; the tiles are those that `anyattn tune` found")
-    return choice
-
-
-def _route(call: Call, card: Card | None, precision: str, route: str | None, case: Case | None) -> Choice:
-    if route == "torch":
-        return Choice("torch", "exact", 'the settings say route="torch"')
-    precision = precision if is_lossy(call, precision) else "exact"
+def choose(call: Call, card: Card | None, precision: str, route: str | None, table: Table = ()) -> Decision:
+    """`route` is the forced one, or None. Raises ValueError if it cannot take the call."""
+    precision, case = precisions.in_effect(precision, call.dtype.itemsize), lookup.case_for(call, table)
+    if route == "torch" or card is None or not card.supported:
+        return kernels_unless(None, card, route, "exact")
     if route is not None:
-        if why := why_no_kernels(card) or (card and cuda.refusal(call, card, route, precision)):
-            raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')
-        return Choice(route, precision, f'the settings say route="{route}"')
-    if card is None or not card.supported:
-        return Choice("torch", "exact", str(why_no_kernels(card)))
-    fastest = _fastest(call, card, "exact" if call.needs_grad else precision, case)
-    if fastest.route != "torch" and (why := why_no_kernels(card)):
-        return Choice("torch", "exact", why)
-    return fastest
+        found = kernels_unless(cuda.refusal(call, card, route, precision), card, route, precision)
+    else:
+        found = _fastest(call, card, "exact" if call.needs_grad else precision, case)
+        if found.route != "torch" and card.target is None:
+            return kernels_unless(None, card, None, "exact")
+    if not found.tuned and lookup.timed(case, call, card, found.route, found.precision):
+        return replace(found, reason=f"{found.reason}; the tiles are those that `anyattn tune` found")
+    return found
 
 
-def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choice:
-    if precision == "fp4":
-        return _fp4_or_finer(call, card, case)
-    route = lookup.routes_of(card)[0]
+def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decision:
+    if stand_in := PRECISIONS[precision].stand_in:
+        return _own_or_stand_in(call, card, precision, stand_in, case)
+    route = card.arch.routes[0]
     if why := cuda.refusal(call, card, route, precision):
-        return Choice("torch", "exact", why)
+        return to_torch(why)
     # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.
     outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _outpaces_efficient(call, card)
     direct = fallback.is_fused(call)
@@ -85,20 +113,89 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Choic
     # A case that lacks the likeliest winner would send the call to a slower one.
     if case and lookup.timed(case, call, card, route, precision):
         return _fastest_timed(call, card, precision, case, fused)
-    if fused and card.capability[0] == 10:
-        return Choice("torch", "exact", "torch has kernels for this card's own tensor cores")
+    if fused and "tcgen05" in card.has:
+        return to_torch("torch has kernels for this card's own tensor cores")
     if fused and call.needs_grad and call.mask is None:
-        return Choice("torch", "exact", "torch's backward kernel is as fast")
+        return to_torch("torch's backward kernel is as fast")
     if quantized := _quantized(call, card, precision, fused):
-        return Choice(route, quantized, _FASTEST)
+        return Decision(route, quantized, _FASTEST)
     if call.dtype == torch.float32:
         if fused and _torch_leads_in_fp32(call, card):
-            return Choice("torch", "exact", "torch is faster for so small a call")
-        return Choice(route, "exact" if precision == "exact" else "fp16", "it is the fastest for fp32 inputs")
+            return to_torch("torch is faster for so small a call")
+        return Decision(route, "exact" if precision == "exact" else "fp16", "it is the fastest for fp32 inputs")
+    preface = "" if precision == "exact" else "quantizing would not pay, and "
     if fused and (why := _why_torch_leads(call, card)):
-        return Choice("torch", "exact", why if precision == "exact" else f"quantizing would not pay, and {why}")
+        return to_torch(preface + why)
     reason = "it is faster than torch's kernel" if direct else "torch has no fused kernel for this call"
-    return Choice(route, "exact", reason if precision == "exact" else f"quantizing would not pay, and {reason}")
+    return Decision(route, "exact", preface + reason)
+
+
+def _own_or_stand_in(call: Call, card: Card, precision: str, stand_in: str, case: Case | None) -> Decision:
+    """For a precision that only some GPUs and head dims have. It pays wherever its stand-in does."""
+    route, least = card.arch.routes[0], PRECISIONS[precision].min_head_dim
+    why_not = cuda.refusal(call, card, route, precision)
+    if why_not is None and call.head_dim < least:
+        why_not = f"{precision} keeps its error limit from head size {least} on"
+    if why_not is None and _quantized(call, card, stand_in, fused=False):
+        return Decision(route, precision, _FASTEST)
+    finer = _fastest(call, card, stand_in, case)
+    if why_not and PRECISIONS[finer.precision].bits == 8:
+        return replace(finer, reason=f"{why_not}, so the card's best 8-bit kernel stands in: {finer.reason}")
+    return finer
+
+
+def _fastest_timed(call: Call, card: Card, precision: str, case: Case, fused: bool) -> Decision:
+    """Each contender, from the finest, must be clearly faster than the best before it."""
+    best, least = ("torch", "exact"), case.torch_milliseconds if fused else math.inf
+    for allowed in precisions.up_to(precision):
+        for route in card.arch.routes:
+            timed = lookup.timed(case, call, card, route, allowed.name)
+            if timed and timed.milliseconds * lookup.LEAST_GAIN < least:
+                best, least = (route, allowed.name), timed.milliseconds
+    return Decision(*best, _TUNED, tuned=True)
+
+
+def _quantized(call: Call, card: Card, precision: str, fused: bool) -> str | None:
+    """The 8-bit precision, no coarser than the one asked for, that pays for its quantization, if one does."""
+    allowed = [each.name for each in precisions.up_to(precision) if each.bits == 8]
+    if not allowed or cuda.is_decoding(call):
+        return None
+    if card.arch.speedups is None:
+        return precision if reuse(call) >= _LEAST_REUSE_UNTIMED and work(call) >= _LEAST_WORK // 4 else None
+    if work(call) < _LEAST_WORK:
+        return None
+    gains = {each: speedup(call, card, each) for each in ("exact", *allowed)}
+    torch_competes = fused and call.mask is None and call.dtype != torch.float32
+    best = max(allowed, key=gains.__getitem__)
+    return best if gains[best] >= lookup.LEAST_GAIN * max(gains["exact"], torch_competes) else None
+
+
+def _why_torch_leads(call: Call, card: Card) -> str | None:
+    """For a 16-bit exact call that torch has a fused kernel for."""
+    if card.arch.speedups is None:
+        return "torch's exact kernel is the known quantity on this card"
+    if call.mask is not None:
+        # torch must convert a bool mask, which costs it more than it gains in a forward pass alone.
+        costly = call.mask.shape[2] > 1 and (call.needs_grad or call.mask.dtype != torch.bool)
+        if costly and call.widest_head_dim <= 96 and work(call) >= _LEAST_WORK:
+            return "torch is faster where reading the mask is most of the work"
+        # In a small call, the fix-up of fully masked rows after torch's kernel costs the host more than our launches.
+        return "torch is faster for many short sequences" if _is_short(call) and _fills(call, card) else None
+    # So short a call is bound by the host, and a launch of ours costs the host less than torch's.
+    if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
+        return None
+    large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_LARGE
+    if large and call.head_dim == call.head_dim_v and speedup(call, card, "exact") >= lookup.LEAST_GAIN:
+        return None
+    return "torch's kernel is as fast"
+
+
+def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
+    """Its kernel does not split keys among CTAs, and writes tokens outside heads. Any other order costs it a copy."""
+    if cuda.is_decoding(call):
+        return call.keys < 1024 or 2 * call.batch * call.heads > card.multiprocessors
+    in_its_order = call.heads == 1 or call.output.strides[1] < call.output.strides[2]
+    return work(call) < _LEAST_WORK // 32 and (in_its_order or card.arch.speedups is None)
 
 
 def _outpaces_efficient(call: Call, card: Card) -> bool:
@@ -117,69 +214,3 @@ def _is_short(call: Call) -> bool:
 def _fills(call: Call, card: Card) -> bool:
     """Whether a short call has so many heads that the GPU's time counts, and not the host's."""
     return call.batch * call.heads > 8 * card.multiprocessors
-
-
-def _fp4_or_finer(call: Call, card: Card, case: Case | None) -> Choice:
-    why_not = cuda.refusal(call, card, "mma", "fp4")
-    if why_not is None and call.head_dim < _LEAST_FP4_SIZE:
-        why_not = f"fp4 keeps its error limit from head size {_LEAST_FP4_SIZE} on"
-    if why_not is None and _quantized(call, card, "fp8", fused=False):
-        return Choice("mma", "fp4", _FASTEST)
-    finer = _fastest(call, card, "fp8", case)
-    if why_not and finer.precision in ("int8", "fp8"):
-        return replace(finer, reason=f"{why_not}, so the card's best 8-bit kernel stands in: {finer.reason}")
-    return finer
-
-
-def _fastest_timed(call: Call, card: Card, precision: str, case: Case, fused: bool) -> Choice:
-    """Each contender, from the finest, must be clearly faster than the best before it."""
-    best, least = Choice("torch", "exact", _TUNED), case.torch_milliseconds if fused else math.inf
-    for allowed in PRECISIONS[: PRECISIONS.index(precision) + 1]:
-        for route in lookup.routes_of(card):
-            timed = lookup.timed(case, call, card, route, allowed)
-            if timed and timed.milliseconds * lookup.LEAST_GAIN < least:
-                best, least = Choice(route, allowed, _TUNED), timed.milliseconds
-    return best
-
-
-def _why_torch_leads(call: Call, card: Card) -> str | None:
-    """For a 16-bit exact call that torch has a fused kernel for."""
-    if not card.measured:
-        return "torch's exact kernel is the known quantity on this card"
-    if call.mask is not None:
-        # torch must convert a bool mask, which costs it more than it gains in a forward pass alone.
-        costly = call.mask.shape[2] > 1 and (call.needs_grad or call.mask.dtype != torch.bool)
-        if costly and max(call.head_dim, call.head_dim_v) <= 96 and work(call) >= _LEAST_WORK:
-            return "torch is faster where reading the mask is most of the work"
-        # In a small call, mending the rows that a mask hides wholly costs the host more than our launches do.
-        return "torch is faster for many short sequences" if _is_short(call) and _fills(call, card) else None
-    # So short a call is over before the host has made the next, and a launch of ours costs the host less than torch's.
-    if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
-        return None
-    large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_ON_HOPPER
-    if large and call.head_dim == call.head_dim_v and gain_on_hopper(call, card, "exact") >= lookup.LEAST_GAIN:
-        return None
-    return "torch's kernel is as fast"
-
-
-def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
-    """Its kernel gives a block all of a head's keys, and puts tokens before heads. Any other order costs a copy."""
-    if cuda.is_decoding(call):
-        return call.keys < 1024 or 2 * call.batch * call.heads > card.multiprocessors
-    in_its_order = call.heads == 1 or call.output.strides[1] < call.output.strides[2]
-    return work(call) < _LEAST_WORK // 32 and (in_its_order or not card.measured)
-
-
-def _quantized(call: Call, card: Card, precision: str, fused: bool) -> str | None:
-    """The 8-bit precision, no coarser than the one asked for, that pays for its passes, if one does."""
-    allowed = PRECISIONS[PRECISIONS.index("int8") : PRECISIONS.index(precision) + 1]
-    if not allowed or cuda.is_decoding(call):
-        return None
-    if not card.measured:
-        return precision if reuse(call) >= _LEAST_REUSE_ELSEWHERE and work(call) >= _LEAST_WORK // 4 else None
-    if work(call) < _LEAST_WORK:
-        return None
-    gains = {each: gain_on_hopper(call, card, each) for each in ("exact", *allowed)}
-    torch_competes = fused and call.mask is None and call.dtype != torch.float32
-    best = max(allowed, key=gains.__getitem__)
-    return best if gains[best] >= lookup.LEAST_GAIN * max(gains["exact"], torch_competes) else None

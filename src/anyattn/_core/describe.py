@@ -10,6 +10,7 @@ from anyattn._compat import is_forward_mode, is_transformed, requires_grad
 from anyattn._core import dispatch
 from anyattn._core.args.scalars import Options
 from anyattn._core.observe import watched
+from anyattn._mods import Alibi, Mod, Softcap
 from anyattn._routes import fallback
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
 from anyattn._spec.choice import Choice
@@ -60,9 +61,8 @@ def for_plain_operations(tensors: Tensors, options: Options) -> Call:
         window_right=_side(options.window_right, queries + keys),
         bottom_right=options.bottom_right,
         dropout_p=options.dropout_p,
-        softcap=options.softcap,
+        mods=_mods(tensors, options),
         has_key_lengths=tensors.key_lengths is not None,
-        alibi_slopes=None if tensors.alibi_slopes is None else _layout(tensors.alibi_slopes),
         has_sinks=tensors.sinks is not None,
         sequences=None if offsets is None else offsets.shape[0] - 1,
         longest=None if offsets is None else longest,
@@ -86,6 +86,12 @@ def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
 
 def is_empty(call: Call) -> bool:
     return call.empty or call.sequences == 0
+
+
+def _mods(tensors: Tensors, options: Options) -> tuple[Mod, ...]:
+    softcap = () if options.softcap is None else (Softcap(options.softcap),)
+    alibi = () if tensors.alibi_slopes is None else (Alibi(tensors.alibi_slopes.shape[0]),)
+    return (*softcap, *alibi, *(options.mods or ()))
 
 
 def _layout(tensor: torch.Tensor) -> Layout:

@@ -8,7 +8,7 @@ import itertools
 import warnings
 
 from anyattn._core import checkpoints, head_shard, self_check
-from anyattn._core.choice import choose, is_lossy, why_no_kernels
+from anyattn._core.choice import choose
 from anyattn._core.observe import watched
 from anyattn._core.tuned import lookup, store
 from anyattn._jit import devices
@@ -17,6 +17,7 @@ from anyattn._jit.program import KernelError, OutOfMemory
 from anyattn._routes import cuda, fallback
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
+from anyattn._spec.precisions import in_effect
 from anyattn._spec.settings import Settings
 
 _UNCHECKED = "a kernel that is not yet checked on this card cannot be captured in a graph: call it once beforehand"
@@ -28,26 +29,27 @@ _warned: set[str] = set()
 def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
     device = devices.device_for(call.device)
     table = _tuning(device, settings).table
-    choice = choose(head_shard.whole(call), device.card if device else None, precision, settings.route, table)
+    choice = choose(head_shard.whole(call), device.card if device else None, precision, settings.route, table).choice
     return on_torch(call, choice) if choice.route == "torch" else choice
 
 
 def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
     device = devices.device_for(call.device)
     whole, (table, fault) = head_shard.whole(call), _tuning(device, settings)
-    choice = choose(whole, device.card if device else None, precision, settings.route, table)
+    decision = choose(whole, device.card if device else None, precision, settings.route, table)
+    choice = decision.choice
     if fault:
         warn_once(fault, settings)
-    if call.needs_grad and settings.route is None and is_lossy(call, precision):
+    if call.needs_grad and settings.route is None and in_effect(precision, call.dtype.itemsize) != "exact":
         report_lossy_training(precision, settings)
     if device is None or choice.route == "torch":
-        if device and device.card.supported and choice.reason == why_no_kernels(device.card):
+        if decision.lacks_compiler:
             warn_once(f"{choice.reason}. Calls run through torch", settings)
         elif device:
             report_slowness(call, choice.reason, settings)
         return watched(fallback.plan(call), call, on_torch(call, choice))
 
-    variant = lookup.variant_for(call, device.card, choice, lookup.case_for(whole, table))
+    variant = lookup.variant_for(call, device.card, choice.route, choice.precision, lookup.case_for(whole, table))
     plan = cuda.plan(call, device.card, variant)
     if self_check.must_wait(plan.programs, device):
         report_unchecked(settings)

@@ -1,4 +1,4 @@
-"""How fast a call is likely to be, from its description alone. `benchmarks/sweep.py --forced` gives the figures."""
+"""How fast a call is likely to be, from its description alone."""
 
 from __future__ import annotations
 
@@ -6,20 +6,8 @@ from anyattn._routes import cuda
 from anyattn._routes.cuda.formats import ceil_div, round_up
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
+from anyattn._spec.precisions import PRECISIONS
 
-# torch's time over that of `wgmma` for long sequences of 16-bit inputs, by padded head size.
-_GAINS = {
-    32: {"exact": 0.98, "int8": 0.95, "fp8": 1.5},
-    64: {"exact": 1.03, "int8": 0.97, "fp8": 1.5},
-    96: {"exact": 1.24, "int8": 1.14, "fp8": 1.7},
-    128: {"exact": 1.05, "int8": 1.13, "fp8": 1.55},
-    160: {"exact": 1.25, "int8": 1.37, "fp8": 1.6},
-    192: {"exact": 0.96, "int8": 1.3, "fp8": 1.5},
-    224: {"exact": 0.96, "int8": 1.19, "fp8": 1.5},
-    256: {"exact": 1.13, "int8": 1.19, "fp8": 1.5},
-}
-# Quantizing reads and writes each token once, which takes as long as meeting so many others.
-_QUANTIZING = {"exact": 0, "int8": 650, "fp8": 1200}
 _TORCHS_ROWS = 128
 
 
@@ -50,17 +38,18 @@ def reuse(call: Call) -> int:
     return min(queries * call.heads // call.key_heads, keys)
 
 
-def gain_on_hopper(call: Call, card: Card, precision: str) -> float:
-    """torch's time without a mask over ours."""
-    gain = _GAINS[round_up(max(call.head_dim, call.head_dim_v), 32)][precision]
-    gain /= 1 + _QUANTIZING[precision] / max(reuse(call), 1)
+def speedup(call: Call, card: Card, precision: str) -> float:
+    """Torch's time without a mask over ours, on a GPU that has been timed. It is 0 for a precision that has not."""
+    assert card.arch.speedups is not None
+    gain = card.arch.speedups[round_up(call.widest_head_dim, 32)].get(precision, 0.0)
+    gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
-    rows = cuda.variant_for(call, card, "wgmma", precision).tiles.block_m
+    rows = cuda.variant_for(call, card, card.arch.routes[0], precision).tiles.block_m
     paired = 2 if (call.window_left is None) != (call.window_right is None) else 1
     return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / _rows_in_turn(call, card, paired * rows)
 
 
 def _rows_in_turn(call: Call, card: Card, rows: int) -> int:
-    """The rows that the busiest multiprocessor takes, in tiles of `rows`."""
+    """The rows that the busiest SM takes, in tiles of `rows`."""
     return ceil_div(call.batch * call.heads * ceil_div(call.queries, rows), card.multiprocessors) * rows

@@ -26,7 +26,7 @@ def choose(call: Call, card: Card | None, route: str | None) -> Choice:
         return Choice("torch", "fp4", "the call is empty")
     if route == "torch":
         return Choice("torch", "fp4", 'the settings say route="torch"')
-    family = route or ("wgmma" if card and card.capability == (9, 0) else "mma")
+    family = route or (card.arch.routes[0] if card else "mma")
     why = why_no_kernels(card) or (card and cuda.refusal(call, card, family, "exact"))
     if why and route is not None:
         raise ValueError(f'route is "{route}", which cannot take this call: {why}. route="auto" can')

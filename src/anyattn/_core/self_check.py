@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import types
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -16,7 +18,7 @@ from anyattn._routes import cuda, fallback
 from anyattn._routes.cuda.arrays import is_16b_aligned
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
-from anyattn._spec.choice import ERROR_LIMITS
+from anyattn._spec.precisions import PRECISIONS
 
 PASSED = "passed"
 _EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
@@ -32,7 +34,7 @@ _verdicts: dict[tuple[Programs, Card], str] = {}
 
 
 def needed(card: Card) -> bool:
-    return not card.measured
+    return not card.arch.verified
 
 
 def is_due(programs: Programs, device: Device) -> bool:
@@ -84,7 +86,7 @@ def examine(plan: cuda.Plan, precision: str, device: Device) -> str:
     found = _results(cuda.plan(call, device.card, plan.variant).runner(device), tensors, call.needs_grad)
     truths = _results(fallback.plan(described(call, wide)), wide, call.needs_grad)
 
-    limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else ERROR_LIMITS[precision])
+    limit = _MARGIN * (_EXACT_LIMITS[call.dtype] if precision == "exact" else PRECISIONS[precision].error_limit)
     for name, got, true in zip(_RESULTS, found, truths, strict=False):
         error = float((got.cpu().double() - true).norm() / true.norm())
         if not error <= limit:
@@ -124,7 +126,6 @@ def described(call: Call, tensors: Tensors) -> Call:
         key=Layout.of(tensors.key),
         value=Layout.of(tensors.value),
         mask=None if tensors.mask is None else Layout.of(tensors.mask),
-        alibi_slopes=None if tensors.alibi_slopes is None else Layout.of(tensors.alibi_slopes),
     )
 
 
@@ -162,11 +163,12 @@ def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
         operand(like.value, key_heads, keys),
         mask,
         key_lengths=integers(keys, keys - 37),
-        alibi_slopes=None if like.alibi_slopes is None else gaussian(1, heads).abs() / 256,
+        alibi_slopes=gaussian(1, heads).abs() / 256 if "alibi" in like.features else None,
         sinks=gaussian(heads),
         cu_seqlens_q=integers(0, queries - 9, 2 * queries) if packed else None,
         cu_seqlens_k=integers(0, keys, 2 * keys) if packed else None,
     )
+    mock: Any = types.SimpleNamespace(per_head=lambda *_: None)
     blocks = like.blocks and BlockShape(like.blocks.size, 1, 1, -(-keys // like.blocks.size), True, False)
     if blocks:
         # Each list runs backwards, and all but the first lack the first tile.
@@ -185,7 +187,7 @@ def _specimen(plan: cuda.Plan) -> tuple[Call, Tensors]:
         window_left=None,
         window_right=0,
         bottom_right=True,
-        softcap=like.softcap and 3.0,
+        mods=tuple(mod.probe(mock) for mod in like.mods),
         has_key_lengths=True,
         has_sinks=True,
         sequences=_BATCH if packed else None,

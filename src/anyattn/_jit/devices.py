@@ -13,7 +13,7 @@ from anyattn._jit import compiler, driver, nvrtc
 from anyattn._jit.launch import Device, Launch, Launcher
 from anyattn._jit.launcher import make_launcher
 from anyattn._jit.program import KernelError, OutOfMemory, Program
-from anyattn._spec.archs import Card
+from anyattn._spec.archs import ARCHS, Card, dotted
 
 
 class CudaDevice:
@@ -59,7 +59,10 @@ class CudaDevice:
         if card.target is not None:
             return card.target
         if not card.supported:
-            raise KernelError(f"the kernels need an NVIDIA card of compute capability 8.0 or later, not {card.name}")
+            first = dotted(min(ARCHS))
+            raise KernelError(
+                f"the kernels need an NVIDIA card of compute capability {first} or later, not {card.name}"
+            )
         if card.nvrtc is None:
             raise KernelError(f"NVRTC was not found: {nvrtc.remedy()}")
         raise KernelError("NVRTC {}.{} cannot compile for {}: install a newer torch".format(*card.nvrtc, card.name))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from anyattn._mods import Mod
 
 
 class Layout(NamedTuple):
@@ -32,11 +35,11 @@ class Tensors(NamedTuple):
     """A call's tensors, on one device and in the form that every route takes."""
 
     query: torch.Tensor
-    """(batch, heads, queries, size). Packed sequences are a batch of one."""
+    """(batch, heads, queries, head dim). Packed sequences are a batch of one."""
     key: torch.Tensor
-    """(batch, key heads, keys, size); the key heads divide the heads."""
+    """(batch, key heads, keys, head dim); the key heads divide the heads."""
     value: torch.Tensor
-    """(batch, value heads, keys, value size); the value heads divide the heads."""
+    """(batch, value heads, keys, head dim of V); the value heads divide the heads."""
     mask: torch.Tensor | None = None
     """Four dimensions, each the scores' or 1. Bool, fp32 or the query's dtype."""
     key_lengths: torch.Tensor | None = None
@@ -75,7 +78,7 @@ class Call:
     """Query i sees key j when `-window_left <= j - i - diagonal <= window_right`. Causal is `window_right=0`.
 
     The diagonal is 0, or with `bottom_right` the sequence's keys (after `key_lengths`) less its queries.
-    A score is `cap(scale q.k) - slope |j - i - diagonal| + mask`, where `cap(x) = softcap tanh(x / softcap)`.
+    A score is `scale * q.k`, passed through each of `mods` in turn, plus the mask.
     """
 
     device: torch.device
@@ -88,9 +91,8 @@ class Call:
     window_right: int | None = None
     bottom_right: bool = False
     dropout_p: float = 0.0
-    softcap: float | None = None
+    mods: tuple[Mod, ...] = ()
     has_key_lengths: bool = False
-    alibi_slopes: Layout | None = None
     has_sinks: bool = False
     sequences: int | None = None
     """How many sequences are packed, or None for an ordinary batch."""
@@ -112,6 +114,35 @@ class Call:
     """For `qat_attention`: how it rounds. Its only features are causality, a scale, blocks and grouped heads."""
     torch_kernel: str | None = "FlashAttention"
     """The fused kernel that torch would run if it were handed the call, or None. It differs by platform and flags."""
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        """All that it asks for beyond plain attention. Each route and table names those that it takes, and no others.
+
+        A new field that changes the result must show here.
+        """
+        asked = {
+            "mask": self.mask is not None,
+            "causal": self.window_right == 0,
+            "window": self.window_left is not None or bool(self.window_right),
+            "packed": self.sequences is not None,
+            "blocks": self.blocks is not None,
+            "gathered": self.gathered,
+            "key_lengths": self.has_key_lengths,
+            "sinks": self.has_sinks,
+            "dropout": self.dropout_p > 0,
+            "return_lse": self.return_lse,
+            "gradients": self.needs_grad,
+            "forward_mode": self.forward_mode,
+            "deterministic": self.deterministic,
+            "qat": self.recipe is not None,
+        }
+        return frozenset(name for name, used in asked.items() if used).union(mod.name for mod in self.mods)
+
+    @property
+    def built_in_features(self) -> frozenset[str]:
+        """For the routes that take every `Mod`, since a Mod brings its own code."""
+        return self.features.difference(mod.name for mod in self.mods)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -146,6 +177,10 @@ class Call:
         return self.value.shape[3]
 
     @property
+    def widest_head_dim(self) -> int:
+        return max(self.head_dim, self.head_dim_v)
+
+    @property
     def empty(self) -> bool:
         """Whether the query, the key or the value has no elements."""
         return 0 in (*self.query.shape, *self.key.shape, *self.value.shape)
@@ -159,6 +194,12 @@ class Call:
     def output(self) -> Layout:
         shape = (self.batch, self.heads, self.queries, self.head_dim_v)
         return Layout(shape, strides_in_order_of(self.query.strides, shape), self.dtype, aligned=True)
+
+
+def require_features(asked: Set[str], supported: Set[str]) -> None:
+    """For code that has nothing to fall back to."""
+    if lacking := asked - supported:
+        raise NotImplementedError(f"no route takes {', '.join(sorted(lacking))} in this call")
 
 
 def memory_order(strides: tuple[int, ...], shape: tuple[int, ...]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The names of routes and precisions, and a choice among them."""
+"""The names of the routes, and a choice of route and precision."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 ROUTES = ("wgmma", "mma", "torch")
 
-PRECISIONS = ("exact", "fp16", "int8", "fp8", "fp4")
-"""From the finest to the coarsest."""
-
-ERROR_LIMITS = {"fp16": 0.001, "int8": 0.013, "fp8": 0.041, "fp4": 0.21}
-"""Relative L2 error on unit Gaussians. That of `fp16` is for fp32 inputs; 16-bit inputs run exact."""
-
 
 @dataclass(frozen=True)
 class Choice:
-    """Where a call runs, in which precision, and why."""
+    """Where a call runs, in which precision, and why. `explain` returns one.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query = torch.randn(1, 2, 64, 32)
+        >>> choice = anyattn.explain(query, query, query)
+        >>> isinstance(choice, anyattn.Choice), choice.route, choice.precision
+        (True, 'torch', 'exact')
+    """
 
     route: str
     precision: str

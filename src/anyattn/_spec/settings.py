@@ -9,18 +9,19 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import EllipsisType
 from typing import Any
 
-from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn._spec.choice import ROUTES
+from anyattn._spec.precisions import PRECISIONS
 
 _ROUTE_NAMES = ("auto", *ROUTES)
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
 
 
-def check_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
+def check_one_of(name: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
@@ -44,7 +45,7 @@ class Settings:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
-        def read(name: str, allowed: tuple[str, ...], default: str) -> str:
+        def read(name: str, allowed: Collection[str], default: str) -> str:
             value = environment.get(name, "").strip().lower() or default
             check_one_of(name, value, allowed)
             return value

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import anyattn
-from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn._spec.choice import ROUTES
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli.shapes import DEFAULT_PRESETS, DTYPES, PRESETS
 from anyattn.hosts.stand_ins import NAMES as STAND_INS
 
@@ -55,7 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     precisions = f"the coarsest arithmetic allowed: {', '.join(PRECISIONS)} (default: ANYATTN_PRECISION, or exact)"
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, metavar="NAME", help=precisions)
+    parser.add_argument("--precision", type=str.lower, choices=tuple(PRECISIONS), metavar="NAME", help=precisions)
     tau = "approximate long self-attention, skipping more tiles the higher X is; try 1.3 (default: dense)"
     parser.add_argument("--tau", type=_number, metavar="X", help=tau)
     stand_ins = f"serve imports of this package: {', '.join(STAND_INS)}; may be repeated"
@@ -69,7 +70,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_verify_flags(parser: argparse.ArgumentParser) -> None:
     _add_names(parser, "--route", ROUTES, "all that this machine has")
-    _add_names(parser, "--precision", PRECISIONS, "all that each route has")
+    _add_names(parser, "--precision", tuple(PRECISIONS), "all that each route has")
     _add_names(parser, "--dtype", DTYPES, "all")
 
 
@@ -88,7 +89,9 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     dtype = "the inputs' type (default: the preset's, or bf16)"
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=dtype)
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
-    _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it")
+    _add_names(
+        parser, "--precision", tuple(PRECISIONS), "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it"
+    )
     parser.add_argument("--route", type=str.lower, choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
-from anyattn._spec.choice import ERROR_LIMITS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli.accuracy import Errors, block_mask, causal_mask, reference
 from anyattn.cli.inputs import Inputs, gaussians, generator, random_blocks
 from anyattn.cli.shapes import Shape
@@ -93,7 +93,7 @@ class Trial:
 
     def _limit(self, expected: torch.Tensor) -> float:
         if self.check.precision != "exact":
-            return ERROR_LIMITS[self.check.precision]
+            return PRECISIONS[self.check.precision].error_limit
         query, key, value = self.inputs
         # Repeated keys and a full mask: a form that a fused kernel of torch's takes in every dtype.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))

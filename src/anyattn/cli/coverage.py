@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyattn._core.choice import choose, is_lossy
+from anyattn._core.choice import choose
 from anyattn._core.tuned import store
+from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda, fallback
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
-from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn._spec.choice import ROUTES
+from anyattn._spec.precisions import PRECISIONS, in_effect
 from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.machine import why_no_kernels
 from anyattn.cli.shapes import Shape
@@ -60,14 +62,14 @@ def typical_refusal(device: torch.device, card: Card | None, route: str, precisi
 
 def _refusal(call: Call, card: Card | None, route: str, precision: str) -> str | None:
     if route == "torch":
-        return "the torch route always runs exact" if is_lossy(call, precision) else None
+        return "the torch route always runs exact" if _in_effect(call, precision) != "exact" else None
     if card is None or card.target is None:
         return why_no_kernels(card)
     return cuda.refusal(call, card, route, _in_effect(call, precision))
 
 
 def _in_effect(call: Call, precision: str) -> str:
-    return precision if is_lossy(call, precision) else "exact"
+    return in_effect(precision, call.dtype.itemsize)
 
 
 def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
@@ -106,8 +108,8 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "additive mask": _Feature(replace(plain, mask=_dense(scores, plain.dtype))),
         "window": _Feature(replace(plain, window_left=512, window_right=512)),
         "key_lengths": _Feature(replace(plain, has_key_lengths=True)),
-        "softcap": _Feature(replace(plain, softcap=30.0)),
-        "alibi_slopes": _Feature(replace(plain, alibi_slopes=_dense((1, TYPICAL.heads), torch.float32))),
+        "softcap": _Feature(replace(plain, mods=(Softcap(30.0),))),
+        "alibi_slopes": _Feature(replace(plain, mods=(Alibi(rows=1),))),
         "sinks": _Feature(replace(plain, has_sinks=True)),
         "blocks": _Feature(replace(shaped(queries=32768, keys=32768), blocks=_A_FIFTH)),
         "return_lse": _Feature(replace(plain, return_lse=True)),

@@ -13,7 +13,7 @@ import torch
 
 from anyattn._jit import cache, nvrtc
 from anyattn._spec.archs import Version
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import coverage, display, machine
 
 Facts = dict[str, Any]

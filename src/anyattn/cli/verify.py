@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 import anyattn
-from anyattn._spec.choice import PRECISIONS, ROUTES
+from anyattn._spec.choice import ROUTES
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import coverage, display, machine, timing
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.checks import Check, Trial, checks_for

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from anyattn._spec import settings
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.hosts import _adaptive, _sdpa
 
 __all__ = ["apply"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from anyattn._core.args.tensors import cast_dtype, check_tensors
 from anyattn._spec import settings
 from anyattn._spec.call import Tensors
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn.sparse import _steps
 
 _LARGEST_FP32 = 3.4e38

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyattn._mods import Mod
 from anyattn._spec.blocks import Blocks, check_tile_size
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn._spec.settings import Settings, check_one_of
 
 _OPEN_SIDE = 2**31 - 1
@@ -16,40 +17,52 @@ _LARGEST_FP32 = 3.4e38
 
 
 class Keywords(NamedTuple):
-    """As the caller gave them, unchecked."""
+    """As the caller gave them, unchecked. A default, None or False, means that the feature is not asked for."""
 
-    window: Any
-    dropout_p: Any
-    is_causal: Any
-    scale: Any
-    enable_gqa: Any
-    precision: Any
-    align: Any
-    softcap: Any
-    tiling: Any
-    """With blocks, their size and the key tiles that they were made for, if known. Otherwise None."""
-    return_lse: Any
-    longest: Any
-    """`(max_seqlen_q, max_seqlen_k)` in a packed call, and otherwise None."""
+    window: Any = None
+    dropout_p: Any = 0.0
+    is_causal: Any = False
+    scale: Any = None
+    enable_gqa: Any = False
+    precision: Any = None
+    align: Any = None
+    softcap: Any = None
+    tiling: Any = None
+    """With blocks, their size and the number of key tiles that they were made for, if that is known."""
+    return_lse: Any = False
+    longest: Any = None
+    """`(max_seqlen_q, max_seqlen_k)` in a packed call."""
     deterministic: Any = False
     """Whether the gradients must repeat bit for bit, also where torch computes them."""
+    mods: tuple[Mod, ...] | None = None
+    """Score functions that have no keyword of their own. They apply after those that have."""
 
 
 class Options(NamedTuple):
     """Checked, and in the order of the custom ops' schemas. `Call` says what they mean."""
 
-    scale: float | None
-    window_left: int | None
-    window_right: int | None
-    bottom_right: bool
-    dropout_p: float
-    softcap: float | None
-    max_seqlen_q: int | None
-    max_seqlen_k: int | None
-    precision: str
-    return_lse: bool
+    scale: float | None = None
+    window_left: int | None = None
+    window_right: int | None = None
+    bottom_right: bool = False
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    precision: str = "exact"
+    return_lse: bool = False
     block_size: int | None = None
     deterministic: bool = False
+    mods: tuple[Mod, ...] | None = None
+
+
+def given_beyond(fields: Any, allowed: tuple[str, ...]) -> list[str]:
+    """The names that are set in a `Tensors`, `Keywords` or `Options`, and are not among those allowed.
+
+    It stands in for `Call.features` where there is no `Call`: while tracing, and for nested tensors.
+    """
+    others = [(name, getattr(fields, name)) for name in type(fields)._fields if name not in allowed]
+    return [name for name, value in others if value is not None and value is not False]
 
 
 def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]:
@@ -96,6 +109,7 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool,
         check_flag("return_lse", keywords.return_lse),
         None if keywords.tiling is None else check_tile_size(keywords.tiling[0]),
         keywords.deterministic,
+        keywords.mods,
     )
 
 

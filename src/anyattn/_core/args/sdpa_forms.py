@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from anyattn._compat import sdpa
-from anyattn._core.args.scalars import Keywords, check_flag, check_options
+from anyattn._core.args.scalars import Keywords, check_flag, check_options, given_beyond
 from anyattn._spec.call import Tensors
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import Settings
@@ -16,6 +16,7 @@ NESTED_CHOICE = Choice("torch", "exact", "only torch takes nested tensors")
 _LOWER_RIGHT = 2
 _Fields = TypeVar("_Fields", Tensors, Keywords)
 _TORCH_SCALARS = ("dropout_p", "is_causal", "scale", "enable_gqa")
+_NESTED = ("query", "key", "value", "mask", *_TORCH_SCALARS, "precision")
 
 
 def has_boxed_scalar(keywords: Keywords) -> bool:
@@ -80,17 +81,10 @@ def is_nested(given: Tensors, keywords: Keywords) -> bool:
 def check_nested(given: Tensors, keywords: Keywords, settings: Settings) -> None:
     if keywords.tiling is not None:
         raise ValueError("blocks is a Blocks, which nested tensors do not take; pad them, and pass key_lengths")
-    beyond_torch = {
-        "window": keywords.window,
-        "align": None if keywords.align == "top_left" else keywords.align,
-        "key_lengths": given.key_lengths,
-        "softcap": keywords.softcap,
-        "alibi_slopes": given.alibi_slopes,
-        "sinks": given.sinks,
-        "return_lse": keywords.return_lse or None,
-    }
-    for name, value in beyond_torch.items():
-        if value is not None:
+    taken = (*_NESTED, "align") if keywords.align == "top_left" else _NESTED
+    for fields in (keywords, given):
+        for name in given_beyond(fields, taken):
+            value = getattr(fields, name)
             shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
             raise ValueError(f"{name} is {shown}, which nested tensors do not take; pack them for varlen_attention")
     check_options(keywords, queries=0, keys=0, has_slopes=False, settings=settings)

@@ -9,6 +9,10 @@ from typing import NamedTuple
 from anyattn._spec.call import Call
 from anyattn._spec.choice import Choice
 
+# The features that a report shows, in its order.
+_BEFORE_MODS = ("mask", "causal", "window", "packed", "blocks", "key_lengths")
+_AFTER_MODS = ("sinks", "dropout", "gradients")
+
 
 @dataclass(frozen=True)
 class Calls:
@@ -114,18 +118,5 @@ def _worst(one: float | None, other: float | None) -> float | None:
 
 
 def _features(call: Call) -> tuple[str, ...]:
-    present = {
-        "mask": call.mask is not None,
-        "causal": call.window_right == 0,
-        "window": call.window_left is not None or bool(call.window_right),
-        "packed": call.sequences is not None,
-        "blocks": call.blocks is not None,
-        "key_lengths": call.has_key_lengths,
-        "softcap": call.softcap is not None,
-        "alibi": call.alibi_slopes is not None,
-        "sinks": call.has_sinks,
-        "dropout": call.dropout_p > 0,
-        "gradients": call.needs_grad,
-        f"qat {call.recipe}": call.recipe is not None,
-    }
-    return tuple(name for name, used in present.items() if used)
+    names = (*_BEFORE_MODS, *(mod.name for mod in call.mods), *_AFTER_MODS)
+    return (*(name for name in names if name in call.features), *[f"qat {call.recipe}"] * (call.recipe is not None))

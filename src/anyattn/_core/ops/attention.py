@@ -34,7 +34,7 @@ _ARGUMENTS = (
     "bool return_lse, int? block_size"
 )
 _SEED = Tensors._fields.index("sources")
-_END_OF_OPTIONS = _SEED + len(Options._fields)
+_END_OF_OPTIONS = _SEED + len(Options._fields) - 1
 _BEFORE_ARGUMENTS = "Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted"
 _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs in chunks")
 
@@ -68,7 +68,7 @@ def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
     # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
     seed = fallback.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
     # torch 2.7 cannot trace a slice of a named tuple.
-    arguments = (*list(tensors)[:_SEED], seed, *list(options)[:-1])
+    arguments = (*list(tensors)[:_SEED], seed, *list(options)[:-2])
     output, lse = _attention(*arguments, False, is_forward_mode(), options.deterministic)
     return output, lse if options.return_lse else None
 
@@ -91,7 +91,7 @@ def _report_lossy_training(precision: str) -> None:
 
 
 def _parse(arguments: Sequence[Any], deterministic: bool = False) -> tuple[Tensors, torch.Tensor | None, Options]:
-    options = Options._make((*arguments[_SEED + 1 : _END_OF_OPTIONS], deterministic))
+    options = Options._make((*arguments[_SEED + 1 : _END_OF_OPTIONS], deterministic, None))
     return Tensors(*arguments[:_SEED]), arguments[_SEED], options
 
 
@@ -182,7 +182,7 @@ class _Differentiable(torch.autograd.Function):
         output, lse, *tensors, seed = ctx.saved_tensors
 
         def compute(seed: torch.Tensor | None, grad_output: Any, grad_lse: Any, *tensors: Any) -> Any:
-            found = iter(_attention_backward(grad_output, grad_lse, output, lse, wanted, *tensors, seed, *options))
+            found = iter(_attention_backward(grad_output, grad_lse, output, lse, wanted, *tensors, seed, *options[:-1]))
             return [next(found) if needed else None for needed in wanted]
 
         call = partial(describe.for_plain_operations, options=options)

@@ -11,13 +11,13 @@ from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
-from anyattn._spec.choice import Choice
+from anyattn._spec.precisions import tuned_for
 
 LEAST_GAIN = 1.02
 """Times move by about this much between runs. Within it, the usual tiles and the finer precision keep their place."""
 
-PRECISIONS = {"16-bit": ("exact", "int8", "fp8"), "fp32": ("exact", "fp16")}
-"""Those that are tuned. fp4 is not, since its key tile is part of its arithmetic."""
+_TIMED = frozenset({"causal", "packed", "key_lengths", "sinks", "return_lse"})
+"""The features that run the timed kernels at the timed speed. Most others are compiled in, and a window is faster."""
 
 SHAPE = ("rows", "keys", "threads", "stages", "blocks", "teams", "at_once", "copy_engine")
 """The stored keys that tell candidates apart. The others follow from these, by rules that releases change."""
@@ -28,11 +28,6 @@ _MOST_UNEVEN = 4
 class Timed(NamedTuple):
     tiles: Tiles
     milliseconds: float
-
-
-def routes_of(card: Card) -> tuple[str, ...]:
-    """The kernel routes, the card's own first."""
-    return ("wgmma", "mma") if card.capability == (9, 0) else ("mma",)
 
 
 def case_for(call: Call, table: Table) -> Case | None:
@@ -50,7 +45,7 @@ def case_for(call: Call, table: Table) -> Case | None:
 
 def timed(case: Case | None, call: Call, card: Card, route: str, precision: str) -> Timed | None:
     """The winner, unless this release no longer offers its tiles."""
-    if case is None or route not in routes_of(card) or precision not in PRECISIONS[case.inputs]:
+    if case is None or route not in card.arch.routes or precision not in tuned_for(case.inputs):
         return None
     for winner in case.winners:
         if (winner.route, winner.precision) == (route, precision):
@@ -62,20 +57,12 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
     return None
 
 
-def variant_for(call: Call, card: Card, choice: Choice, case: Case | None) -> Variant:
-    variant = cuda.variant_for(call, card, choice.route, choice.precision)
-    winner = timed(case, call, card, choice.route, choice.precision)
+def variant_for(call: Call, card: Card, route: str, precision: str, case: Case | None) -> Variant:
+    variant = cuda.variant_for(call, card, route, precision)
+    winner = timed(case, call, card, route, precision)
     return variant if winner is None else replace(variant, tiles=winner.tiles)
 
 
 def _runs_the_timed_kernels(call: Call) -> bool:
-    """Other features are compiled in, so their kernels were neither timed nor checked. A window is unlike in speed."""
-    compiled_in = (call.mask, call.softcap, call.alibi_slopes, call.blocks, call.recipe)
-    return (
-        all(feature is None for feature in compiled_in)
-        and not (call.needs_grad or call.gathered or cuda.is_decoding(call))
-        and call.head_dim == call.head_dim_v
-        and call.output.strides[3] == 1
-        and call.window_left is None
-        and call.window_right in (None, 0)
-    )
+    alike = call.head_dim == call.head_dim_v and call.output.strides[3] == 1
+    return call.features <= _TIMED and alike and not cuda.is_decoding(call)

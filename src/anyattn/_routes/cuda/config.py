@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anyattn._jit.program import Program
+from anyattn._mods import Alibi, Mod, Softcap
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
@@ -33,8 +34,8 @@ class Variant:
     mask_has_rows: bool
     """Whether the mask differs between the rows of a tile."""
     lists: bool
-    softcap: bool
-    slopes: bool
+    mods: tuple[type[Mod], ...]
+    """In the order in which they apply."""
     output: str
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
@@ -73,10 +74,10 @@ def _variants(
 ) -> list[Variant]:
     """`mask` is turned so that its rows are the kernel's."""
     formats = formats_for(call, card, route, precision)
-    softcap, slopes = call.softcap is not None, call.alibi_slopes is not None
+    mod_registers = max((mod.registers for mod in call.mods), default=0)
     places = None if mask is None else Array.of("mask", mask)
     mask_has_rows = places is not None and bool(places.token or (decoding and places.head))
-    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, softcap or slopes)
+    hooks = tile_tables.Hooks(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)
     with_tiles = functools.partial(
         Variant,
         route,
@@ -85,8 +86,7 @@ def _variants(
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
         lists=call.blocks is not None,
-        softcap=softcap,
-        slopes=slopes,
+        mods=tuple(map(type, call.mods)),
         output="float" if decoding else formats.input,
         wide_stores=wide_stores,
     )
@@ -159,8 +159,8 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         MASK_HAS_ROWS=variant.mask_has_rows,
         HAS_BLOCK_LISTS=variant.lists,
         SCHED_BARRIERS=tiles.sched_barriers,
-        HAS_SOFTCAP=variant.softcap,
-        HAS_SLOPES=variant.slopes,
+        HAS_SOFTCAP=Softcap in variant.mods,
+        HAS_SLOPES=Alibi in variant.mods,
         Output=variant.output,
         WIDE_STORES=variant.wide_stores,
     )

@@ -8,14 +8,13 @@ import torch
 
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
+from anyattn._spec.precisions import INPUT, NVFP4, PRECISIONS, Arithmetic, Precision
 
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", torch.bool: "bool"}
 TYPE_BITS = {"e2m1": 4, "i8": 8, "e4m3": 8, "f16": 16, "bf16": 16, "float": 32}
 FP4_KEYS = 64
 """The key tile of nvfp4-v1."""
 FASTVIDEO_KEYS = 32
-BLOCK_SCALED_TARGETS = ("sm_120a", "sm_121a")
-_FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3 = (12, 8)
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -78,27 +77,20 @@ class Formats:
 
 
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
+    """For a call that `support.refusal` lets through."""
+    flags = card.has | {route, *["fp32_input"] * (call.dtype == torch.float32)}
+    arithmetic = PRECISIONS[precision].arithmetic(flags)
+    assert arithmetic is not None
+    return _formats(call, PRECISIONS[precision], arithmetic)
+
+
+def qat_formats(call: Call) -> Formats:
+    """What QAT rounds its operands to, on any GPU. It then holds them in bf16."""
+    return _formats(call, PRECISIONS["fp4"], NVFP4)
+
+
+def _formats(call: Call, precision: Precision, arithmetic: Arithmetic) -> Formats:
     given = TYPE_NAMES[call.dtype]
-    if precision == "fp4":
-        sizes = (round_up(call.head_dim, 64), round_up(call.head_dim_v, 64))
-        return Formats(given, *sizes, "e2m1", "e2m1", "float", recipe=call.recipe)
-    base = (given, round_up(call.head_dim, 32), round_up(call.head_dim_v, 32))
-    # These cards multiply at half their rate when the sum is fp32.
-    geforce = card.capability in ((8, 6), (8, 9)) or card.capability[0] == 12
-    if precision in ("exact", "fp16"):
-        if given != "float":
-            return Formats(*base, given, given, recipe=call.recipe)
-        return Formats(*base, "f16", "f16", "float", f16_splits=2 if precision == "exact" else 1)
-    if precision == "int8":
-        if geforce or given == "float":
-            return Formats(*base, "i8", "f16", "f16" if geforce else "float")
-        return Formats(*base, "i8", given)
-    if route == "wgmma":
-        return Formats(*base, "i8", "e4m3", "float")
-    if card.target in BLOCK_SCALED_TARGETS:
-        return Formats(*base, "i8", "e4m3", "float", unit_scaled=True)
-    if geforce and card.capability >= (8, 9) and (card.nvrtc or (0, 0)) >= _FIRST_NVRTC_WITH_F16_SUMS_OF_E4M3:
-        return Formats(*base, "i8", "e4m3", "f16")
-    # Ampere has no FP8, and in the later data-centre cards `mma.sync` converts it to f16.
-    # On 8.9 an older NVRTC has only fp32 sums of e4m3, which run at half the rate of integers.
-    return Formats(*base, "i8", "i8", "int")
+    head_dim, head_dim_v = (round_up(each, precision.head_dim_step) for each in (call.head_dim, call.head_dim_v))
+    qk, pv = (given if name == INPUT else name for name in arithmetic[:2])
+    return Formats(given, head_dim, head_dim_v, qk, pv, *arithmetic[2:], recipe=call.recipe)

@@ -240,11 +240,9 @@ class Pass:
         )
         return copy
 
-    def _slopes(self) -> Array | None:
+    def per_head(self, table: str, rows: int) -> Array:
         call, part = self._call, self._part
-        if call.alibi_slopes is None:
-            return None
-        slopes = Array(Address(SLOTS["alibi_slopes"]), 4 * call.heads * (call.alibi_slopes.shape[0] > 1), 4)
+        slopes = Array(Address(SLOTS[table]), 4 * call.heads * (rows > 1), 4)
         # The first span holds the rows before the first sequence.
         return slopes.starting_at(part.first_batch if call.sequences is None else -1, part.first_head)
 
@@ -262,10 +260,9 @@ class Pass:
         fields = {
             "problem": problem,
             "tiling": tiling,
-            "alibi_slopes": self._slopes(),
             "key_bias": self._places.get("key_bias"),
             "scale_log2": call.scale * LOG2_E,
-            "softcap_log2": call.softcap and call.softcap * LOG2_E,
+            **{name: value for mod in call.mods for name, value in mod.params(self).items()},
             "work_units": units,
             "paired": paired,
         }

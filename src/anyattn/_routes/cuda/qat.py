@@ -16,7 +16,7 @@ from anyattn._routes.cuda import config as programs
 from anyattn._routes.cuda.arrays import Array, Buffers, Scratch, gradient_layout
 from anyattn._routes.cuda.autograd import allocated, dense, laid_out
 from anyattn._routes.cuda.backward import slice_backward
-from anyattn._routes.cuda.formats import FASTVIDEO_KEYS, FP4_KEYS, Formats, ceil_div, formats_for
+from anyattn._routes.cuda.formats import FASTVIDEO_KEYS, FP4_KEYS, Formats, ceil_div, qat_formats
 from anyattn._routes.cuda.forward import ForwardPass
 from anyattn._routes.cuda.geometry import Extent, Slice
 from anyattn._routes.cuda.plans import in_slices
@@ -67,10 +67,10 @@ class QatPlan:
 
 
 def qat_plan(call: Call, card: Card, route: str) -> QatPlan:
-    rounded = _rounded_call(call, card)
+    rounded = _rounded_call(call)
     variant = dataclasses.replace(
         programs.variant_for(rounded, card, route, "exact"),
-        output=formats_for(call, card, route, "fp4").input,
+        output=qat_formats(call).input,
         wide_stores=call.head_dim_v % 4 == 0 and call.output.strides[3] == 1,
     )
     by_query, by_key = (programs.backward_variant(rounded, card, route, transposed) for transposed in (False, True))
@@ -98,9 +98,9 @@ def _dense_bf16(shape: tuple[int, ...]) -> Layout:
     return Layout(shape, strides_in_order_of((0,) * len(shape), shape), torch.bfloat16, aligned=True)
 
 
-def _rounded_call(call: Call, card: Card) -> Call:
+def _rounded_call(call: Call) -> Call:
     """What the loops see. The rotation has made products `size` times as large."""
-    size = formats_for(call, card, "mma", "fp4").head_dim
+    size = qat_formats(call).head_dim
     shapes = ((call.queries, size), (call.keys, size), (call.keys, call.head_dim_v))
     query, key, value = (_dense_bf16((call.batch, call.heads, *shape)) for shape in shapes)
     scale = call.scale if call.recipe == "fastvideo" else call.scale / size
@@ -116,7 +116,7 @@ class _Rounding(PreparingPass):
 
     @property
     def _formats(self) -> Formats:
-        return formats_for(self._call, self._card, self._variant.route, "fp4")
+        return qat_formats(self._call)
 
     def round_operands(self) -> dict[str, Array]:
         return self._quantize(self._formats, FP4_KEYS, self._list_tiles(mark_seen=True)[1])

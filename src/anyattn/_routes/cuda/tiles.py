@@ -63,11 +63,10 @@ class Hooks(NamedTuple):
 
     mask_bytes: int
     """Of an element of a mask that differs between rows, or 0."""
-    arithmetic: bool
-    """Whether there is a cap or there are slopes."""
+    mod_registers: int
 
     def registers(self, keys: int) -> int:
-        return keys * self.mask_bytes // 8 + 24 * self.arithmetic
+        return keys * self.mask_bytes // 8 + self.mod_registers
 
 
 def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
@@ -154,10 +153,8 @@ def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[
 def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
     outputs = 2 if formats.recipe else 1
     # The copy engine is the faster on Hopper. On 12.x it has never run, so only `anyattn tune` chooses it there.
-    has_engine = (
-        card.capability[0] in (9, 12) and formats.f16_splits == outputs == 1 and not (formats.fp4 or any(hooks))
-    )
-    engines = (card.measured, not card.measured) if has_engine else (False,)
+    has_engine = "tma" in card.has and formats.f16_splits == outputs == 1 and not (formats.fp4 or any(hooks))
+    engines = (card.arch.tma_default, not card.arch.tma_default) if has_engine else (False,)
     # In 99 KiB, two blocks of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
     raw = formats.key == formats.value == formats.input and outputs == 1 and not any(hooks)
     if raw and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
@@ -167,7 +164,7 @@ def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
         deep_enough = keys * TYPE_BITS[formats.value] >= 256
         copyable = not tma or formats.value_tile(keys)[0] <= _MOST_COPIED_ROWS
         if deep_enough and copyable and (registers <= (192 if formats.f16_splits == 1 else 184) or keys == 16):
-            sched_barriers = not (tma and card.measured and formats.key == "i8")
+            sched_barriers = not (tma and card.arch.verified and formats.key == "i8")
             options = {"sched_barriers": sched_barriers, "tma": tma, "overlap_pv": registers <= 128}
             yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, **options) for stages in (2, 1))
 
@@ -183,7 +180,7 @@ def backward_tiles(
 ) -> tuple[Tiles, ...]:
     if route == "wgmma":
         # A mask of up to 16 bits finds room beside the scores.
-        hooks = hooks if hooks.arithmetic or hooks.mask_bytes > 2 else Hooks(0, False)
+        hooks = hooks if hooks.mod_registers or hooks.mask_bytes > 2 else Hooks(0, 0)
         # Without the values' gradient there are registers for a third warpgroup.
         table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
         shapes = ((2, 1), (1, 2))
@@ -194,7 +191,7 @@ def backward_tiles(
             for stages in (4, 2)
         ]
     else:
-        sched_barriers = not card.measured or any(hooks)
+        sched_barriers = not card.arch.verified or any(hooks)
         table = [Tiles.of_warps(*shape[:3], 2, shape[3], sched_barriers=sched_barriers) for shape in _MMA_SHAPES[:-1]]
 
     def fits(tiles: Tiles) -> bool:

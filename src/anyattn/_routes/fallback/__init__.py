@@ -17,7 +17,7 @@ from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
 from anyattn._routes.fallback.sdpa import is_fused, kernel_for
-from anyattn._spec.call import Call, Runner, Tensors
+from anyattn._spec.call import Call, Runner, Tensors, require_features
 
 __all__ = [
     "attend_seeded",
@@ -33,7 +33,14 @@ __all__ = [
 ]
 
 
+_SUPPORTED = frozenset(
+    {"mask", "causal", "window", "packed", "blocks", "gathered", "key_lengths", "sinks", "dropout", "return_lse"}
+    | {"gradients", "forward_mode", "deterministic"}
+)
+
+
 def plan(call: Call) -> Runner:
+    require_features(call.built_in_features, _SUPPORTED)
     if call.gathered:
         return lambda tensors: chunked.attend(call, in_slots(tensors))
     return sdpa.plan(call, _in_chunks) if sdpa.can_adapt(call) else _in_chunks(call)

@@ -10,6 +10,7 @@ import torch
 
 from anyattn._compat import is_functionalizing
 from anyattn._routes.fallback import higher_order, plain
+from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.operands import chunks_of, working_dtype
@@ -136,20 +137,12 @@ def _add_gradients(
         chunk.add_to(sums.sinks[None, :, None, None], -softmax.sink_weight / softmax.total * baseline)
     if sums.mask is not None:
         chunk.add_to(sums.mask, grad_scores)
-    if sums.alibi_slopes is not None and softmax.distance is not None:
-        _add_to_slopes(sums.alibi_slopes, key_range, chunk, -(grad_scores * softmax.distance).sum(3))
 
-    if softmax.tanh is not None:
-        grad_scores *= visible(1 - softmax.tanh.square_())
+    coords = ChunkCoords(tensors, key_range, chunk, query.dtype, sums)
+    for mod, scores in zip(reversed(mods_of(call)), reversed(softmax.mod_inputs), strict=True):
+        grad_scores = visible(mod.torch_dscore(grad_scores, scores, coords))
     if sums.query is not None:
         sums.query[chunk.row_index()] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
     if sums.key is not None:
         grad_key = visible_product(grad_scores.mT, query, hidden_from_keys).mul_(call.scale)
         chunk.add_to_keys(call, sums.key, grad_key)
-
-
-def _add_to_slopes(total: torch.Tensor, key_range: KeyRange, chunk: AnyChunk, by_row: torch.Tensor) -> None:
-    if key_range.sequence is None or total.shape[0] == 1:
-        chunk.add_to(total[:, :, None, None], by_row[..., None])
-    else:
-        total[:, chunk.heads].index_put_((key_range.sequence[0, 0, chunk.rows, 0],), by_row[0].T, accumulate=True)

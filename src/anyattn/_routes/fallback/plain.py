@@ -9,9 +9,10 @@ import math
 
 import torch
 
+from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.operands import chunks_of
-from anyattn._routes.fallback.softmax import AnyChunk, alibi_of, dropout_factors, hidden_keys
+from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, hidden_keys
 from anyattn._spec.call import Call, Tensors, memory_order
 
 
@@ -54,10 +55,8 @@ def _attend_chunk(
         finite = key.isfinite().all(3, keepdim=True) & value.isfinite().all(3, keepdim=True)
         query, key, value = torch.where(empty, 0, query), key.where(finite, 0), value.where(finite, 0)
     scores = query @ key.mT * call.scale
-    if call.softcap is not None:
-        scores = (scores / call.softcap).tanh() * call.softcap
-    if alibi := alibi_of(call, tensors, key_range, chunk, scores.dtype):
-        scores = scores - alibi[0] * alibi[1]
+    for mod in mods_of(call):
+        scores = mod.torch_score(scores, ChunkCoords(tensors, key_range, chunk, scores.dtype))
     if tensors.mask is not None and tensors.mask.dtype != torch.bool:
         scores = scores + chunk.of(tensors.mask)
     if hidden is not None:

@@ -16,12 +16,13 @@ from anyattn._routes.fallback import nvfp4, operands, walk
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.lists import Lists
 from anyattn._routes.fallback.softmax import AnyChunk
-from anyattn._spec.call import Call, Layout, QatPasses, Tensors
+from anyattn._spec.call import Call, Layout, QatPasses, Tensors, require_features
 
 _LN_2 = math.log(2)
 
 
 def passes(call: Call) -> QatPasses:
+    require_features(call.features, {"qat", "causal", "blocks", "gradients"})
     return QatPasses(partial(_forward, call), partial(_backward, call))
 
 

@@ -17,6 +17,8 @@ from anyattn._compat import sdpa as _attention
 from anyattn._routes.fallback import halves, kernels, masked
 from anyattn._spec.call import Call, Layout, Result, Runner, Tensors, memory_order
 
+_SUPPORTED = frozenset({"mask", "causal", "window", "dropout", "gradients", "deterministic"})
+"""A window only if it hides no more than causality does."""
 _LARGEST_SPAN = 2**31 - 1
 _LARGEST_FLASH_SIZE = 256
 
@@ -27,10 +29,7 @@ Direct = Callable[[Sequence[Any]], torch.Tensor]
 
 def can_adapt(call: Call) -> bool:
     """Whether a fused kernel should be able to do the call, if need be in parts or on padded or repeated copies."""
-    beyond_torch = call.softcap is not None or call.alibi_slopes is not None or call.has_sinks or call.return_lse
-    if beyond_torch or call.has_key_lengths or call.sequences is not None or call.empty:
-        return False
-    if call.blocks is not None or call.gathered or call.recipe or call.forward_mode or _is_windowed(call):
+    if not call.features <= _SUPPORTED or call.empty or _is_windowed(call):
         return False
     if call.device.type == "cpu":
         return call.dropout_p == 0 and not _needs_own_causality(call)
@@ -264,7 +263,7 @@ def _widens(call: Call) -> bool:
 
 
 def _padding(call: Call, size: int) -> int:
-    return max(call.head_dim, call.head_dim_v) - size if call.device.type == "cpu" else -size % 8
+    return call.widest_head_dim - size if call.device.type == "cpu" else -size % 8
 
 
 def _is_readable_on_gpu(layout: Layout) -> bool:

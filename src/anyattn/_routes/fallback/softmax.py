@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.fallback import dropout
+from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.key_range import KeyRange, is_limited
 from anyattn._routes.fallback.listed import ListedChunk
 from anyattn._routes.fallback.walk import Chunk
@@ -22,10 +23,8 @@ class Softmax(NamedTuple):
     total: torch.Tensor
     lse: torch.Tensor
     hidden: torch.Tensor | None
-    tanh: torch.Tensor | None
-    """Of the scores over the cap."""
-    distance: torch.Tensor | None
-    """From the diagonal, with ALiBi."""
+    mod_inputs: list[torch.Tensor]
+    """The scores as each of the call's Mods got them."""
     sink_weight: torch.Tensor | None
 
 
@@ -34,13 +33,10 @@ def softmax_of(
 ) -> Softmax:
     """`query` and `key` are the chunk's, in the dtype to work in."""
     scores = (query @ key.mT).mul_(call.scale)
-    tanh = distance = None
-    if call.softcap is not None:
-        tanh = scores.div_(call.softcap).tanh_()
-        scores = tanh * call.softcap
-    if alibi := alibi_of(call, tensors, key_range, chunk, scores.dtype):
-        slopes, distance = alibi
-        scores.addcmul_(slopes, distance, value=-1)
+    coords, mod_inputs = ChunkCoords(tensors, key_range, chunk, scores.dtype), []
+    for mod in mods_of(call):
+        mod_inputs.append(scores)
+        scores = mod.torch_score(scores, coords)
     if tensors.mask is not None and tensors.mask.dtype != torch.bool:
         scores += chunk.of(tensors.mask)
     hidden = hidden_keys(call, tensors, key_range, chunk, scores.shape[3])
@@ -58,7 +54,7 @@ def softmax_of(
     if sink_weight is not None:
         total += sink_weight
     lse = total.log().add_(peak)
-    return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, tanh, distance, sink_weight)
+    return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, mod_inputs, sink_weight)
 
 
 def hidden_keys(call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, keys: int) -> torch.Tensor | None:
@@ -73,17 +69,6 @@ def hidden_keys(call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChu
         masked = ~mask if mask.dtype == torch.bool else mask == -math.inf
         hidden = masked if hidden is None else hidden | masked
     return hidden
-
-
-def alibi_of(
-    call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The slopes, and each score's distance from the diagonal."""
-    # Without sequences there are no slopes either, and nothing is seen.
-    if tensors.alibi_slopes is None or call.sequences == 0:
-        return None
-    distance = (chunk.key_numbers(tensors.query.device) - chunk.of(key_range.diagonal)).abs_()
-    return _slopes(tensors.alibi_slopes, key_range, chunk).to(dtype), distance.to(dtype)
 
 
 def dropout_factors(call: Call, seed: torch.Tensor, chunk: AnyChunk, dtype: torch.dtype) -> torch.Tensor:
@@ -101,9 +86,3 @@ def visible_product(weights: torch.Tensor, operand: torch.Tensor, hidden: torch.
     finite = operand.isfinite().all(3, keepdim=True)
     clean = (hidden | finite.mT).all(3, keepdim=True)
     return (weights @ operand.masked_fill(~finite, 0)).masked_fill_(~clean, math.nan)
-
-
-def _slopes(slopes: torch.Tensor, key_range: KeyRange, chunk: AnyChunk) -> torch.Tensor:
-    if key_range.sequence is None or slopes.shape[0] == 1:
-        return chunk.of(slopes[:, :, None, None])
-    return slopes[:, chunk.heads].index_select(0, key_range.sequence[0, 0, chunk.rows, 0]).T[None, :, :, None]

@@ -38,8 +38,8 @@ def run(arguments: Namespace) -> int:
     device = devices.device_for(where)
     if arguments.reset and (arguments.size or arguments.dtype or arguments.seconds):
         raise UsageError("--reset removes the card's whole table, and takes no --size, --dtype or --seconds")
-    if max(arguments.size or [0]) > cuda.LARGEST_SIZE:
-        raise UsageError(f"--size {max(arguments.size)}: the kernels take head sizes up to {cuda.LARGEST_SIZE}")
+    if max(arguments.size or [0]) > cuda.MAX_HEAD_DIM:
+        raise UsageError(f"--size {max(arguments.size)}: the kernels take head sizes up to {cuda.MAX_HEAD_DIM}")
     if device is None or (not arguments.reset and device.card.target is None):
         raise UsageError(f"there is nothing to tune here: {machine.why_no_kernels(machine.card_of(where))}")
     path = store.path_for(device.card)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from anyattn._core import self_check
-from anyattn._core.tuned.lookup import routes_of
 from anyattn._core.tuned.table import stored_tiles
 from anyattn._jit import compiler
 from anyattn._jit.launch import Device
@@ -85,7 +84,7 @@ def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Cand
             Candidate(route, precision, variant.tiles, usual=rank == 0)
             for rank, variant in enumerate(cuda.candidates(call, card, route, precision))
         ]
-        for route in routes_of(card)
+        for route in card.arch.routes
         for precision in precisions
     ]
     return list(dict.fromkeys(each for rank in itertools.zip_longest(*lists) for each in rank if each is not None))

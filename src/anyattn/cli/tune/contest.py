@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._core.tuned.lookup import LEAST_GAIN, PRECISIONS
+from anyattn._core.tuned.lookup import LEAST_GAIN
 from anyattn._core.tuned.table import Case, Winner, stored_tiles
 from anyattn._jit.launch import Device
 from anyattn._routes import fallback
 from anyattn._spec.call import Result, Tensors
-from anyattn._spec.choice import ERROR_LIMITS
+from anyattn._spec.precisions import PRECISIONS, tuned_for
 from anyattn.cli import accuracy, inputs, timing
 from anyattn.cli.shapes import Shape
 from anyattn.cli.tune import schedule
@@ -55,7 +55,7 @@ class Contest:
     ) -> None:
         self._family, self._where, self._device, self._budget, self._step = family, where, device, budget, step
         self._typical = describe(schedule.shape_of(family, schedule.LENGTHS[0], False, device.card), where)
-        self._standing = candidates(self._typical, device.card, PRECISIONS[family.inputs])
+        self._standing = candidates(self._typical, device.card, tuned_for(family.inputs))
         self.doing = "compiling"
         self.heats: dict[str, dict[str, float]] = {}
         self.dropped: list[Dropped] = []
@@ -114,7 +114,9 @@ class Contest:
         call, operands = describe(shape, self._where), inputs.gaussians(shape, self._where)
         tensors, error_of = Tensors(*operands), _judge(operands, shape.causal)
         rival = partial(fallback.plan(call), tensors)
-        limits = ERROR_LIMITS | {"exact": _exact_limit(error_of(rival()), call.dtype)}
+        limits = {name: each.error_limit for name, each in PRECISIONS.items()} | {
+            "exact": _exact_limit(error_of(rival()), call.dtype)
+        }
         calls = {}
         for candidate in list(self._standing):
             self.doing = f"{candidate} on {shape}"

@@ -6,7 +6,7 @@ import logging
 import math
 from typing import Any
 
-from anyattn._spec.choice import PRECISIONS
+from anyattn._spec.precisions import PRECISIONS
 from anyattn._spec.settings import check_one_of
 from anyattn.hosts import _adaptive
 from anyattn.hosts.comfyui import override, report, steps

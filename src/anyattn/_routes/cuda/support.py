@@ -1,0 +1,92 @@
+"""What the kernels take. A feature that is not named here is refused."""
+
+from __future__ import annotations
+
+from anyattn._routes.cuda.formats import TYPE_NAMES
+from anyattn._spec.archs import Card, capabilities_where, dotted
+from anyattn._spec.call import Call
+from anyattn._spec.precisions import PRECISIONS, Precision
+
+_QAT = frozenset({"qat", "causal", "blocks", "gradients"})
+_WITH_GRADIENTS = frozenset(
+    {"mask", "causal", "window", "packed", "blocks", "key_lengths", "sinks", "return_lse", "gradients", "deterministic"}
+)
+_FORWARD_ONLY = frozenset({"gathered"})
+
+MAX_HEAD_DIM, _MAX_BACKWARD_HEAD_DIM = 256, 128
+# Sums of positions and window sides must fit 32 bits, and so must a grid.
+_MAX_TOKENS, _MAX_ROWS = 2**29, 2**31
+_MAX_SCALE = 2.0**100  # The kernels hold it in fp32.
+
+
+def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
+    """Why the route cannot take the call on a supported GPU, or None if it can."""
+    return (
+        _gpu_refusal(card, route, PRECISIONS[precision])
+        or _precision_refusal(call, PRECISIONS["fp4" if call.recipe else precision])
+        or (_qat_refusal(call) if call.recipe else _gradient_refusal(call, precision))
+        or _feature_refusal(call)
+        or _operand_refusal(call)
+    )
+
+
+def _gpu_refusal(card: Card, route: str, precision: Precision) -> str | None:
+    found = f"{card.name} has {dotted(card.capability)}"
+    if route not in card.arch.routes:
+        return f"{route} needs compute capability {capabilities_where(lambda arch: route in arch.routes)}, and {found}"
+    if precision.arithmetic(card.has | {route}):
+        return None
+    if precision.arithmetic(card.arch.has | {route}):
+        capability, nvrtc = dotted(card.capability), dotted(card.arch.first_nvrtc)
+        return f"{precision.name} on compute capability {capability} needs NVRTC {nvrtc} or later"
+    able = capabilities_where(lambda arch: precision.arithmetic(arch.has.union(arch.routes)) is not None)
+    return f"{precision.name} needs compute capability {able}, and {found}"
+
+
+def _precision_refusal(call: Call, precision: Precision) -> str | None:
+    if precision.max_head_dim and call.widest_head_dim > precision.max_head_dim:
+        return f"{precision.name} takes head sizes up to {precision.max_head_dim}, not {call.widest_head_dim}"
+    return None
+
+
+def _qat_refusal(call: Call) -> str | None:
+    if call.key_heads != call.value.shape[1]:
+        return "the kernels train for fp4 only where keys and values are alike in heads"
+    return None
+
+
+def _gradient_refusal(call: Call, precision: str) -> str | None:
+    if not call.needs_grad:
+        return None
+    if call.dtype.itemsize != 2 or precision != "exact":
+        return "the kernels compute gradients for float16 and bfloat16 inputs, in exact precision"
+    if call.widest_head_dim > _MAX_BACKWARD_HEAD_DIM:
+        return (
+            f"the kernels compute gradients for head sizes up to {_MAX_BACKWARD_HEAD_DIM}, not {call.widest_head_dim}"
+        )
+    if call.needs_torchs_grad:
+        return "the kernels compute no gradients for a mask or for slopes, or under torch.func"
+    if call.key_heads != call.value.shape[1] or call.gathered:
+        return "the kernels compute gradients only where keys and values are alike in heads"
+    return None
+
+
+def _feature_refusal(call: Call) -> str | None:
+    if call.recipe:
+        lacking = call.features - _QAT
+    else:
+        lacking = call.built_in_features - _WITH_GRADIENTS - (frozenset() if call.needs_grad else _FORWARD_ONLY)
+    return f"the kernels have no {min(lacking)}" if lacking else None
+
+
+def _operand_refusal(call: Call) -> str | None:
+    if call.dtype not in TYPE_NAMES:
+        return f"the kernels take float16, bfloat16 and float32, not {call.dtype}"
+    if call.widest_head_dim > MAX_HEAD_DIM:
+        return f"the kernels take head sizes up to {MAX_HEAD_DIM}, not {call.widest_head_dim}"
+    rows = call.batch * call.heads * (call.queries + (call.sequences or 0))
+    if max(call.queries, call.keys) >= _MAX_TOKENS or rows >= _MAX_ROWS:
+        return "the kernels take fewer than 2^29 tokens and 2^31 rows"
+    if abs(call.scale) > _MAX_SCALE:
+        return "the kernels take a scale up to 2^100, and a softcap from 2^-100 to 2^100"
+    return next(filter(None, (mod.refusal() for mod in call.mods)), None)
