@@ -63,7 +63,7 @@ class Machine:
         launch = self.inner.prepare(moved)
 
         def run(tensors):
-            self.runs.append({x.program for x in launches if x.blocks})
+            self.runs.append({x.program for x in launches if x.grid})
             launch(tensors)
 
         return run
