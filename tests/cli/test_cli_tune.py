@@ -15,7 +15,7 @@ from anyattn._routes import cuda, fallback
 from anyattn._routes.cuda import config
 from anyattn.cli import accuracy, inputs, main, timing
 from anyattn.cli.shapes import Shape
-from anyattn.cli.tune import candidates, contest, schedule
+from anyattn.cli.tune import candidates, schedule, tuner
 from emulator import emulate
 from support.descriptions import call, card
 
@@ -57,8 +57,8 @@ class Rig:
             (schedule, "time", clock),
             (schedule, "LENGTHS", (schedule.Length(TOKENS, 64, 200),)),
             (schedule, "_MOST_HEADS", 2),
-            (contest, "tuned_for", lambda inputs: ("exact",)),
-            (contest, "_FINAL_ROUNDS", 1),
+            (tuner, "tuned_for", lambda inputs: ("exact",)),
+            (tuner, "_FINAL_ROUNDS", 1),
             (compiler, "spill_bytes", lambda program, target: spilled[program]),
             (cuda, "candidates", first_three),
             (cuda, "plan", kernel_plan),
@@ -216,7 +216,7 @@ def test_a_slow_compiler_leaves_time_for_the_usual_tiles(rig, monkeypatch):
         rig.now += 230
         return 0
 
-    monkeypatch.setattr(contest, "_MOST_COMPILERS", 1)
+    monkeypatch.setattr(tuner, "_MOST_COMPILERS", 1)
     monkeypatch.setattr(compiler, "spill_bytes", slow)
     report = rig.tune()
     assert report["out_of_time"] == ["some tiles of 16-bit at size 32"]
@@ -259,7 +259,7 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
     for family in schedule.families(None, None):
         shape = schedule.shape_of(family, schedule.LENGTHS[0], False, given)
         described = candidates.describe(shape, torch.device("cuda"))
-        offered = candidates.candidates(described, given, contest.tuned_for(family.inputs))
+        offered = candidates.candidates(described, given, tuner.tuned_for(family.inputs))
         classes = {(each.route, each.precision) for each in offered}
         assert {each.route for each in offered} == ({"wgmma", "mma"} if capability == "9.0" else {"mma"})
         assert [each.usual for each in offered] == [index < len(classes) for index in range(len(offered))]

@@ -18,8 +18,8 @@ from anyattn._routes import cuda
 from anyattn.cli import display, machine
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.tune import schedule
-from anyattn.cli.tune.contest import Contest, Dropped
 from anyattn.cli.tune.schedule import Budget, Family
+from anyattn.cli.tune.tuner import Contest, Dropped
 
 
 @dataclass
