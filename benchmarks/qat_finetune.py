@@ -30,7 +30,7 @@ from anyattn.cli import machine
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 EXACT: Attend = partial(scaled_dot_product_attention, is_causal=True)
 QAT: Attend = partial(anyattn.qat_attention, is_causal=True)
-HEAD_SIZE, PRETRAINING_RATE, TUNING_RATE = 64, 3e-3, 5e-4
+HEAD_DIM, PRETRAINING_RATE, TUNING_RATE = 64, 3e-3, 5e-4
 
 
 class Setting(NamedTuple):
@@ -56,11 +56,11 @@ class Layer(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, turns: Tensor, attend: Attend) -> Tensor:
-        heads = self.project(x).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
-        unturned, value = heads.split(2)
-        pairs = torch.view_as_complex(unturned.float().unflatten(4, (-1, 2)))
-        query, key = torch.view_as_real(pairs * turns).flatten(4).to(value.dtype)
+    def forward(self, x: Tensor, rope: Tensor, attend: Attend) -> Tensor:
+        heads = self.project(x).unflatten(2, (3, -1, HEAD_DIM)).permute(2, 0, 3, 1, 4)
+        query_key, value = heads.split(2)
+        pairs = torch.view_as_complex(query_key.float().unflatten(4, (-1, 2)))
+        query, key = torch.view_as_real(pairs * rope).flatten(4).to(value.dtype)
         x = x + self.join(attend(query, key, value.squeeze(0)).transpose(1, 2).flatten(2))
         return x + self.feed(x)
 
@@ -70,25 +70,25 @@ class Model(nn.Module):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__()
-        width = setting.heads * HEAD_SIZE
+        width = setting.heads * HEAD_DIM
         self.embed = nn.Embedding(256, width)
         self.layers = nn.ModuleList(Layer(width) for _ in range(setting.layers))
         self.predict = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
-        angles = torch.arange(setting.tokens)[:, None] * 10000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-        self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles))
+        angles = torch.arange(setting.tokens)[:, None] * 10000 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+        self.register_buffer("rope", torch.polar(torch.ones_like(angles), angles))
 
     def forward(self, text: Tensor, attend: Attend) -> Tensor:
         """Each sequence's loss, in nats a byte."""
         with torch.autocast(text.device.type, torch.bfloat16, enabled=text.is_cuda):
             x = self.embed(text[:, :-1])
             for layer in self.layers:
-                x = layer(x, self.turns, attend)
+                x = layer(x, self.rope, attend)
             losses = cross_entropy(self.predict(x).flatten(0, 1).float(), text[:, 1:].flatten(), reduction="none")
         return losses.view(len(text), -1).mean(1)
 
 
 def texts(device: torch.device) -> tuple[Tensor, Tensor]:
-    """For training, and held out: every tenth file."""
+    """The training text and the held-out text, which is every tenth file."""
     parts = bytearray(), bytearray()
     for number, path in enumerate(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))):
         parts[number % 10 == 5].extend(path.read_bytes())

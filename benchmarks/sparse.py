@@ -25,7 +25,7 @@ from anyattn._routes.sparse_ops import SELECT_ABOVE, TILE
 from anyattn.cli import machine, timing
 from anyattn.sparse import TileGrid, _adaptive, _steps, _video, adaptive_attention, video_sparse_attention
 
-GRID, HEADS, SIZE, SPARSITY = (21, 30, 52), 12, 128, 0.8
+GRID, HEADS, HEAD_DIM, SPARSITY = (21, 30, 52), 12, 128, 0.8
 TAU = 1.06  # keeps 15% of Gaussian scores, with the neighbours
 THRESHOLDS = (-1.0, 0.0, 1.3)
 ROUNDS = 5
@@ -33,7 +33,7 @@ ROUNDS = 5
 Operands = list[torch.Tensor]
 
 
-def in_turns(calls: dict[str, timing.Work], device: torch.device) -> dict[str, float]:
+def interleaved_ms(calls: dict[str, timing.Work], device: torch.device) -> dict[str, float]:
     for call in calls.values():
         call()
     return timing.interleaved_ms(calls, device, ROUNDS)
@@ -45,7 +45,7 @@ def verdict(line: str, met: bool) -> bool:
 
 
 def kernel_times(call: timing.Work) -> list[tuple[str, float]]:
-    """The microseconds of each kernel of one call, in order. The card is busy by the last call, which is taken."""
+    """The microseconds of each kernel, in order, in the last of three calls, by when the GPU is busy."""
     repeats = 3
     with profile(activities=[ProfilerActivity.CUDA]) as recording:
         for _ in range(repeats):
@@ -73,7 +73,7 @@ def layout(operands: Operands, grid: TileGrid) -> bool:
         """As FastVideo does it: gather, scatter and transpose."""
         results = []
         for operand in operands:
-            padded = operand.new_zeros(1, len(sources), HEADS, SIZE)
+            padded = operand.new_zeros(1, len(sources), HEADS, HEAD_DIM)
             padded[:, places] = operand.transpose(1, 2)[:, order]
             results.append(padded.transpose(1, 2).contiguous())
         return results
@@ -81,7 +81,7 @@ def layout(operands: Operands, grid: TileGrid) -> bool:
     fused = partial(_steps.run, TILE, sources, *operands, size=64, copied=4, pooled=3)
     pairs = zip(by_indexing(), fused()[:4], strict=True)
     same = all(torch.equal(plain.view(torch.int16), ours.view(torch.int16)) for plain, ours in pairs)
-    ms = in_turns({"fused": fused, "plain": by_indexing}, operands[0].device)
+    ms = interleaved_ms({"fused": fused, "plain": by_indexing}, operands[0].device)
     ratio = ms["plain"] / ms["fused"]
     line = f"layout of Q, K, V and gate, with means: {ms['fused']:.3f} ms, indexing {ms['plain']:.3f} ms"
     return verdict(
@@ -97,7 +97,7 @@ def video(operands: Operands, grid: TileGrid, precision: str) -> bool:
     blocks = anyattn.Blocks(*lists, key_sizes=sizes, query_sizes=sizes)
     whole = partial(video_sparse_attention, *inputs, grid, sparsity=SPARSITY, gate=gate, precision=precision)
     sparse = partial(anyattn.attention, *tiled, blocks=blocks, precision=precision)
-    ms = in_turns({"whole": whole, "sparse": sparse}, gate.device)
+    ms = interleaved_ms({"whole": whole, "sparse": sparse}, gate.device)
     ratio = ms["whole"] / ms["sparse"]
     line = f"VSA, {precision}: {ms['whole']:.3f} ms, its call with blocks {ms['sparse']:.3f} ms"
     met = verdict(f"{line}, {ratio:.3f} times as long (1.2)", ratio <= 1.2)
@@ -114,7 +114,9 @@ def kept_share(query: torch.Tensor, key: torch.Tensor, tau: float, scale: float 
 
 def adaptive(inputs: Operands, precision: str) -> bool:
     ours = partial(adaptive_attention, *inputs, tau=TAU, precision=precision)
-    ms = in_turns({"ours": ours, "dense": partial(functional.scaled_dot_product_attention, *inputs)}, inputs[0].device)
+    ms = interleaved_ms(
+        {"ours": ours, "dense": partial(functional.scaled_dot_product_attention, *inputs)}, inputs[0].device
+    )
     ratio = ms["dense"] / ms["ours"]
     line = f"adaptive, {precision}, {kept_share(*inputs[:2], TAU):.1%} kept: {ms['ours']:.3f} ms"
     met = verdict(f"{line}, dense torch {ms['dense']:.3f} ms, {ratio:.2f} times as fast (3.5)", ratio >= 3.5)
@@ -123,7 +125,7 @@ def adaptive(inputs: Operands, precision: str) -> bool:
 
 
 def speeds(device: torch.device) -> bool:
-    shape, grid = (1, math.prod(GRID), HEADS, SIZE), TileGrid(GRID)
+    shape, grid = (1, math.prod(GRID), HEADS, HEAD_DIM), TileGrid(GRID)
     operands = [torch.randn(shape, device=device, dtype=torch.bfloat16).transpose(1, 2) for _ in range(4)]
     cases: list[Callable[[], bool]] = [partial(layout, operands, grid)]
     for precision in ("exact", "fp8"):

@@ -25,18 +25,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn.cli import display, inputs, machine, timing
-from anyattn.cli.shapes import Shape
+from anyattn.cli.shapes import Shape, to_json
 
 LEAST_SPEEDUP, SLACK_MS = 0.95, 0.010
-# A few turns vary by more than the margin, so a row that seems slow is judged on so many times more.
-_CLOSER_LOOK = 5
+# A few rounds are noisier than the margin, so a row that seems slow is timed again with this many times the rounds.
+_RETRY_FACTOR = 5
 
 
-def self_attention(size: int, lengths: Sequence[int], dtype: str = "bf16", causal: bool = False) -> Iterator[Shape]:
-    """Heads enough to fill a large card, and no more."""
+def self_attention(head_dim: int, lengths: Sequence[int], dtype: str = "bf16", causal: bool = False) -> Iterator[Shape]:
+    """Heads enough to fill a large GPU, and no more."""
     for tokens in lengths:
         heads = max(2, min(48, 196608 // tokens))
-        yield Shape.of(1, heads // 2 if dtype == "fp32" else heads, tokens, size, dtype, causal=causal)
+        yield Shape.of(1, heads // 2 if dtype == "fp32" else heads, tokens, head_dim, dtype, causal=causal)
 
 
 SHAPES = [
@@ -44,13 +44,13 @@ SHAPES = [
     *self_attention(128, (512, 2048, 4096, 8192, 32768), causal=True),
     *self_attention(64, (128, 1024, 4096, 16384, 131072)),
     *self_attention(64, (1024, 4096, 16384), causal=True),
-    *(shape for size in (40, 80, 96, 160, 256) for shape in self_attention(size, (1024, 4096, 16384))),
-    *(shape for size in (40, 80, 96, 160, 256) for shape in self_attention(size, (8192,), causal=True)),
-    # Too few tiles to fill the card evenly.
+    *(shape for head_dim in (40, 80, 96, 160, 256) for shape in self_attention(head_dim, (1024, 4096, 16384))),
+    *(shape for head_dim in (40, 80, 96, 160, 256) for shape in self_attention(head_dim, (8192,), causal=True)),
+    # Too few tiles to fill the SMs evenly.
     *(Shape.of(1, heads, tokens, 128) for heads, tokens in ((8, 2048), (8, 4096), (24, 4608), (2, 16384))),
     # Cross-attention to a text.
-    *(Shape.of(2, 8, queries, size, keys=77) for queries, size in ((4096, 40), (4096, 64), (256, 160))),
-    *(Shape.of(1, 12, queries, size, keys=512) for queries, size in ((16384, 64), (4096, 128), (131072, 128))),
+    *(Shape.of(2, 8, queries, head_dim, keys=77) for queries, head_dim in ((4096, 40), (4096, 64), (256, 160))),
+    *(Shape.of(1, 12, queries, head_dim, keys=512) for queries, head_dim in ((16384, 64), (4096, 128), (131072, 128))),
     # Decoding.
     *(Shape.of(1, 32, 1, 128, keys=keys, key_heads=8) for keys in (128, 4096, 131072)),
     Shape.of(32, 32, 1, 128, keys=4096, key_heads=8),
@@ -74,7 +74,7 @@ class Contender:
         self.name = f"{route} {precision}"
         keywords = {"precision": precision, "is_causal": shape.causal, "enable_gqa": shape.grouped}
         self.attend = partial(anyattn.attention, *tensors, **keywords)
-        # Made once, since making it takes microseconds and entering it does not.
+        # Created once, so that the microseconds that creating it takes stay out of the timed calls.
         self._settings = anyattn.settings(route=route, strict=True)
         with self._settings:
             self.choice = anyattn.explain(*tensors, **keywords)
@@ -117,7 +117,7 @@ class Row:
 
     def report(self) -> dict[str, object]:
         choices = {contender.name: asdict(contender.choice) for contender in self.contenders}
-        return {"name": str(self.shape), "shape": asdict(self.shape), "milliseconds": self.times, "choices": choices}
+        return {"name": str(self.shape), "shape": to_json(self.shape), "milliseconds": self.times, "choices": choices}
 
 
 def compile_kernels(rows: Sequence[Row], routes: Sequence[str]) -> None:
@@ -147,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = [Row(shape, routes, device) for shape in shapes]
     with ThreadPoolExecutor(1) as pool:
         compiled = pool.submit(compile_kernels, rows, routes)
-        # cuDNN plans each new shape, for the calling thread alone.
+        # cuDNN builds a plan for each new shape and caches it per thread, so torch is warmed up on this one.
         for row in rows:
             row.rival()
         compiled.result()
@@ -159,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             row.measure(arguments.rounds)
             if any(map(row.is_slow, row.contenders)):
-                row.measure(_CLOSER_LOOK * arguments.rounds)
+                row.measure(_RETRY_FACTOR * arguments.rounds)
         except Exception as error:
             print(f"{row.shape!s:<50} ERROR {display.one_line(error)}", flush=True)
             failed += 1

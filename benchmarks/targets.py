@@ -48,21 +48,21 @@ VAE = Shape.of(1, 1, 16384, 512)
 CHILD_SECONDS = 60
 
 
-class Stage:
-    """The device, and what the cases share on it."""
+class Context:
+    """The device, and the tensors and rivals that the cases share on it."""
 
     def __init__(self, device: torch.device, rounds: int, cleanup: ExitStack) -> None:
         self.device, self.rounds, self.cleanup = device, rounds, cleanup
-        self.real = device.type == "cuda"
+        self.on_gpu = device.type == "cuda"
         self.tensors = functools.cache(lambda shape: inputs.gaussians(self.fit(shape), device))
         self.blocks = functools.cache(lambda shape: inputs.random_blocks(self.fit(shape), device))
         self.flex = functools.cache(lambda shape: flex.rival(self.tensors(shape), self.blocks(shape)))
 
     def fit(self, shape: Shape) -> Shape:
-        return shape if self.real else shape.shrunk()
+        return shape if self.on_gpu else shape.shrunk()
 
     def route(self, route: str | None) -> str | None:
-        return route if self.real else "torch"
+        return route if self.on_gpu else "torch"
 
     def settings(self, route: str | None) -> AbstractContextManager[object]:
         return anyattn.settings(route=self.route(route), strict=True)
@@ -84,7 +84,7 @@ class Case(NamedTuple):
     calls: Sequence[partial[object]]
     """Each of anyattn's calls, for compiling ahead. The first is the one whose route is shown."""
     measure: Callable[[], tuple[float, str]]
-    """Gives the figure, and a few words on what it came from."""
+    """Returns the figure, and a short text with the measurements behind it."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Target:
     relation: str
     bound: float
     route: str | None
-    build: Callable[[Stage], Case]
+    build: Callable[[Context], Case]
 
     def is_met(self, figure: float) -> bool:
         return figure >= self.bound if self.relation == ">=" else figure <= self.bound
@@ -120,20 +120,20 @@ def additive(shape: Shape, device: torch.device) -> torch.Tensor:
 # Kinds of case
 
 
-def speedup(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None, flash: bool = False) -> Case:
+def speedup(context: Context, shape: Shape, precision: str, mask: Mask | None = None, flash: bool = False) -> Case:
     """The rival's time over ours. The rival is torch, its FlashAttention 2 backend, or for tiles FlexAttention."""
-    tensors, attn_mask = stage.tensors(shape), mask and mask(stage.fit(shape), stage.device)
-    ours = stage.ours(shape, precision, attn_mask=attn_mask)
+    tensors, attn_mask = context.tensors(shape), mask and mask(context.fit(shape), context.device)
+    ours = context.ours(shape, precision, attn_mask=attn_mask)
     if shape.tile is not None:
-        name, rival = "Flex", stage.flex(shape)
+        name, rival = "Flex", context.flex(shape)
     elif flash:
         name, rival = "FA2", partial(rivals.torch_flash_attention, tensors, shape.causal)
     else:
         name, rival = "torch", partial(scaled_dot_product_attention, *tensors, attn_mask, is_causal=shape.causal)
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = stage.times(ours, rival)
-        tflops = stage.fit(shape).operations / our_ms / 1e9
+        our_ms, rival_ms = context.times(ours, rival)
+        tflops = context.fit(shape).operations / our_ms / 1e9
         error = accuracy.Errors.of(ours(), rival().double()).relative_l2
         detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
         detail += f", results {display.percent(error)} apart"
@@ -145,13 +145,13 @@ def speedup(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None
     return Case([ours], measure)
 
 
-def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash: bool = False) -> Case:
+def training_speedup(context: Context, shape: Shape, mask: Mask | None = None, flash: bool = False) -> Case:
     """As `speedup`, for a forward and a backward pass together."""
-    leaves = tuple(tensor.detach().requires_grad_() for tensor in stage.tensors(shape))
-    upstream, blocks = stage.tensors(shape)[2].flip(2), stage.blocks(shape)
-    attn_mask = mask and mask(stage.fit(shape), stage.device)
+    leaves = tuple(tensor.detach().requires_grad_() for tensor in context.tensors(shape))
+    upstream, blocks = context.tensors(shape)[2].flip(2), context.blocks(shape)
+    attn_mask = mask and mask(context.fit(shape), context.device)
     ours = partial(anyattn.attention, *leaves, attn_mask, is_causal=shape.causal, precision="exact", blocks=blocks)
-    if blocks is not None and stage.real:
+    if blocks is not None and context.on_gpu:
         name, rival = "Flex", flex.rival(leaves, blocks)
     elif flash:
         name, rival = "FA2", partial(rivals.torch_flash_attention, leaves, shape.causal)
@@ -165,9 +165,9 @@ def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash
         return torch.autograd.grad(forward(), leaves, upstream)
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = stage.times(partial(step, ours), partial(step, rival))
+        our_ms, rival_ms = context.times(partial(step, ours), partial(step, rival))
         # By convention a backward pass counts as five products, and a forward pass as two.
-        tflops = 3.5 * stage.fit(shape).operations / our_ms / 1e9
+        tflops = 3.5 * context.fit(shape).operations / our_ms / 1e9
         pairs = zip(step(ours), step(rival), strict=True)
         errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in pairs]
         detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
@@ -179,33 +179,33 @@ def training_speedup(stage: Stage, shape: Shape, mask: Mask | None = None, flash
     return Case([ours, partial(step, ours)], measure)
 
 
-def t5_cost(stage: Stage) -> Case:
+def t5_cost(context: Context) -> Case:
     """Our time over torch's for a training step with a learnt bias and dropout."""
     shape = Shape.of(16, 12, 512, 64)
-    query, _, value = tensors = stage.tensors(shape)
-    bias = torch.randn(1, *query.shape[1:3], query.shape[2], device=stage.device, dtype=query.dtype)
+    query, _, value = tensors = context.tensors(shape)
+    bias = torch.randn(1, *query.shape[1:3], query.shape[2], device=context.device, dtype=query.dtype)
     leaves, upstream = [tensor.detach().requires_grad_() for tensor in (*tensors, bias)], value.flip(2)
 
     def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(forward(*leaves, 0.1), leaves, upstream)
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = stage.times(partial(step, anyattn.attention), partial(step, scaled_dot_product_attention))
+        our_ms, rival_ms = context.times(partial(step, anyattn.attention), partial(step, scaled_dot_product_attention))
         return our_ms / rival_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
 
     return Case([partial(anyattn.attention, *leaves, 0.1)], measure)
 
 
-def as_on_windows(stage: Stage, capability: tuple[int, int] | None = None) -> Case:
-    """`speedup` at Flux's shape with torch's FlashAttention and cuDNN off. The GPU may pose as another."""
-    case = speedup(stage, Shape.of(1, 24, 4608, 128), "exact")
+def as_on_windows(context: Context, capability: tuple[int, int] | None = None) -> Case:
+    """`speedup` at Flux's shape with torch's FlashAttention and cuDNN off. `capability` fakes another GPU."""
+    case = speedup(context, Shape.of(1, 24, 4608, 128), "exact")
 
     def measure() -> tuple[float, str]:
         with ExitStack() as stack:
             stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
-            if capability and (real := devices.device_for(stage.device)):
-                posed = mock.Mock(wraps=real, card=replace(real.card, capability=capability), driver_version=0)
-                stack.enter_context(mock.patch.object(devices, "device_for", return_value=posed))
+            if capability and (real := devices.device_for(context.device)):
+                fake = mock.Mock(wraps=real, card=replace(real.card, capability=capability), driver_version=0)
+                stack.enter_context(mock.patch.object(devices, "device_for", return_value=fake))
                 stack.callback(runner_cache.clear)
                 runner_cache.clear()
             figure, detail = case.measure()
@@ -214,10 +214,10 @@ def as_on_windows(stage: Stage, capability: tuple[int, int] | None = None) -> Ca
     return Case([], measure)
 
 
-def qat_cost(stage: Stage, shape: Shape) -> Case:
+def qat_cost(context: Context, shape: Shape) -> Case:
     """The time of `qat_attention` over that of torch's exact attention, for a forward and a backward pass together."""
-    leaves = tuple(tensor.detach().requires_grad_() for tensor in stage.tensors(shape))
-    upstream = stage.tensors(shape)[2].flip(2)
+    leaves = tuple(tensor.detach().requires_grad_() for tensor in context.tensors(shape))
+    upstream = context.tensors(shape)[2].flip(2)
 
     def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         output = forward(*leaves)
@@ -226,7 +226,7 @@ def qat_cost(stage: Stage, shape: Shape) -> Case:
     ours, rival = partial(step, anyattn.qat_attention), partial(step, scaled_dot_product_attention)
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = stage.times(ours, rival)
+        our_ms, rival_ms = context.times(ours, rival)
         errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in zip(ours(), rival(), strict=True)]
         detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}, results and gradients {display.percent(max(errors))} apart"
         # The gradients for queries and keys pass through more roundings than the output.
@@ -237,96 +237,96 @@ def qat_cost(stage: Stage, shape: Shape) -> Case:
     return Case([ours], measure)
 
 
-def share_of_dense_time(stage: Stage, shape: Shape, **keywords: object) -> Case:
-    ours, dense = stage.ours(shape, **keywords), stage.ours(shape)
+def share_of_dense_time(context: Context, shape: Shape, **keywords: object) -> Case:
+    ours, dense = context.ours(shape, **keywords), context.ours(shape)
 
     def measure() -> tuple[float, str]:
-        our_ms, dense_ms = stage.times(ours, dense)
+        our_ms, dense_ms = context.times(ours, dense)
         return our_ms / dense_ms, f"{our_ms:.3f} ms, dense {dense_ms:.3f}"
 
     return Case([ours, dense], measure)
 
 
-def padding_cost(stage: Stage) -> Case:
-    return share_of_dense_time(stage, MEDIUM, attn_mask=key_padding(stage.fit(MEDIUM), stage.device))
+def padding_cost(context: Context) -> Case:
+    return share_of_dense_time(context, MEDIUM, attn_mask=key_padding(context.fit(MEDIUM), context.device))
 
 
-def window_cost(stage: Stage) -> Case:
+def window_cost(context: Context) -> Case:
     shape = Shape.of(1, 12, 32768, 128)
-    half = stage.fit(shape).keys // 64
-    return share_of_dense_time(stage, shape, window=(half, half - 1))
+    half = context.fit(shape).keys // 64
+    return share_of_dense_time(context, shape, window=(half, half - 1))
 
 
-def packed_rate(stage: Stage) -> Case:
-    """Scores a second on sixteen sequences of 100 to 8,000 tokens, over those of a dense call."""
-    shortest, longest = (100, 8000) if stage.real else (2, 62)
+def varlen_rate(context: Context) -> Case:
+    """The TFLOPS of a varlen call on sixteen sequences of 100 to 8,000 tokens, over those of a dense call."""
+    shortest, longest = (100, 8000) if context.on_gpu else (2, 62)
     lengths = [shortest + (longest - shortest) * (7 * index % 16) // 15 for index in range(16)]
-    dense_shape = stage.fit(MEDIUM)
-    tensors = inputs.gaussians(Shape.of(1, dense_shape.heads, sum(lengths), dense_shape.size), stage.device)
-    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=stage.device)
+    dense_shape = context.fit(MEDIUM)
+    tensors = inputs.gaussians(Shape.of(1, dense_shape.heads, sum(lengths), dense_shape.head_dim), context.device)
+    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=context.device)
     packed = (tensor[0].transpose(0, 1).contiguous() for tensor in tensors)
     ours = partial(anyattn.varlen_attention, *packed, starts, starts, longest, longest, precision="exact")
-    dense = stage.ours(MEDIUM)
-    operations = sum(Shape.of(1, dense_shape.heads, length, dense_shape.size).operations for length in lengths)
+    dense = context.ours(MEDIUM)
+    operations = sum(Shape.of(1, dense_shape.heads, length, dense_shape.head_dim).operations for length in lengths)
 
     def measure() -> tuple[float, str]:
-        our_ms, dense_ms = stage.times(ours, dense)
+        our_ms, dense_ms = context.times(ours, dense)
         rate, dense_rate = operations / our_ms / 1e9, dense_shape.operations / dense_ms / 1e9
         return rate / dense_rate, f"{rate:.0f} TFLOPS, dense {dense_rate:.0f}"
 
     return Case([ours, dense], measure)
 
 
-def sparse_rate(stage: Stage, shape: Shape) -> Case:
-    """Kept scores a second, over the scores a second of a dense call on the same tensors."""
-    ours = stage.ours(shape)
+def sparse_rate(context: Context, shape: Shape) -> Case:
+    """The TFLOPS on the kept tiles, over those of a dense call on the same tensors."""
+    ours = context.ours(shape)
     dense = partial(ours, blocks=None)
 
     def measure() -> tuple[float, str]:
-        our_ms, dense_ms = stage.times(ours, dense)
-        rate = stage.fit(shape).operations / our_ms / 1e9
-        dense_rate = replace(stage.fit(shape), tile=None).operations / dense_ms / 1e9
+        our_ms, dense_ms = context.times(ours, dense)
+        rate = context.fit(shape).operations / our_ms / 1e9
+        dense_rate = replace(context.fit(shape), tile=None).operations / dense_ms / 1e9
         return rate / dense_rate, f"{rate:.0f} TFLOPS, dense {dense_rate:.0f}"
 
     return Case([ours, dense], measure)
 
 
-def decoding_rate(stage: Stage) -> Case:
-    """Bytes of K and V read a second, over the bytes that a copy reads and writes a second."""
+def decoding_rate(context: Context) -> Case:
+    """The bandwidth at which K and V are read, over that of a device copy, counting its reads and writes."""
     shape = Shape.of(4, 32, 1, 128, keys=32768, key_heads=8)
-    query, key, _ = stage.tensors(shape)
-    ours = stage.ours(shape, sinks=torch.zeros(query.shape[1], device=stage.device))
+    query, key, _ = context.tensors(shape)
+    ours = context.ours(shape, sinks=torch.zeros(query.shape[1], device=context.device))
     copy = partial(torch.empty_like(key).copy_, key)
 
     def measure() -> tuple[float, str]:
-        our_ms, copy_ms = stage.times(ours, copy)
+        our_ms, copy_ms = context.times(ours, copy)
         rate, copy_rate = (2 * key.nbytes / milliseconds / 1e6 for milliseconds in (our_ms, copy_ms))
         return rate / copy_rate, f"{rate:.0f} GB/s, copy {copy_rate:.0f}"
 
     return Case([ours], measure)
 
 
-def scratch_mib(stage: Stage, shape: Shape, precision: str, mask: Mask | None = None) -> Case:
-    ours = stage.ours(shape, precision, attn_mask=mask and mask(stage.fit(shape), stage.device))
-    output_bytes = stage.tensors(shape)[0].nbytes
+def scratch_mib(context: Context, shape: Shape, precision: str, mask: Mask | None = None) -> Case:
+    ours = context.ours(shape, precision, attn_mask=mask and mask(context.fit(shape), context.device))
+    output_bytes = context.tensors(shape)[0].nbytes
 
     def measure() -> tuple[float, str]:
         ours()
-        peak = timing.peak_bytes(ours, stage.device) or output_bytes
+        peak = timing.peak_bytes(ours, context.device) or output_bytes
         return (peak - output_bytes) / 2**20, f"MiB beyond the output's {output_bytes / 2**20:.0f}"
 
     return Case([ours], measure)
 
 
-def host_time(stage: Stage) -> Case:
-    shape = Shape.of(1, 2, 128 if stage.real else 8, 128)
-    ours = partial(anyattn.attention, *stage.tensors(shape), precision="exact")
-    rival = partial(scaled_dot_product_attention, *stage.tensors(shape))
+def host_time(context: Context) -> Case:
+    shape = Shape.of(1, 2, 128 if context.on_gpu else 8, 128)
+    ours = partial(anyattn.attention, *context.tensors(shape), precision="exact")
+    rival = partial(scaled_dot_product_attention, *context.tensors(shape))
 
     def measure() -> tuple[float, str]:
         ours()
         rival()
-        times = timing.interleaved_host_us({"ours": ours, "torch": rival}, stage.device, stage.rounds)
+        times = timing.interleaved_host_us({"ours": ours, "torch": rival}, context.device, context.rounds)
         return times["ours"] / times["torch"], f"{times['ours']:.1f} us, torch {times['torch']:.1f}"
 
     return Case([ours], measure)
@@ -335,17 +335,17 @@ def host_time(stage: Stage) -> Case:
 class FirstCall:
     """A child process that has loaded torch, and waits to make its first call: fp8, which has the most kernels."""
 
-    def __init__(self, stage: Stage, cache: str) -> None:
+    def __init__(self, context: Context, cache: str) -> None:
         script = Path(__file__).with_name("first_call.py")
-        arguments = [str(stage.device), str(stage.route("wgmma")), "fp8", "4096" if stage.real else "64"]
-        # NVRTC has a cache of its own in the driver's, which would make a cold compile look warm.
+        arguments = [str(context.device), str(context.route("wgmma")), "fp8", "4096" if context.on_gpu else "64"]
+        # NVRTC also caches in the driver's compute cache, which would make a cold compile look warm.
         environment = os.environ | {"ANYATTN_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         pipe = subprocess.PIPE
         child = subprocess.Popen(
             [sys.executable, script, *arguments], stdin=pipe, stdout=pipe, env=environment, text=True
         )
-        self._child = stage.cleanup.enter_context(child)
-        stage.cleanup.callback(child.kill)
+        self._child = context.cleanup.enter_context(child)
+        context.cleanup.callback(child.kill)
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -356,14 +356,14 @@ class FirstCall:
 
 
 @functools.cache
-def first_calls(stage: Stage) -> tuple[FirstCall, FirstCall]:
+def first_calls(context: Context) -> tuple[FirstCall, FirstCall]:
     """Two processes with one new cache, which the first fills for the second."""
-    cache = stage.cleanup.enter_context(tempfile.TemporaryDirectory())
-    return FirstCall(stage, cache), FirstCall(stage, cache)
+    cache = context.cleanup.enter_context(tempfile.TemporaryDirectory())
+    return FirstCall(context, cache), FirstCall(context, cache)
 
 
-def first_call_seconds(stage: Stage, cached: bool) -> Case:
-    cold, warm = first_calls(stage)
+def first_call_seconds(context: Context, cached: bool) -> Case:
+    cold, warm = first_calls(context)
 
     def measure() -> tuple[float, str]:
         cold_seconds = cold.seconds  # which fills the cache
@@ -373,11 +373,11 @@ def first_call_seconds(stage: Stage, cached: bool) -> Case:
 
 
 def at_least(bound: float, name: str, route: str | None, build: Callable[..., Case], *given: object, **more: object):
-    return Target(name, ">=", bound, route, lambda stage: build(stage, *given, **more))
+    return Target(name, ">=", bound, route, lambda context: build(context, *given, **more))
 
 
 def at_most(bound: float, name: str, route: str | None, build: Callable[..., Case], *given: object, **more: object):
-    return Target(name, "<=", bound, route, lambda stage: build(stage, *given, **more))
+    return Target(name, "<=", bound, route, lambda context: build(context, *given, **more))
 
 
 TARGETS = [
@@ -403,7 +403,7 @@ TARGETS = [
     at_least(1.2, "masks/bool", None, speedup, MEDIUM, "exact", random_bool),
     at_least(1.1, "masks/additive", None, speedup, MEDIUM, "exact", additive),
     at_most(0.1, "walks/window", "wgmma", window_cost),
-    at_least(0.8, "walks/packed", "wgmma", packed_rate),
+    at_least(0.8, "walks/packed", "wgmma", varlen_rate),
     at_least(0.6, "walks/decoding", None, decoding_rate),
     at_least(1.3, "sparse/64-exact", "wgmma", speedup, SPARSE_64, "exact"),
     at_least(1.3, "sparse/128-exact", "wgmma", speedup, SPARSE_128, "exact"),
@@ -424,7 +424,7 @@ TARGETS = [
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),
     at_most(512, "memory/wan-14b-fp8", "wgmma", scratch_mib, PRESETS["wan-14b"], "fp8"),
-    # Nothing of queries by keys: one byte for each would be 16 MiB.
+    # No scratch may have the size of the score matrix: one byte for each score would be 16 MiB.
     at_most(8, "memory/padding", None, scratch_mib, MEDIUM, "exact", key_padding),
     at_most(8, "memory/bool", None, scratch_mib, MEDIUM, "exact", random_bool),
     at_most(8, "memory/additive", None, scratch_mib, MEDIUM, "exact", additive),
@@ -439,19 +439,19 @@ TARGETS = [
 ]
 
 
-def build_and_compile(targets: Sequence[Target], stage: Stage) -> dict[Target, Case | Exception]:
+def build_and_compile(targets: Sequence[Target], context: Context) -> dict[Target, Case | Exception]:
     def build(target: Target) -> Case | Exception:
         try:
-            return target.build(stage)
+            return target.build(context)
         except Exception as error:
             return error
 
-    # Last first, so that the child processes load torch while the kernels compile.
+    # In reverse, so that the child processes load torch while the kernels compile.
     cases = {target: build(target) for target in reversed(targets)}
     # The route is a setting of the whole process, so the threads take one route at a time.
     for route in dict.fromkeys(target.route for target in targets):
         built = [case for target, case in cases.items() if target.route == route and isinstance(case, Case)]
-        with stage.settings(route):
+        with context.settings(route):
             timing.compile_in_parallel(call for case in built for call in case.calls)
     return cases
 
@@ -463,18 +463,18 @@ def choice_of(case: Case) -> str:
     return f"{choice.route} {choice.precision}"
 
 
-def judge(target: Target, case: Case | Exception, stage: Stage) -> tuple[bool, str]:
-    """Whether all is well, and the table's line."""
+def judge(target: Target, case: Case | Exception, context: Context) -> tuple[bool, str]:
+    """Whether the target passed, and its line of the table."""
     bound = f"{target.relation} {target.bound:<5g}"
     try:
         if isinstance(case, Exception):
             raise case
-        with stage.settings(target.route):
+        with context.settings(target.route):
             figure, detail = case.measure()
             ran = choice_of(case)
     except Exception as error:
         return False, f"{target.name:<22}{'-':>8} {bound} ERROR  {display.one_line(error)}"
-    verdict = "-" if not stage.real else "ok" if target.is_met(figure) else "MISSED"
+    verdict = "-" if not context.on_gpu else "ok" if target.is_met(figure) else "MISSED"
     return verdict != "MISSED", f"{target.name:<22}{figure:>8.3f} {bound} {verdict:<6} {ran:<12} {detail}"
 
 
@@ -495,12 +495,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     start, failed = time.perf_counter(), []
     with ExitStack() as cleanup:
-        stage = Stage(machine.select_device("cpu" if arguments.cpu else None), arguments.rounds, cleanup)
-        print(machine.headline(stage.device) + ("" if stage.real else ": small shapes, and no figure is judged"))
-        cases = build_and_compile(targets, stage)
+        context = Context(machine.select_device("cpu" if arguments.cpu else None), arguments.rounds, cleanup)
+        print(machine.headline(context.device) + ("" if context.on_gpu else ": small shapes, and no figure is judged"))
+        cases = build_and_compile(targets, context)
         print(f"compiled after {time.perf_counter() - start:.1f} s", flush=True)
         for target in targets:
-            well, line = judge(target, cases[target], stage)
+            well, line = judge(target, cases[target], context)
             print(line, flush=True)
             if not well:
                 failed.append(target.name)

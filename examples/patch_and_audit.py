@@ -1,4 +1,4 @@
-"""A model of plain torch under `patch`, with an audit of what ran where and of what is left to mend."""
+"""A model of plain torch under `patch`, with an audit of what ran where and which calls still build score matrices."""
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ padding = torch.arange(length, device=device) >= torch.tensor([[length], [length
 
 with torch.no_grad(), anyattn.patch(precision="fp8"), anyattn.audit(measure_error=True) as audit:
     features = encoder(tokens, src_key_padding_mask=padding)
-    # need_weights is True unless the caller says otherwise, so this call builds the square matrix.
+    # need_weights is True unless the caller says otherwise, so this call builds the whole score matrix.
     pooling(features, features, features, padding)
 
 print(audit)

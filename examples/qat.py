@@ -9,10 +9,10 @@ torch.manual_seed(0)
 
 
 class SelfAttention(torch.nn.Module):
-    def __init__(self, heads=2, size=64):
+    def __init__(self, heads=2, head_dim=64):
         super().__init__()
         self.heads = heads
-        self.project = torch.nn.Linear(heads * size, 3 * heads * size)
+        self.project = torch.nn.Linear(heads * head_dim, 3 * heads * head_dim)
 
     def forward(self, tokens):
         query, key, value = self.project(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

@@ -26,7 +26,7 @@ RTX_2080 = Card("Mock RTX 2080", (7, 5), 46, (12, 8))
 
 @pytest.fixture
 def install(monkeypatch):
-    """Makes the machine seem to have these cards."""
+    """Makes the machine seem to have these GPUs."""
 
     def install(*cards):
         def device_for(device):

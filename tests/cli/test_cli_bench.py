@@ -105,8 +105,10 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
 
 def test_the_flags_shape_the_call_and_the_figures_agree(bench):
     report = bench("--shape", "1x4x300x16", "--keys", "280", "--key-heads", "2", "--causal", "--precision", "int8")
-    shape = Shape(**report["benchmarks"][0]["shape"])
+    shape = Shape.from_json(report["benchmarks"][0]["shape"])
     assert shape == Shape.of(1, 4, 300, 16, keys=280, key_heads=2, causal=True)
+    keys = ["batch", "heads", "queries", "size", "keys", "key_heads", "dtype", "causal", "tile"]
+    assert list(report["benchmarks"][0]["shape"]) == keys
     theirs, ours = by_library(report).values()
     assert (ours["precision_asked"], ours["route"], ours["precision"]) == ("int8", "torch", "exact")
     assert ours["speedup"] == pytest.approx(theirs["milliseconds"] / ours["milliseconds"])
@@ -142,10 +144,12 @@ def test_a_route_that_refuses_is_a_failure(bench):
     assert results["torch"]["milliseconds"] > 0
 
 
-@pytest.mark.parametrize(("card", "size", "has_fp4"), [("12.0", 64, True), ("12.0", 160, False), ("8.9", 64, False)])
-def test_fp4_is_among_the_defaults_where_it_has_a_kernel(bench, card, size, has_fp4):
+@pytest.mark.parametrize(
+    ("card", "head_dim", "has_fp4"), [("12.0", 64, True), ("12.0", 160, False), ("8.9", 64, False)]
+)
+def test_fp4_is_among_the_defaults_where_it_has_a_kernel(bench, card, head_dim, has_fp4):
     with emulate(card):
-        results = bench("--shape", f"1x1x8x{size}", "--route", "torch")["benchmarks"][0]["results"]
+        results = bench("--shape", f"1x1x8x{head_dim}", "--route", "torch")["benchmarks"][0]["results"]
     assert ("fp4" in [result["precision_asked"] for result in results]) == has_fp4
 
 
@@ -294,9 +298,9 @@ def test_a_wrong_result_meets_no_target(monkeypatch, capsys):
 @pytest.mark.parametrize(("relation", "figure", "met"), [(">=", 1.1, True), (">=", 0.9, False), ("<=", 1.1, False)])
 def test_a_figure_on_a_gpu_is_held_to_its_bound(monkeypatch, relation, figure, met):
     targets = load_script("targets", monkeypatch)
-    stage = targets.Stage(torch.device("cuda", 0), 1, None)
+    context = targets.Context(torch.device("cuda", 0), 1, None)
     well, line = targets.judge(
-        targets.Target("x", relation, 1, None, None), targets.Case([], lambda: (figure, "")), stage
+        targets.Target("x", relation, 1, None, None), targets.Case([], lambda: (figure, "")), context
     )
     assert (well, "MISSED" not in line) == (met, met)
 

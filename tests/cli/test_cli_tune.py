@@ -1,4 +1,4 @@
-"""`anyattn tune` on an emulated card. The kernels really run; a fake clock says how long they take."""
+"""`anyattn tune` on an emulated GPU. The kernels really run; a fake clock says how long they take."""
 
 import json
 from types import SimpleNamespace
@@ -19,12 +19,12 @@ from anyattn.cli.tune import candidates, schedule, tuner
 from emulator import emulate
 from support.descriptions import call, card
 
-SIZE, TOKENS = 32, 80
-USUAL, SECOND, THIRD = 0, 1, 2
+HEAD_DIM, TOKENS = 32, 80
+DEFAULT, SECOND, THIRD = 0, 1, 2
 
 
 class Rig:
-    """An 8.6 card with three tile shapes in `exact`, each of which can be made slow or faulty."""
+    """An sm_86 GPU with three tile shapes in `exact`, each of which can be made slow or faulty."""
 
     def __init__(self, device, monkeypatch, capsys):
         self.device, self._capsys = device, capsys
@@ -87,11 +87,11 @@ class Rig:
         return self._capsys.readouterr()
 
     def tune(self, *flags, status=0):
-        return json.loads(self.command("tune", "--json", "--size", str(SIZE), *flags, status=status).out)
+        return json.loads(self.command("tune", "--json", "--size", str(HEAD_DIM), *flags, status=status).out)
 
     def winners(self):
         """The rank of each saved case's tiles."""
-        offered = cuda.candidates(call(size=SIZE), self.device.card, "mma", "exact")
+        offered = cuda.candidates(call(size=HEAD_DIM), self.device.card, "mma", "exact")
         tiles = [stored_tiles(each.tiles) for each in offered]
         return [tiles.index(case.winners[0].tiles) for case in store.load(self.device.card).table]
 
@@ -104,13 +104,13 @@ def rig(monkeypatch, tmp_path, capsys):
 
 
 def test_the_fastest_tiles_are_saved_used_and_reset(rig):
-    operands = [torch.randn(1, 2, 150, SIZE, generator=torch.Generator().manual_seed(n)).half() for n in range(3)]
+    operands = [torch.randn(1, 2, 150, HEAD_DIM, generator=torch.Generator().manual_seed(n)).half() for n in range(3)]
     anyattn.attention(*operands)
     assert rig.last is None
 
-    printed = rig.command("tune", "--size", str(SIZE))
+    printed = rig.command("tune", "--size", str(HEAD_DIM))
     assert all(words in printed.out for words in ("64-200 causal", "1.43x mma", "Saved 2 cases"))
-    assert f"timing 1x2x{TOKENS}x{SIZE} bf16, causal" in printed.err
+    assert f"timing 1x2x{TOKENS}x{HEAD_DIM} bf16, causal" in printed.err
     assert rig.winners() == [SECOND, SECOND]
     assert "card.json (2 cases" in rig.command("info").out
 
@@ -142,7 +142,7 @@ def test_info_shows_the_routes_that_the_table_gives(rig):
 def test_the_usual_tiles_keep_a_near_tie(rig):
     rig.milliseconds = [9, 8.9, 9.5]
     rig.tune()
-    assert rig.winners() == [USUAL, USUAL]
+    assert rig.winners() == [DEFAULT, DEFAULT]
 
 
 def spoil(where):
@@ -173,8 +173,8 @@ def test_an_unfit_candidate_wins_nothing(rig, field, value, why):
 
 
 def test_wrong_results_from_the_usual_tiles_are_a_failure(rig):
-    rig.faults = {USUAL: spoil(lambda described: True)}
-    assert "WRONG 16-bit at size 32, mma exact" in rig.command("tune", "--size", str(SIZE), status=1).out
+    rig.faults = {DEFAULT: spoil(lambda described: True)}
+    assert "WRONG 16-bit at size 32, mma exact" in rig.command("tune", "--size", str(HEAD_DIM), status=1).out
 
 
 def test_a_fault_on_the_card_ends_the_run_and_keeps_what_was_finished(rig):
@@ -185,7 +185,7 @@ def test_a_fault_on_the_card_ends_the_run_and_keeps_what_was_finished(rig):
     rig.faults = {THIRD: fault}
     report = rig.tune("24", "16", status=1)
     assert all(words in report["failure"] for words in ("size 24", "mma exact rows=", "illegal memory access"))
-    assert {case.head_dim for case in store.load(rig.device.card).table} == {SIZE}
+    assert {case.head_dim for case in store.load(rig.device.card).table} == {HEAD_DIM}
 
 
 def test_a_shape_that_does_not_fit_spares_the_next(rig, monkeypatch):
@@ -198,7 +198,8 @@ def test_a_shape_that_does_not_fit_spares_the_next(rig, monkeypatch):
 
     monkeypatch.setattr(inputs, "gaussians", scarce)
     report = rig.tune()
-    assert report["out_of_memory"] == [f"1x2x{TOKENS}x{SIZE} bf16"]
+    assert report["out_of_memory"] == [f"1x2x{TOKENS}x{HEAD_DIM} bf16"]
+    assert list(report["heats"]) == [f"1x2x{TOKENS}x{HEAD_DIM} bf16, causal"]
     assert [case["causal"] for case in report["cases"]] == [True]
 
 
@@ -220,7 +221,7 @@ def test_a_slow_compiler_leaves_time_for_the_usual_tiles(rig, monkeypatch):
     monkeypatch.setattr(compiler, "spill_bytes", slow)
     report = rig.tune()
     assert report["out_of_time"] == ["some tiles of 16-bit at size 32"]
-    assert rig.winners() == [USUAL, USUAL]
+    assert rig.winners() == [DEFAULT, DEFAULT]
     assert report["seconds"] < 240
 
 
@@ -232,7 +233,7 @@ def test_a_damaged_table_is_reported_and_replaced(rig):
     rig.milliseconds = [1, 2, 3]
     with anyattn.settings(strict=True):
         rig.tune()
-    assert rig.winners() == [USUAL, USUAL]
+    assert rig.winners() == [DEFAULT, DEFAULT]
 
 
 @pytest.mark.parametrize(
@@ -262,7 +263,7 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
         offered = candidates.candidates(described, given, tuner.tuned_for(family.inputs))
         classes = {(each.route, each.precision) for each in offered}
         assert {each.route for each in offered} == ({"wgmma", "mma"} if capability == "9.0" else {"mma"})
-        assert [each.usual for each in offered] == [index < len(classes) for index in range(len(offered))]
+        assert [each.is_default for each in offered] == [index < len(classes) for index in range(len(offered))]
         for each in offered:
             assert sum(program.name.startswith("forward") for program in each._plan(described, given).programs) == 1
 

@@ -116,11 +116,11 @@ def test_a_lossy_precision_is_held_to_its_limit(monkeypatch, verify, share_of_li
 
 def test_every_check_pools_enough_for_the_limits():
     shapes = {check.shape for check in checks.checks_for(("exact", "fp16", "int8", "fp8"), ("fp16", "bf16", "fp32"))}
-    assert {shape.size for shape in shapes} == {64, 128}
+    assert {shape.head_dim for shape in shapes} == {64, 128}
     for shape in shapes:
         rows = shape.batch * shape.heads * shape.queries
         assert rows >= 256
-        assert rows * shape.size >= 32768
+        assert rows * shape.head_dim >= 32768
 
 
 def test_the_three_measures_of_error():

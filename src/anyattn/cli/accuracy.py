@@ -1,4 +1,4 @@
-"""Attention in float64, and how far a result lies from it. It shares no code with the routes that it judges."""
+"""Attention in float64, and how far a result lies from it. It shares no code with the routes that it checks."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float 
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     group = query.shape[1] // key.shape[1]
     heads = []
-    # One head at a time, so that long sequences fit on small cards.
+    # One head at a time, so that long sequences fit on small GPUs.
     for head in range(query.shape[1]):
         scores = query[:, head].double() @ key[:, head // group].double().mT * scale
         if visible is not None:

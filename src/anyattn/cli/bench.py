@@ -1,4 +1,4 @@
-"""`anyattn bench`: whole calls of anyattn, torch and other libraries, timed in turns."""
+"""`anyattn bench`: whole calls of anyattn, torch and other libraries, timed in interleaved rounds."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,14 +16,14 @@ import anyattn
 from anyattn.cli import accuracy, coverage, display, flex, machine, plot, rivals, timing
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.inputs import gaussians, random_blocks
-from anyattn.cli.shapes import DEFAULT_PRESETS, PLOTTED, PRESETS, Shape
+from anyattn.cli.shapes import DEFAULT_PRESETS, PLOTTED, PRESETS, Shape, to_json
 
 _TAKE_BLOCKS = ("anyattn", "flex")
 
 
 @dataclass
 class Result:
-    """One contender on one shape. What could not be measured is None."""
+    """One library's result on one shape. What could not be measured is None."""
 
     library: str
     precision_asked: str | None = None
@@ -52,7 +52,7 @@ class Benchmark:
 
     @property
     def failed(self) -> bool:
-        """A rival's failure is not ours."""
+        """Only anyattn's failures affect the exit status."""
         return self.failure is not None or any(result.failure for result in self.results if result.library == "anyattn")
 
 
@@ -74,12 +74,12 @@ def run(arguments: Namespace) -> int:
             try:
                 results = _measure(shape, precisions, loaded, with_flex, device, arguments.rounds)
                 benchmarks.append(Benchmark(preset, shape, results))
-            except Exception as error:  # Such as inputs that do not fit: the next shape may.
+            except Exception as error:  # Such as running out of memory. The next shape may still fit.
                 benchmarks.append(Benchmark(preset, shape, [], display.one_line(error)))
 
     notes = _notes(device, shrunk=bool(arguments.preset or not arguments.shape))
     report = machine.report_header(device)
-    report |= {"notes": notes, "unusable_rivals": unusable, "benchmarks": [asdict(each) for each in benchmarks]}
+    report |= {"notes": notes, "unusable_rivals": unusable, "benchmarks": [to_json(each) for each in benchmarks]}
     if arguments.json:
         display.print_json(report)
     else:
@@ -112,13 +112,13 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
 
 
 def _scaled_down(shape: Shape) -> Shape:
-    """Unlike `shrunk`, it keeps lengths apart."""
+    """Small enough for a CPU. `shrunk` alone would give all the plotted shapes the same length."""
     return replace(shape.shrunk(), queries=shape.queries // 128, keys=shape.keys // 128)
 
 
 def _default_precisions(shape: Shape, device: torch.device) -> tuple[str, ...]:
     everywhere = ("exact", "fp16", "int8", "fp8") if shape.dtype == "fp32" else ("exact", "int8", "fp8")
-    lacks_fp4 = shape.size > 128 or coverage.typical_refusal(device, machine.card_of(device), "mma", "fp4")
+    lacks_fp4 = shape.head_dim > 128 or coverage.typical_refusal(device, machine.card_of(device), "mma", "fp4")
     return everywhere if lacks_fp4 else (*everywhere, "fp4")
 
 
@@ -187,7 +187,7 @@ def _measure(
 
 
 def _guarded(result: Result, call: timing.Work) -> None:
-    """Keeps a failure to its contender. One that worked at first may fail while it is timed, for want of memory."""
+    """Records an exception in `result`. A call that worked at first may still run out of memory while it is timed."""
     try:
         call()
     except Exception as error:

@@ -18,16 +18,17 @@ def main() -> None:
     sys.path[:] = [path for path in sys.path if path != startup.SITE]
     _start()
     kind, name, *arguments = sys.argv[1:]
-    # Where `-c` got no entry at the head of the path, a script or a module would get none.
-    has_head = sys.path[0] == ""
-    if has_head:
+    # `-c` puts "" first on sys.path unless Python is isolated, and then a script or module would get no entry either.
+    has_cwd_entry = sys.path[0] == ""
+    if has_cwd_entry:
         del sys.path[0]
 
-    # What Python itself calls. The public functions take the program out of `__main__` when its main thread ends.
+    # This is what `python -m` calls. runpy's public functions restore `__main__` when the program's main thread ends,
+    # while its other threads may still need it.
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     if kind == "-m":
         sys.argv[:] = ["-m", *arguments]
-        if has_head:
+        if has_cwd_entry:
             sys.path.insert(0, str(Path.cwd()))
         run_as_main(name)
         return
@@ -37,7 +38,7 @@ def main() -> None:
         sys.path.insert(0, str(path))
         run_as_main("__main__", alter_argv=False)
         return
-    if has_head:
+    if has_cwd_entry:
         sys.path.insert(0, str(path.resolve().parent))
     _run_file(str(path))
 
@@ -58,7 +59,7 @@ def _run_file(path: str) -> None:
 
 def _start() -> None:
     startup.start()
-    # A spawned child unpickles this data first, and only then imports the program, which may import a stand-in.
+    # A spawned child unpickles this data before it imports the program, so `_Start` enables the stand-ins in time.
     prepare = spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from anyattn.cli.accuracy import Errors, block_mask, causal_mask, reference
 from anyattn.cli.inputs import Inputs, gaussians, generator, random_blocks
 from anyattn.cli.shapes import Shape
 
-_PACKED_LENGTHS = (300, 1, 129, 470)
+_VARLEN_LENGTHS = (300, 1, 129, 470)
 _LARGE = {"fp16": 3e3, "bf16": 3e6, "fp32": 3e6}
-"""Products of these overflow fp16. So do the values themselves, where their type allows it."""
+"""Input scales at which QK overflows fp16. For bf16 and fp32, the inputs themselves are out of fp16's range."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Check:
 
 
 def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Check]:
-    """No full product, since each precision, dtype, head size and feature costs a compile.
+    """A sample of the combinations, since each precision, dtype, head dim and feature costs a compile.
 
     Every shape pools at least 256 rows and 32,768 elements, as the error limits assume.
     """
@@ -36,29 +36,29 @@ def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Che
         (precision, dtype) for precision in precisions for dtype in dtypes if precision != "fp16" or dtype == "fp32"
     ]
     for index, (precision, dtype) in enumerate(pairs):
-        size = (64, 128)[index % 2]
-        yield Check("plain", precision, Shape.of(2, 2, 512, size, dtype))
-        yield Check("causal", precision, Shape.of(1, 4, 601, size, dtype, causal=True))
-        yield Check("odd lengths", precision, Shape.of(1, 4, 333, size, dtype, keys=1013, key_heads=2))
-        yield Check("large values", precision, Shape.of(2, 2, 384, size, dtype))
-    # The features run at both ends of the list: the finest precision and the coarsest. fp4 shares too little with
-    # the others to stand for them.
+        head_dim = (64, 128)[index % 2]
+        yield Check("plain", precision, Shape.of(2, 2, 512, head_dim, dtype))
+        yield Check("causal", precision, Shape.of(1, 4, 601, head_dim, dtype, causal=True))
+        yield Check("odd lengths", precision, Shape.of(1, 4, 333, head_dim, dtype, keys=1013, key_heads=2))
+        yield Check("large values", precision, Shape.of(2, 2, 384, head_dim, dtype))
+    # Features are checked in the finest precision and the coarsest. fp4 shares too little code with the others to
+    # represent them, so the coarsest of the others is checked too.
     others = [pair for pair in pairs if pair[0] != "fp4"]
     for precision, dtype in dict.fromkeys(pairs[:1] + others[-1:] + pairs[-1:]):
         yield Check("masked", precision, Shape.of(2, 2, 401, 128, dtype, keys=700))
-        yield Check("packed", precision, Shape.of(1, 4, sum(_PACKED_LENGTHS), 64, dtype))
+        yield Check("packed", precision, Shape.of(1, 4, sum(_VARLEN_LENGTHS), 64, dtype))
         yield Check("decoding", precision, Shape.of(4, 16, 4, 128, dtype, keys=2500, key_heads=2))
         tile = 64 if (precision, dtype) == pairs[0] else 128
         yield Check("blocks", precision, Shape.of(1, 4, 333, 128, dtype, keys=1900, key_heads=2, tile=tile))
 
 
-class Trial:
+class PreparedCheck:
     """A check with its tensors."""
 
     def __init__(self, check: Check, device: torch.device) -> None:
         self.check = check
         self.inputs: Inputs = gaussians(check.shape, device)
-        self.scale = check.shape.size**-0.5
+        self.scale = check.shape.head_dim**-0.5
         self.blocks = random_blocks(check.shape, device)
         self.visible = _visible(check, device, self.blocks)
         if check.case == "large values":
@@ -72,8 +72,8 @@ class Trial:
         shape, precision = self.check.shape, self.check.precision
         if self.check.case == "packed":
             query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in self.inputs)
-            starts = torch.tensor([0, *accumulate(_PACKED_LENGTHS)], dtype=torch.int32, device=query.device)
-            longest = max(_PACKED_LENGTHS)
+            starts = torch.tensor([0, *accumulate(_VARLEN_LENGTHS)], dtype=torch.int32, device=query.device)
+            longest = max(_VARLEN_LENGTHS)
             output = anyattn.varlen_attention(query, key, value, starts, starts, longest, longest, precision=precision)
             return output.transpose(0, 1)[None]
         mask = self.visible if self.check.case == "masked" else None
@@ -95,12 +95,12 @@ class Trial:
         if self.check.precision != "exact":
             return PRECISIONS[self.check.precision].error_limit
         query, key, value = self.inputs
-        # Repeated keys and a full mask: a form that a fused kernel of torch's takes in every dtype.
+        # With repeated KV heads and an explicit mask, torch has a fused kernel for every dtype.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         theirs = scaled_dot_product_attention(query, key, value, self.visible, scale=self.scale)
         their_error = Errors.of(theirs, expected).relative_l2
         epsilon = torch.finfo(query.dtype).eps
-        # A fault of torch's own, or its NaN, must not widen the limit.
+        # If torch's own result is wrong or NaN, its error must not widen the limit.
         credible = their_error < max(epsilon, 1e-5)
         return max(2 * their_error if credible else 0, epsilon / 2, 3e-6)
 
@@ -116,6 +116,6 @@ def _visible(check: Check, device: torch.device, blocks: anyattn.Blocks | None) 
         visible[:, 512:] = False
         return visible
     if check.case == "packed":
-        sequence = torch.repeat_interleave(torch.tensor(_PACKED_LENGTHS)).to(device)
+        sequence = torch.repeat_interleave(torch.tensor(_VARLEN_LENGTHS)).to(device)
         return sequence[:, None] == sequence
     return causal_mask(queries, keys, device) if check.shape.causal else None

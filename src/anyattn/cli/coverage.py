@@ -1,4 +1,4 @@
-"""What runs where on a card, found by putting made-up calls to the function that chooses routes."""
+"""The feature table of `anyattn info`: the route that `choose` gives to a typical call with each feature."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from anyattn.cli.shapes import Shape
 
 TYPICAL = Shape.of(2, 24, 4096, 128)
 _INFERENCE = "for inference, run under torch.no_grad()"
-_A_FIFTH = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
-"""Of 32,768 keys: blocks are for long sequences."""
+_SPARSE_BLOCKS = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
+"""A fifth of the tiles of 32,768 keys. That row has a long sequence, since blocks are meant for those."""
 _KERNEL_ROUTES = tuple(route for route in ROUTES if route != "torch")
 
 
@@ -55,20 +55,20 @@ def features_by_precision(device: torch.device, card: Card | None) -> dict[str, 
 
 
 def typical_refusal(device: torch.device, card: Card | None, route: str, precision: str) -> str | None:
-    """Why a route has no such precision on this card, or None if it has."""
+    """Why a route has no such precision on this GPU, or None if it has."""
     dtype = "fp32" if precision == "fp16" else "bf16"
     return _refusal(_call(device, replace(TYPICAL, dtype=dtype)), card, route, precision)
 
 
 def _refusal(call: Call, card: Card | None, route: str, precision: str) -> str | None:
     if route == "torch":
-        return "the torch route always runs exact" if _in_effect(call, precision) != "exact" else None
+        return "the torch route always runs exact" if _effective_precision(call, precision) != "exact" else None
     if card is None or card.target is None:
         return why_no_kernels(card)
-    return cuda.refusal(call, card, route, _in_effect(call, precision))
+    return cuda.refusal(call, card, route, _effective_precision(call, precision))
 
 
-def _in_effect(call: Call, precision: str) -> str:
+def _effective_precision(call: Call, precision: str) -> str:
     return in_effect(precision, call.dtype.itemsize)
 
 
@@ -77,7 +77,7 @@ def _cell(feature: _Feature, card: Card | None, precision: str) -> Cell:
     if call.device.type == "cuda" and torch.cuda.is_initialized():
         call = replace(call, torch_kernel=fallback.kernel_for(call))
     choice = choose(call, card, precision, None, store.load(card).table if card else ())
-    if choice.route != "torch" and choice.precision == _in_effect(feature.call, precision):
+    if choice.route != "torch" and choice.precision == _effective_precision(feature.call, precision):
         return Cell(choice.route, choice.precision, None)
     return Cell(choice.route, choice.precision, _gap(feature, card, precision, choice.reason))
 
@@ -86,7 +86,7 @@ def _gap(feature: _Feature, card: Card | None, precision: str, reason: str) -> G
     if why := why_no_kernels(card):
         return Gap(why, None)
     if all(refusals := [typical_refusal(feature.call.device, card, route, precision) for route in _KERNEL_ROUTES]):
-        # The last route is the one that every card has, so its refusal is the telling one.
+        # Every supported GPU has the last route, `mma`, so its refusal is the informative one.
         return Gap(str(refusals[-1]), "none is needed for a right result; a finer precision stands in")
     for route in _KERNEL_ROUTES:
         if _refusal(feature.call, card, route, precision) is None:
@@ -111,14 +111,14 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "softcap": _Feature(replace(plain, mods=(Softcap(30.0),))),
         "alibi_slopes": _Feature(replace(plain, mods=(Alibi(rows=1),))),
         "sinks": _Feature(replace(plain, has_sinks=True)),
-        "blocks": _Feature(replace(shaped(queries=32768, keys=32768), blocks=_A_FIFTH)),
+        "blocks": _Feature(replace(shaped(queries=32768, keys=32768), blocks=_SPARSE_BLOCKS)),
         "return_lse": _Feature(replace(plain, return_lse=True)),
         "grouped heads": _Feature(shaped(key_heads=8)),
         "packed": _Feature(replace(shaped(batch=1, queries=16384, keys=16384), sequences=4, longest=(4096, 4096))),
         "decoding": _Feature(shaped(queries=1, keys=32768, key_heads=8)),
-        "head size 64": _Feature(shaped(size=64)),
-        "head size 256": _Feature(shaped(size=256)),
-        "head size 512": _Feature(shaped(size=512)),
+        "head size 64": _Feature(shaped(head_dim=64)),
+        "head size 256": _Feature(shaped(head_dim=256)),
+        "head size 512": _Feature(shaped(head_dim=512)),
         "dropout": _Feature(replace(plain, dropout_p=0.1), "for inference, pass dropout_p=0 or call model.eval()"),
         "gradients": _Feature(replace(plain, needs_grad=True), _INFERENCE),
         "gradients, window": _Feature(replace(plain, needs_grad=True, window_left=512, window_right=512), _INFERENCE),
@@ -127,9 +127,9 @@ def _features(device: torch.device) -> dict[str, _Feature]:
 
 def _call(device: torch.device, shape: Shape) -> Call:
     dtype = torch_dtype(shape.dtype)
-    query = _dense((shape.batch, shape.heads, shape.queries, shape.size), dtype)
-    key = _dense((shape.batch, shape.key_heads, shape.keys, shape.size), dtype)
-    return Call(device, query, key, key, scale=shape.size**-0.5)
+    query = _dense((shape.batch, shape.heads, shape.queries, shape.head_dim), dtype)
+    key = _dense((shape.batch, shape.key_heads, shape.keys, shape.head_dim), dtype)
+    return Call(device, query, key, key, scale=shape.head_dim**-0.5)
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:

@@ -28,7 +28,7 @@ def _finite(value: object) -> object:
 def print_table(
     title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], text: Collection[int] = (0,)
 ) -> None:
-    """The columns at the indices in `text` are set to the left, and the others, of numbers, to the right."""
+    """Columns whose indices are in `text` are left-aligned. The others hold numbers, and are right-aligned."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -49,7 +49,7 @@ def print_table(
 
 @contextmanager
 def progress(steps: int, lines_in_a_file: bool = False) -> Iterator[Callable[[str], None]]:
-    """A bar on a terminal. It gives a function to call with each step's name as that step starts."""
+    """A progress bar on a terminal. Yields a function to call with each step's name as that step starts."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 

@@ -18,9 +18,10 @@ _BEST_ON_HOPPER = _SMALL_TILES | {"num_warps": 4, "num_stages": 3}
 
 
 def rival(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
-    """For full lists and whole tiles. It compiles at its first call, so that a failure shows there.
+    """FlexAttention on the same tiles. Every block list must be full, and the lengths must be whole tiles.
 
-    If the inputs need gradients, its backward pass has torch's own tiles.
+    It compiles at its first call, so that a failure is reported for that call. The backward pass, if there is one,
+    keeps torch's default tile sizes.
     """
     prepare = cache(partial(_fastest, inputs, blocks))
 
@@ -31,7 +32,7 @@ def rival(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
 
 
 def _fastest(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
-    # Here, since it imports torch's compiler, which takes seconds.
+    # Imported late, since it loads torch's compiler, which takes seconds.
     from torch.nn.attention.flex_attention import flex_attention
 
     query, key, _ = inputs
@@ -42,7 +43,7 @@ def _fastest(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
         choices = [options and {f"fwd_{name}": value for name, value in options.items()} for options in choices]
     calls = {str(options): partial(attend, *inputs, kernel_options=options, **keywords) for options in choices}
     with warnings.catch_warnings():
-        # A CPU's figures only show that the command works, and compiling there takes long.
+        # On the CPU it runs uncompiled: compiling there is slow, and the times only show that the command works.
         warnings.filterwarnings("ignore", "flex_attention called without")
         for call in calls.values():
             call()
@@ -51,14 +52,14 @@ def _fastest(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
 
 
 def _options(device: torch.device, size: int) -> list[dict[str, int] | None]:
-    """Its default tiles are too large for blocks of 64."""
+    """The `kernel_options` to try, with None for the defaults, whose tiles are too large for blocks of 64."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
         return [_BEST_ON_HOPPER] if size == 64 else [_BEST_ON_HOPPER, None]
     return [_SMALL_TILES if size == 64 else None]
 
 
 def _block_mask(inputs: Inputs, blocks: Blocks) -> Any:
-    """Every tile is given as a full block, for which it evaluates no mask."""
+    """Lists every kept tile as a full block, so that FlexAttention evaluates no mask inside it."""
     from torch.nn.attention.flex_attention import BlockMask
 
     query, key, _ = inputs
@@ -75,7 +76,7 @@ def _block_mask(inputs: Inputs, blocks: Blocks) -> Any:
         blocks.counts,
         indices,
         BLOCK_SIZE=size,
-        # Uncompiled, it reads this and not the lists.
+        # Uncompiled FlexAttention ignores the block lists and evaluates `mask_mod`.
         mask_mod=None if query.is_cuda else is_kept,
         seq_lengths=(query.shape[2], key.shape[2]),
     )

@@ -24,13 +24,13 @@ def gaussians(shape: Shape, device: torch.device) -> Inputs:
     source, dtype = generator(device), torch_dtype(shape.dtype)
 
     def draw(heads: int, tokens: int) -> torch.Tensor:
-        return torch.randn(shape.batch, heads, tokens, shape.size, generator=source, device=device, dtype=dtype)
+        return torch.randn(shape.batch, heads, tokens, shape.head_dim, generator=source, device=device, dtype=dtype)
 
     return draw(shape.heads, shape.queries), draw(shape.key_heads, shape.keys), draw(shape.key_heads, shape.keys)
 
 
 def random_blocks(shape: Shape, device: torch.device) -> Blocks | None:
-    """Full lists, in order and different for each head, or None for a dense shape."""
+    """Sorted block lists of equal length that differ for each head, or None for a dense shape."""
     if shape.tile is None:
         return None
     lists = (shape.batch, shape.heads, tiles_in(shape.queries, shape.tile))
@@ -40,6 +40,6 @@ def random_blocks(shape: Shape, device: torch.device) -> Blocks | None:
 
 
 def tile_mask(blocks: Blocks, key_tiles: int) -> torch.Tensor:
-    """(batch, heads, query tiles, key tiles), for full lists."""
+    """The lists as a bool mask of (batch, heads, query tiles, key tiles). Every list must be full."""
     kept = blocks.indices.new_zeros((*blocks.counts.shape, key_tiles), dtype=torch.bool)
     return kept.scatter_(3, blocks.indices.long(), True)

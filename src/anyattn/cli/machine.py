@@ -21,7 +21,7 @@ def gpus() -> list[torch.device]:
 
 
 def select_device(name: str | None) -> torch.device:
-    """The device of that name, or the best at hand. A GPU becomes the current one, as events and rivals expect."""
+    """The named device, or else the first GPU or the CPU. A GPU is made current, as CUDA events and rivals expect."""
     present = {str(device): device for device in (*gpus(), torch.device("cpu"))}
     device = next(iter(present.values())) if name is None else present.get("cuda:0" if name == "cuda" else name)
     if device is None:
@@ -37,7 +37,7 @@ def card_of(device: torch.device) -> Card | None:
 
 
 def why_no_kernels(card: Card | None) -> str | None:
-    """With the remedy. A call knows only that its tensors are on the CPU; a command can say why they are."""
+    """The reason and its remedy, or None if the kernels can run. With no GPU in use, it says why there is none."""
     if card is not None:
         return choice.why_no_kernels(card)
     if gpus():
@@ -48,7 +48,7 @@ def why_no_kernels(card: Card | None) -> str | None:
 
 
 def tuning(card: Card | None) -> str:
-    """Whether a table of `anyattn tune` is in use."""
+    """A line that says which table of `anyattn tune` is in use, if any."""
     if card is None or card.target is None:
         return "none"
     table, fault = store.load(card)

@@ -37,7 +37,7 @@ def check(path: Path, shapes: Sequence[Shape]) -> None:
         raise UsageError(f"--plot {path}: the name must end in one of {', '.join(_SUFFIXES)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"--plot {path}: no file can be written there")
-    kinds = {(shape.size, shape.dtype, shape.causal, shape.tile) for shape in shapes}
+    kinds = {(shape.head_dim, shape.dtype, shape.causal, shape.tile) for shape in shapes}
     if len(shapes) < 2 or len({shape.queries for shape in shapes}) < len(shapes) or len(kinds) > 1:
         raise UsageError("--plot needs no shapes, or several that differ in tokens, and else only in batch and heads")
     try:
@@ -54,7 +54,7 @@ def draw(report: Mapping[str, Any]) -> Figure:
     # Not through pyplot, which would want a display.
     from matplotlib.figure import Figure
 
-    shapes = [Shape(**benchmark["shape"]) for benchmark in report["benchmarks"]]
+    shapes = [Shape.from_json(benchmark["shape"]) for benchmark in report["benchmarks"]]
     lines = _lines(report["benchmarks"])
     figure = Figure(figsize=(8, 4.6))
     axes = figure.add_axes((0.085, 0.17, 0.665, 0.66))
@@ -74,7 +74,7 @@ def draw(report: Mapping[str, Any]) -> Figure:
 
 def _in_common(shapes: Sequence[Shape]) -> str:
     shape = shapes[0]
-    parts = [f"Head size {shape.size}", shape.dtype]
+    parts = [f"Head size {shape.head_dim}", shape.dtype]
     if len({each.keys for each in shapes}) == 1:
         parts.append(f"{shape.keys} keys")
     if any(each.grouped for each in shapes):
@@ -89,7 +89,7 @@ def _in_common(shapes: Sequence[Shape]) -> str:
 
 
 def _lines(benchmarks: Sequence[Mapping[str, Any]]) -> dict[tuple[str, str | None], list[_Point]]:
-    """By library and the precision asked of it."""
+    """The points of each line, keyed by library and requested precision."""
     lines: dict[tuple[str, str | None], list[_Point]] = {}
     for benchmark in sorted(benchmarks, key=lambda benchmark: benchmark["shape"]["queries"]):
         for result in benchmark["results"]:
@@ -143,7 +143,7 @@ def _draw_lines(axes: Axes, lines: Mapping[tuple[str, str | None], Sequence[_Poi
 
 
 def _spread(heights: Sequence[float]) -> list[float]:
-    """Moves labels apart, in their order: down from the highest, and then up from the axis."""
+    """Moves overlapping labels apart and keeps their order: first down from the highest, then up from the axis."""
     order, placed = sorted(range(len(heights)), key=heights.__getitem__), list(heights)
     for upper, lower in itertools.pairwise(reversed(order)):
         placed[lower] = min(placed[lower], placed[upper] - _LABEL_GAP)

@@ -1,4 +1,4 @@
-"""Other attention libraries, each behind one call on (batch, heads, tokens, size)."""
+"""Other attention libraries, each behind one call on (batch, heads, tokens, head dim)."""
 
 from __future__ import annotations
 

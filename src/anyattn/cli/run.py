@@ -19,10 +19,11 @@ from anyattn._spec import settings
 from anyattn.cli import startup
 from anyattn.cli.arguments import UsageError
 
-# It leaves no name in `__main__`, which becomes the program's.
+# One expression, so that it binds no name in `__main__`, which becomes the program's namespace.
 _BOOTSTRAP = "__import__('anyattn.cli.bootstrap').cli.bootstrap.main()"
 _STARTED, _IMPORTABLE = 40, 41
-# The working folder is on the path for `-c`, but not for a script or a sitecustomize.
+# Its exit status says whether our sitecustomize ran. It drops the working folder from sys.path, since `-c` has that
+# entry and a script or a sitecustomize does not.
 _PROBE = f"""
 import os, sys
 sys.path[:] = filter(None, sys.path)
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     program = _program(arguments)
     precision = arguments.precision or settings.current.precision
     stand_ins = list(dict.fromkeys(arguments.stand_in))
-    # An empty entry means the working folder, but an empty variable means nothing.
+    # An empty entry of PYTHONPATH means the working folder, but an empty PYTHONPATH has no entries.
     given = os.environ.get("PYTHONPATH")
     paths = [path for path in given.split(os.pathsep) if path != startup.SITE] if given else []
     environment = {
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         startup.TAU: "" if arguments.tau is None else str(arguments.tau),
         startup.AUDIT: startup.UNCLAIMED if arguments.audit else "",
     }
-    # An embedded Python ignores PYTHONPATH, and a `.pth` file can put another sitecustomize first. Only a try tells.
+    # An embedded Python ignores PYTHONPATH, and a `.pth` file can put another sitecustomize first. So probe for it.
     probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, input=b"", capture_output=True, check=False)
     if probe.returncode not in (_STARTED, _IMPORTABLE):
         why = (probe.stderr.decode(errors="replace").strip() or f"exit status {probe.returncode}").splitlines()[-1]
@@ -66,19 +67,19 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"anyattn {anyattn.__version__}: {', '.join(in_force)}", file=sys.stderr, flush=True)
     if probe.returncode == _IMPORTABLE:
         print(_NO_SITECUSTOMIZE, file=sys.stderr, flush=True)
-        # An embedded Python is started with -s, and ignores the variable that says the same.
+        # An embedded Python is started with -s and ignores PYTHONNOUSERSITE, so the flag is passed on.
         program = [*(["-s"] if sys.flags.no_user_site else []), "-c", _BOOTSTRAP, *program]
-    return _hand_over([sys.executable, *program], environment)
+    return _exec([sys.executable, *program], environment)
 
 
-def _hand_over(command: list[str], environment: dict[str, str]) -> int:
+def _exec(command: list[str], environment: dict[str, str]) -> int:
     if sys.platform != "win32":
         # The program takes this process over, so its signals and its exit status need no passing on.
         os.execve(sys.executable, command, environment)
-    # Windows has no such call. Its console sends Ctrl+C and Ctrl+Break to the program as well, which decides.
+    # Windows has no true exec. Its console sends Ctrl+C and Ctrl+Break to the child too, so they are ignored here.
     for name in ("SIGINT", "SIGBREAK"):
         signal.signal(getattr(signal, name), lambda *_: None)
-    # `sys.exit` takes a signed 32-bit number there, and would make -1 of a crash's 0xC0000005.
+    # On Windows `sys.exit` takes a signed 32-bit number, and would turn a crash's 0xC0000005 into -1.
     return ctypes.c_int32(subprocess.call(command, env=environment)).value
 
 
@@ -95,7 +96,7 @@ def _program(arguments: argparse.Namespace) -> list[str]:
 
 
 def _refuse_a_command(name: str) -> None:
-    """Python would say only that it cannot open or decode the file."""
+    """Explains `anyattn run python ...` or `anyattn run torchrun ...`. Python would only fail to open the file."""
     path = Path(name)
     if _is_a_program(path):
         return
@@ -110,7 +111,7 @@ def _refuse_a_command(name: str) -> None:
 
 
 def _is_a_program(path: Path) -> bool:
-    """Whether it is something that Python might run. On Windows a command's `.exe` can be, as it ends in a ZIP file."""
+    """Whether Python might run this path. That includes a console script's `.exe`, which ends in a ZIP archive."""
     try:
         if not path.is_file():
             # A pipe must not be read here.

@@ -1,11 +1,15 @@
-"""The shapes that are benchmarked and verified, without torch."""
+"""The shapes that are benchmarked and verified. The argument parser imports this, so it must not import torch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+_HEAD_DIM_KEY = "size"
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-"""torch's name for each of ours."""
+"""The command line's dtype names, and torch's."""
 
 
 @dataclass(frozen=True)
@@ -13,13 +17,13 @@ class Shape:
     batch: int
     heads: int
     queries: int
-    size: int
+    head_dim: int
     keys: int
     key_heads: int
     dtype: str
     causal: bool
     tile: int | None = None
-    """In a block-sparse call, the tiles' size. Each query tile then keeps a random fifth of the key tiles."""
+    """The tile size of a block-sparse call, in which each query tile keeps a random fifth of the key tiles."""
 
     @classmethod
     def of(
@@ -27,7 +31,7 @@ class Shape:
         batch: int,
         heads: int,
         tokens: int,
-        size: int,
+        head_dim: int,
         dtype: str = "bf16",
         *,
         keys: int | None = None,
@@ -36,7 +40,12 @@ class Shape:
         tile: int | None = None,
     ) -> Shape:
         """Self-attention, unless the keywords say otherwise."""
-        return cls(batch, heads, tokens, size, keys or tokens, key_heads or heads, dtype, causal, tile)
+        return cls(batch, heads, tokens, head_dim, keys or tokens, key_heads or heads, dtype, causal, tile)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Shape:
+        """The inverse of `to_json`."""
+        return cls(**{"head_dim" if name == _HEAD_DIM_KEY else name: value for name, value in fields.items()})
 
     @property
     def grouped(self) -> bool:
@@ -49,12 +58,12 @@ class Shape:
 
     @property
     def operations(self) -> int:
-        """The multiplications and additions of both products, on the scores that are visible."""
+        """The FLOPs of QK and PV, counting only the visible scores."""
         if self.tile is not None:
-            return 4 * self.batch * self.heads * self.size * self.queries * self.kept_tiles * self.tile
+            return 4 * self.batch * self.heads * self.head_dim * self.queries * self.kept_tiles * self.tile
         diagonal = min(self.queries, self.keys)
         triangle = diagonal * (diagonal + 1) // 2 + (self.queries - diagonal) * self.keys
-        return 4 * self.batch * self.heads * self.size * (triangle if self.causal else self.queries * self.keys)
+        return 4 * self.batch * self.heads * self.head_dim * (triangle if self.causal else self.queries * self.keys)
 
     def shrunk(self) -> Shape:
         """The same kind of call, small enough for a CPU."""
@@ -64,7 +73,7 @@ class Shape:
         return replace(self, batch=min(self.batch, 2), heads=heads, key_heads=key_heads, queries=queries, keys=keys)
 
     def __str__(self) -> str:
-        parts = [f"{self.batch}x{self.heads}x{self.queries}x{self.size} {self.dtype}"]
+        parts = [f"{self.batch}x{self.heads}x{self.queries}x{self.head_dim} {self.dtype}"]
         if self.keys != self.queries:
             parts.append(f"{self.keys} keys")
         if self.grouped:
@@ -76,23 +85,32 @@ class Shape:
         return ", ".join(parts)
 
 
+def to_json(record: Any) -> dict[str, Any]:
+    """`asdict` for a `Shape` or a dataclass that holds one. In the commands' JSON, the head dim's key is "size"."""
+    return asdict(record, dict_factory=_with_json_keys)
+
+
+def _with_json_keys(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {_HEAD_DIM_KEY if name == "head_dim" else name: value for name, value in fields}
+
+
 PRESETS = {
     "wan": Shape.of(1, 12, 32760, 128),  # Wan 1.3B, 81 frames at 480p
     "wan-14b": Shape.of(1, 40, 75600, 128),  # 81 frames at 720p
     "flux": Shape.of(1, 24, 4608, 128),  # 1024 by 1024, and 512 tokens of text
     "sdxl": Shape.of(2, 10, 4096, 64, "fp16"),  # 1024 by 1024, with guidance
-    "sharp": Shape.of(35, 16, 577, 64, "fp32"),  # the ViT, on its 35 patches
+    "sharp": Shape.of(35, 16, 577, 64, "fp32"),  # SHARP's ViT, on its 35 image patches
     "llama": Shape.of(1, 32, 8192, 128, key_heads=8, causal=True),  # the 8B model reading a prompt
-    "sparse-64": Shape.of(1, 12, 39936, 128, tile=64),  # Wan 1.3B in the slots of video sparse attention
+    "sparse-64": Shape.of(1, 12, 39936, 128, tile=64),  # Wan 1.3B, padded to the tiles of video sparse attention
     "sparse-128": Shape.of(1, 12, 39936, 128, tile=128),
 }
 
 DEFAULT_PRESETS = tuple(name for name, shape in PRESETS.items() if name != "wan-14b" and shape.tile is None)
-"""That one takes minutes on a small card, and the sparse ones wait for FlexAttention to compile."""
+"""wan-14b takes minutes on a small GPU, and the sparse presets wait for FlexAttention to compile."""
 
 PLOTTED = (
     *(Shape.of(16384 // tokens, 24, tokens, 128) for tokens in (1024, 2048, 4096, 8192, 16384)),
     Shape.of(1, 12, 32768, 128),
     Shape.of(1, 6, 65536, 128),
 )
-"""Each has as many queries in all, so each fills the card alike."""
+"""batch x heads x tokens is the same in each, so they fill the GPU equally."""

@@ -17,7 +17,7 @@ SITE = str(Path(__file__).with_name("site"))
 STAND_INS = "_ANYATTN_RUN_STAND_INS"
 TAU = "_ANYATTN_RUN_TAU"
 AUDIT = "_ANYATTN_RUN_AUDIT"
-"""The id of the process that was started, or empty. It is `UNCLAIMED` until that process has put its id there."""
+"""This variable is empty without --audit. With it, it is `UNCLAIMED` until the first process puts its id there."""
 UNCLAIMED = "unclaimed"
 
 started = False
@@ -38,9 +38,9 @@ def start() -> None:
 
 
 class _AfterTorch:
-    """Patches once the program has imported torch, since it may set torch's environment variables first.
+    """An import hook that patches torch after the program imports it, since the program may set its environment first.
 
-    If one of anyattn's modules is what imports torch, the patch waits for that one too, because it may need it whole.
+    If an anyattn module is what imports torch, the patch waits until that module has loaded, as it may need it.
     """
 
     def __init__(self) -> None:
@@ -53,10 +53,10 @@ class _AfterTorch:
         specs = (finder.find_spec(name, path, target) for finder in behind if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            self._follow(spec.loader)
+            self._watch(spec.loader)
         return spec
 
-    def _follow(self, loader: SourceFileLoader) -> None:
+    def _watch(self, loader: SourceFileLoader) -> None:
         def exec_module(module: ModuleType) -> None:
             del vars(loader)["exec_module"]
             self._unfinished += 1

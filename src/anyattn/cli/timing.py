@@ -43,19 +43,19 @@ def compile_in_parallel(first_calls: Iterable[Work]) -> None:
 def interleaved_ms(
     calls: Mapping[Name, Work], device: torch.device, rounds: int, turn_ms: float | None = None
 ) -> dict[Name, float]:
-    """The median time of each whole call, which must have run before. Cards throttle, so the calls take turns."""
+    """The median time of each call, which must be warm. The calls alternate, so that GPU throttling hits all alike."""
     repeats = {name: _repeats_in_a_turn(call, device, turn_ms or _TURN_MS) for name, call in calls.items()}
     times: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             if repeats[name] > 1:
-                call()  # As in a model, the card is still busy when the first timed call is queued.
+                call()  # As in a model, the GPU is still busy when the first timed call is queued.
             times[name].append(_elapsed_ms(call, repeats[name], device) / repeats[name])
     return {name: statistics.median(values) for name, values in times.items()}
 
 
 def interleaved_host_us(calls: Mapping[str, Work], device: torch.device, rounds: int) -> dict[str, float]:
-    """The median time until each call returns. The calls must be small, or a full queue holds the host back."""
+    """The median host time of each call. The calls must be small, or a full launch queue would block the host."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     repeats = 100
     for _ in range(rounds):
@@ -66,7 +66,7 @@ def interleaved_host_us(calls: Mapping[str, Work], device: torch.device, rounds:
 
 
 def peak_bytes(call: Work, device: torch.device) -> int | None:
-    """The most that a call holds at once, with its output and without its inputs. torch counts this only on a GPU."""
+    """A call's peak memory, with its output and without its inputs. torch tracks this only on a GPU."""
     if device.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats(device)

@@ -14,8 +14,8 @@ from anyattn._spec.choice import ROUTES
 from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import coverage, display, machine, timing
 from anyattn.cli.arguments import UsageError
-from anyattn.cli.checks import Check, Trial, checks_for
-from anyattn.cli.shapes import DTYPES, Shape
+from anyattn.cli.checks import Check, PreparedCheck, checks_for
+from anyattn.cli.shapes import DTYPES, Shape, to_json
 
 
 @dataclass
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> int:
         notes.append(f"Only the torch route was verified: {why}")
     passed = all(outcome.passed for outcome in outcomes)
     if arguments.json:
-        report = {"notes": notes, "passed": passed, "checks": [asdict(outcome) for outcome in outcomes]}
+        report = {"notes": notes, "passed": passed, "checks": [to_json(outcome) for outcome in outcomes]}
         display.print_json(machine.report_header(device) | report)
     else:
         print(machine.headline(device))
@@ -59,7 +59,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _plan(arguments: Namespace, device: torch.device) -> dict[str, list[Check]]:
-    """The checks for each route. A route or precision that was named must be among them, or a pass would mislead."""
+    """The checks for each route. Raises if a requested route or precision is unavailable, as a pass would mislead."""
     card = machine.card_of(device)
     refusals = {
         (route, precision): coverage.typical_refusal(device, card, route, precision)
@@ -90,7 +90,7 @@ def _verify_route(
     with anyattn.settings(route=route, strict=True):
         step(f"{route}: compiling")
         if route != "torch":
-            # Neighbouring checks share kernels. In the order of their cases, the threads start on different ones.
+            # Neighbouring checks share kernels. Sorted by case, the threads start on different kernels.
             by_case = sorted(checks, key=lambda check: check.case)
             timing.compile_in_parallel(partial(_attend, check, device) for check in by_case)
         for check in checks:
@@ -100,13 +100,13 @@ def _verify_route(
 
 
 def _attend(check: Check, device: torch.device) -> torch.Tensor:
-    return Trial(check, device).attend()
+    return PreparedCheck(check, device).attend()
 
 
 def _verify(route: str, check: Check, device: torch.device) -> Outcome:
     outcome = partial(Outcome, route, check.precision, check.case, check.shape)
     try:
-        errors, limit = Trial(check, device).errors_and_limit()
+        errors, limit = PreparedCheck(check, device).errors_and_limit()
     except Exception as error:
         return outcome(failure=display.one_line(error))
     # A NaN compares false, and so fails.

@@ -1,13 +1,13 @@
 """`anyattn run` puts this folder on PYTHONPATH, and Python then runs this file at the start of each process.
 
-A child may be another Python, of any age and without anyattn.
+A child process may run another Python, which may be old or lack anyattn, so this file uses only plain syntax.
 """
 
 import importlib.util
 import sys
 from pathlib import Path
 
-# The program sees its usual path, and the import at the end finds the file that this one hides.
+# Remove this folder, so that the program sees its usual sys.path and the last import finds any other sitecustomize.
 sys.path[:] = [path for path in sys.path if Path(path) != Path(__file__).parent]
 
 if importlib.util.find_spec("anyattn") is None:

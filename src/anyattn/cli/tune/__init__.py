@@ -1,4 +1,4 @@
-"""`anyattn tune`: times tile shapes and routes on this card, and saves the winners."""
+"""`anyattn tune`: times tile shapes and routes on this GPU, and saves the winners."""
 
 from __future__ import annotations
 
@@ -19,33 +19,38 @@ from anyattn.cli import display, machine
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.tune import schedule
 from anyattn.cli.tune.schedule import Budget, Family
-from anyattn.cli.tune.tuner import Contest, Dropped
+from anyattn.cli.tune.tuner import Dropped, FamilyTuner
 
 
 @dataclass
 class Report:
     cases: list[Case] = field(default_factory=list)
-    heats: dict[str, dict[str, float]] = field(default_factory=dict)
-    """The first, rough time of every candidate on every shape."""
+    screening_ms: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The rough time of every candidate, by shape."""
     dropped: list[Dropped] = field(default_factory=list)
     out_of_memory: list[str] = field(default_factory=list)
     out_of_time: list[str] = field(default_factory=list)
     failure: str | None = None
 
+    def to_json(self) -> dict[str, object]:
+        """The released keys: `screening_ms` is "heats", and the cases have the form of the stored table."""
+        fields = {"heats" if name == "screening_ms" else name: value for name, value in asdict(self).items()}
+        return fields | {"cases": list(map(stored_case, self.cases))}
+
 
 def run(arguments: Namespace) -> int:
-    where = machine.select_device(arguments.device)
-    device = devices.device_for(where)
+    torch_device = machine.select_device(arguments.device)
+    device = devices.device_for(torch_device)
     if arguments.reset and (arguments.size or arguments.dtype or arguments.seconds):
         raise UsageError("--reset removes the card's whole table, and takes no --size, --dtype or --seconds")
     if max(arguments.size or [0]) > cuda.MAX_HEAD_DIM:
         raise UsageError(f"--size {max(arguments.size)}: the kernels take head sizes up to {cuda.MAX_HEAD_DIM}")
     if device is None or (not arguments.reset and device.card.target is None):
-        raise UsageError(f"there is nothing to tune here: {machine.why_no_kernels(machine.card_of(where))}")
+        raise UsageError(f"there is nothing to tune here: {machine.why_no_kernels(machine.card_of(torch_device))}")
     path = store.path_for(device.card)
     if path is None:
         raise UsageError("there is no home folder for the table: set ANYATTN_CACHE_DIR")
-    header = machine.report_header(where) | {"table": str(path)}
+    header = machine.report_header(torch_device) | {"table": str(path)}
     if arguments.reset:
         removed = _remove(path)
         if arguments.json:
@@ -57,11 +62,10 @@ def run(arguments: Namespace) -> int:
     _check_writable(path)
     budget = Budget(arguments.seconds or schedule.SECONDS)
     if not arguments.json:
-        print(f"{machine.headline(where)}\nTuning for up to {budget.seconds} s. Keep the card idle.", flush=True)
-    report = _tune(schedule.families(arguments.dtype, arguments.size), where, device, path, budget)
+        print(f"{machine.headline(torch_device)}\nTuning for up to {budget.seconds} s. Keep the card idle.", flush=True)
+    report = _tune(schedule.families(arguments.dtype, arguments.size), torch_device, device, path, budget)
     if arguments.json:
-        cases = {"cases": list(map(stored_case, report.cases))}
-        display.print_json(header | {"seconds": budget.spent()} | asdict(report) | cases)
+        display.print_json(header | {"seconds": budget.spent()} | report.to_json())
     else:
         _print_report(report, path, budget)
     return int(not report.cases or bool(report.failure) or any(each.usual and each.wrong for each in report.dropped))
@@ -86,26 +90,26 @@ def _check_writable(path: Path) -> None:
         raise UsageError(f"{path.parent} cannot be written ({error.strerror}): set ANYATTN_CACHE_DIR") from None
 
 
-def _tune(families: Sequence[Family], where: torch.device, device: Device, path: Path, budget: Budget) -> Report:
+def _tune(families: Sequence[Family], torch_device: torch.device, device: Device, path: Path, budget: Budget) -> Report:
     report = Report()
-    with display.progress(len(families) * Contest.steps(), lines_in_a_file=True) as step:
+    with display.progress(len(families) * FamilyTuner.steps(), lines_in_a_file=True) as step:
         for family in families:
             if not budget.allows_compiling():
                 report.out_of_time.append(str(family))
                 continue
-            contest = Contest(family, where, device, budget, step)
+            tuner = FamilyTuner(family, torch_device, device, budget, step)
             try:
                 # Saved as it goes, so that an interrupted run keeps what it has finished.
-                if cases := contest.run():
+                if cases := tuner.run():
                     store.forget()
                     store.save(_merged(store.load(device.card).table, cases), device.card, path, machine.versions())
                     report.cases += cases
-            except Exception as error:  # After a fault on the card, no later time or check could be trusted.
-                report.failure = f"{family}, {contest.doing}: {display.one_line(error)}"
-            report.heats |= contest.heats
-            report.dropped += contest.dropped
-            report.out_of_memory += contest.out_of_memory
-            report.out_of_time += contest.out_of_time
+            except Exception as error:  # After a fault on the GPU, no later time or check could be trusted.
+                report.failure = f"{family}, {tuner.activity}: {display.one_line(error)}"
+            report.screening_ms |= tuner.screening_ms
+            report.dropped += tuner.dropped
+            report.out_of_memory += tuner.out_of_memory
+            report.out_of_time += tuner.out_of_time
             if report.failure:
                 break
     return report

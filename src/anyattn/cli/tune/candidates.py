@@ -1,4 +1,4 @@
-"""The kernels that compete, and the checks that they must pass."""
+"""The tile configurations to time, and the checks that they must pass."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from anyattn._spec.call import Call, Layout, Runner
 from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.shapes import Shape
 
-# A few registers on the stack may lie outside the main loop, and then cost nothing.
+# A small spill may lie outside the main loop, where it costs nothing.
 MOST_SPILL_BYTES = 64
 
 
-def describe(shape: Shape, where: torch.device) -> Call:
-    """The call on `gaussians` of that shape."""
-    hollow = torch.empty(shape.batch, shape.heads, shape.queries, shape.size, device="meta")
-    layout = Layout(tuple(hollow.shape), hollow.stride(), torch_dtype(shape.dtype), aligned=True)
-    return Call(where, layout, layout, layout, scale=shape.size**-0.5, window_right=0 if shape.causal else None)
+def describe(shape: Shape, torch_device: torch.device) -> Call:
+    """The `Call` for contiguous inputs of this shape, such as `gaussians` makes."""
+    meta = torch.empty(shape.batch, shape.heads, shape.queries, shape.head_dim, device="meta")
+    layout = Layout(tuple(meta.shape), meta.stride(), torch_dtype(shape.dtype), aligned=True)
+    return Call(
+        torch_device, layout, layout, layout, scale=shape.head_dim**-0.5, window_right=0 if shape.causal else None
+    )
 
 
-def counterpart(call: Call) -> Call:
-    """What else a winner will serve: packed sequences, and the other 16-bit type, which is a kernel of its own."""
+def varlen_variant(call: Call) -> Call:
+    """The call as varlen, and in fp16 if it is bf16. A saved winner serves that too, but as a separate kernel."""
     layout = call.query._replace(dtype=torch.float16 if call.dtype == torch.bfloat16 else call.dtype)
     return replace(call, query=layout, key=layout, value=layout, sequences=1, longest=(call.queries, call.keys))
 
@@ -41,8 +43,8 @@ class Candidate:
     route: str
     precision: str
     tiles: Tiles
-    usual: bool = field(compare=False)
-    """Whether a call gets these tiles without a table."""
+    is_default: bool = field(compare=False)
+    """Whether these are the tiles that an untuned call gets."""
 
     def __str__(self) -> str:
         fields = (
@@ -54,21 +56,21 @@ class Candidate:
         return self._plan(call, device.card).runner(device)
 
     def build(self, call: Call, device: Device) -> str | None:
-        """Compiles and loads it. Gives what makes it unfit, if anything does."""
+        """Compiles and loads the kernels. Returns why the candidate is unusable, or None."""
         try:
             plan = self._plan(call, device.card)
-            # The others prepare the operands, and many candidates share them.
+            # Only the main loop's spills count. The other kernels prepare the operands, and many candidates share them.
             (main_loop,) = (program for program in plan.programs if program.name.startswith("forward"))
             spilled = compiler.spill_bytes(main_loop, str(device.card.target))
-            if spilled > MOST_SPILL_BYTES and not self.usual:
+            if spilled > MOST_SPILL_BYTES and not self.is_default:
                 return f"it spills {spilled} bytes"
             plan.runner(device)
         except KernelError as error:
             return f"it does not compile or load: {' '.join(str(error).split())[:300]}"
         return None
 
-    def fault_at_edges(self, call: Call, device: Device) -> str | None:
-        """Against float64 on a small call with tails, padding, grouped heads and sinks, which the timed ones lack."""
+    def check_edge_cases(self, call: Call, device: Device) -> str | None:
+        """Runs the self-check, whose ragged tails, padding, GQA and sinks the timed shapes lack. Returns any fault."""
         verdict = self_check.examine(self._plan(call, device.card), self.precision, device)
         return None if verdict == self_check.PASSED else verdict
 
@@ -78,10 +80,10 @@ class Candidate:
 
 
 def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Candidate]:
-    """The first of each route and precision, then the second of each, so that a list cut short lacks the least."""
+    """Ordered by rank across routes and precisions, so that running out of time drops the least promising."""
     lists = [
         [
-            Candidate(route, precision, variant.tiles, usual=rank == 0)
+            Candidate(route, precision, variant.tiles, is_default=rank == 0)
             for rank, variant in enumerate(cuda.candidates(call, card, route, precision))
         ]
         for route in card.arch.routes

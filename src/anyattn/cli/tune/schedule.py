@@ -10,32 +10,32 @@ from anyattn._spec.archs import Card
 from anyattn.cli.shapes import Shape
 
 SECONDS = 240
-"""Work that has begun is finished, so a run may go a little over."""
+"""The default time budget. Work that has begun is finished, so a run may go a little over."""
 _TIMING_SECONDS = 15
 
-# Whole waves for tiles of 64, 128, 192 and 256 rows. It also makes a call take about as long on every card.
-_ROWS_A_MULTIPROCESSOR = 1536
+# This makes whole waves for BLOCK_M of 64, 128, 192 and 256, and a call takes about as long on every GPU.
+_QUERIES_PER_SM = 1536
 _MOST_HEADS = 48
-# In all heads. The rows of a head share much of their error, so fewer would be too small a sample for the limits.
+# The least heads x head dim. A head's rows have correlated errors, so fewer are too small a sample for the limits.
 _LEAST_CHANNELS = 256
 
 
 class Family(NamedTuple):
-    """The calls that share their kernels."""
+    """A dtype and a head dim: calls that use the same kernels."""
 
     dtype: str
-    size: int
+    head_dim: int
 
     @property
     def inputs(self) -> str:
         return "fp32" if self.dtype == "fp32" else "16-bit"
 
     def __str__(self) -> str:
-        return f"{self.inputs} at size {self.size}"
+        return f"{self.inputs} at size {self.head_dim}"
 
 
 class Length(NamedTuple):
-    """The tokens that are timed, and those that they stand for."""
+    """A sequence length that is timed, and the range of lengths that its result is saved for."""
 
     tokens: int
     shortest: int
@@ -44,8 +44,8 @@ class Length(NamedTuple):
 
 # In both lists the most used come first, since a slow machine may not reach the end.
 _FAMILIES = (
-    *(Family(dtype, size) for dtype in ("bf16", "fp32") for size in (128, 64)),
-    *(Family("bf16", size) for size in (40, 256, 80, 96, 160)),
+    *(Family(dtype, head_dim) for dtype in ("bf16", "fp32") for head_dim in (128, 64)),
+    *(Family("bf16", head_dim) for head_dim in (40, 256, 80, 96, 160)),
 )
 LENGTHS = (
     Length(4096, 3072, 8191),
@@ -56,18 +56,18 @@ LENGTHS = (
 )
 
 
-def families(dtypes: Sequence[str] | None, sizes: Sequence[int] | None) -> list[Family]:
-    """bf16 is timed for fp16 too."""
+def families(dtypes: Sequence[str] | None, head_dims: Sequence[int] | None) -> list[Family]:
+    """The families to tune. fp16 shares the results of bf16."""
     timed = ["fp32" if dtype == "fp32" else "bf16" for dtype in dtypes or ()]
-    if sizes:
-        return list(dict.fromkeys(Family(dtype, size) for dtype in timed or ["bf16"] for size in sizes))
+    if head_dims:
+        return list(dict.fromkeys(Family(dtype, head_dim) for dtype in timed or ["bf16"] for head_dim in head_dims))
     return [family for family in _FAMILIES if family.dtype in timed or not timed]
 
 
 def shape_of(family: Family, length: Length, causal: bool, card: Card) -> Shape:
-    filling = _ROWS_A_MULTIPROCESSOR * card.multiprocessors // length.tokens
-    heads = min(max(filling, -(-_LEAST_CHANNELS // family.size)), _MOST_HEADS)
-    return Shape.of(1, heads, length.tokens, family.size, family.dtype, causal=causal)
+    filling = _QUERIES_PER_SM * card.multiprocessors // length.tokens
+    heads = min(max(filling, -(-_LEAST_CHANNELS // family.head_dim)), _MOST_HEADS)
+    return Shape.of(1, heads, length.tokens, family.head_dim, family.dtype, causal=causal)
 
 
 class Budget:
