@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core.choice import missing
+from anyattn._core.choice import why_no_kernels
 from anyattn._jit import cache, devices, nvrtc
 from anyattn._jit.discovery import Nvrtc
 from anyattn._spec.archs import Card
@@ -192,5 +192,7 @@ def test_info_says_how_to_force_a_kernel_that_is_not_chosen(install, info):
 def test_info_says_why_a_card_gets_no_kernels(install, info, card):
     install(card)
     text, facts = info()
-    assert {cell["gap"]["reason"] for row in facts["features"].values() for cell in row.values()} == {missing(card)}
-    assert f"no kernels: {missing(card)}" in text
+    assert {cell["gap"]["reason"] for row in facts["features"].values() for cell in row.values()} == {
+        why_no_kernels(card)
+    }
+    assert f"no kernels: {why_no_kernels(card)}" in text
