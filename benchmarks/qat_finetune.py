@@ -125,7 +125,8 @@ def served(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def fp4_attention(device: torch.device) -> tuple[str, Attend]:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) in ((12, 0), (12, 1)):
+    card = machine.card_of(device)
+    if card is not None and "block_scaled_mma" in card.arch.has:
         return 'precision="fp4"', served
     return "the forward pass of qat_attention, as this device has no FP4 kernel", QAT
 

@@ -141,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     start, device = time.perf_counter(), machine.select_device("cpu" if arguments.cpu else None)
     card = machine.card_of(device)
-    own_route = "torch" if card is None else "wgmma" if card.capability == (9, 0) else "mma"
+    own_route = "torch" if card is None else card.arch.routes[0]
     routes = ["auto", own_route] if arguments.forced else ["auto"]
     print(machine.headline(device) + ("" if card else ": small shapes, and no figure is judged"))
     rows = [Row(shape, routes, device) for shape in shapes]

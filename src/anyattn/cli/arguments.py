@@ -70,7 +70,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_verify_flags(parser: argparse.ArgumentParser) -> None:
     _add_names(parser, "--route", ROUTES, "all that this machine has")
-    _add_names(parser, "--precision", tuple(PRECISIONS), "all that each route has")
+    _add_names(parser, "--precision", PRECISIONS, "all that each route has")
     _add_names(parser, "--dtype", DTYPES, "all")
 
 
@@ -89,9 +89,7 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     dtype = "the inputs' type (default: the preset's, or bf16)"
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=dtype)
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
-    _add_names(
-        parser, "--precision", tuple(PRECISIONS), "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it"
-    )
+    _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it")
     parser.add_argument("--route", type=str.lower, choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from anyattn._spec.blocks import Blocks
-from anyattn.cli import timing
+from anyattn.cli import machine, timing
 from anyattn.cli.inputs import Inputs, tile_mask
 
 _SMALL_TILES = {"BLOCK_M": 64, "BLOCK_N": 64}
@@ -53,7 +53,8 @@ def _fastest(inputs: Inputs, blocks: Blocks) -> Callable[[], torch.Tensor]:
 
 def _options(device: torch.device, size: int) -> list[dict[str, int] | None]:
     """The `kernel_options` to try, with None for the defaults, whose tiles are too large for blocks of 64."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+    card = machine.card_of(device)
+    if card is not None and "wgmma" in card.arch.routes:
         return [_BEST_ON_HOPPER] if size == 64 else [_BEST_ON_HOPPER, None]
     return [_SMALL_TILES if size == 64 else None]
 

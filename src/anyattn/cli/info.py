@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anyattn._jit import cache, nvrtc
-from anyattn._spec.archs import Version
+from anyattn._spec.archs import dotted
 from anyattn._spec.precisions import PRECISIONS
 from anyattn.cli import coverage, display, machine
 
@@ -40,17 +40,13 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _dotted(version: Version) -> str:
-    return "{}.{}".format(*version)
-
-
 def _card(device: torch.device) -> Facts:
     card = machine.card_of(device)
     assert card is not None
     return {
         "device": str(device),
         "name": card.name,
-        "capability": _dotted(card.capability),
+        "capability": dotted(card.capability),
         "multiprocessors": card.multiprocessors,
         "driver_cuda": machine.driver_cuda(device),
         "target": card.target,
@@ -62,7 +58,7 @@ def _compiler() -> Facts | None:
     found = nvrtc.find()
     if found is None:
         return None
-    return {"version": _dotted(found.version), "library": str(found.library), "origin": found.origin}
+    return {"version": dotted(found.version), "library": str(found.library), "origin": found.origin}
 
 
 def _cache() -> Facts:

@@ -67,19 +67,7 @@ def ring_attention(
         >>> dist.destroy_process_group()
     """
     run = torch.compiler.disable(_ring) if torch.compiler.is_dynamo_compiling() else _ring
-    keywords = Keywords(
-        window=None,
-        dropout_p=0.0,
-        is_causal=is_causal,
-        scale=scale,
-        enable_gqa=enable_gqa,
-        precision=precision,
-        align=None,
-        softcap=None,
-        tiling=None,
-        return_lse=False,
-        longest=None,
-    )
+    keywords = Keywords(is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision)
     output: Tensor = run(query, key, value, group, keywords)
     return output
 

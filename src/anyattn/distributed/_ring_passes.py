@@ -164,19 +164,7 @@ def _gradients(ring: Ring, pair: BlockPair, operands: Operands, merged: _Merged)
     """One pair's dQ, dK and dV. The merged LSE gives the P of the whole sequence, so no forward pass runs again."""
     tensors = Tensors(*_operands_of(pair, operands))
     output, lse, grad_output = (_rows(tensor, pair.queries) for tensor in merged)
-    keywords = Keywords(
-        window=None,
-        dropout_p=0.0,
-        is_causal=pair.is_causal,
-        scale=ring.scale,
-        enable_gqa=True,
-        precision="exact",
-        align=None,
-        softcap=None,
-        tiling=None,
-        return_lse=True,
-        longest=None,
-    )
+    keywords = Keywords(is_causal=pair.is_causal, scale=ring.scale, enable_gqa=True, precision="exact", return_lse=True)
     options = check_options(keywords, len(pair.queries), len(pair.keys), has_slopes=False, settings=Settings())
     found = backward.by_kernels(tensors, options, ring.route, (output, lse), (grad_output, None))
     return (found or merged_gradients(describe(tensors, options, True), tensors, output, lse, grad_output))[:3]
