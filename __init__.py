@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-# An absolute import, so that the nodes, the stand-ins and other nodes share one anyattn, and so one set of settings.
+# Imported by its absolute name, so that these nodes, the stand-ins and other nodes share one anyattn and its settings.
 _SOURCES = str(Path(__file__).resolve().parent / "src")
 if _SOURCES not in sys.path:
     sys.path.insert(0, _SOURCES)

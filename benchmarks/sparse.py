@@ -93,7 +93,7 @@ def video(operands: Operands, grid: TileGrid, precision: str) -> bool:
     *inputs, gate = operands
     _, sources, sizes = grid._tables(gate.device)
     *tiled, query_means, key_means = _steps.run(TILE, sources, *inputs, size=64, copied=3, pooled=2)
-    lists = _video._select(query_means, key_means, None, None, math.ceil((1 - SPARSITY) * len(sizes)))
+    lists = _video._select(query_means, key_means, filled=None, scale=None, kept=math.ceil((1 - SPARSITY) * len(sizes)))
     blocks = anyattn.Blocks(*lists, key_sizes=sizes, query_sizes=sizes)
     whole = partial(video_sparse_attention, *inputs, grid, sparsity=SPARSITY, gate=gate, precision=precision)
     sparse = partial(anyattn.attention, *tiled, blocks=blocks, precision=precision)

@@ -300,7 +300,7 @@ def test_a_figure_on_a_gpu_is_held_to_its_bound(monkeypatch, relation, figure, m
     targets = load_script("targets", monkeypatch)
     context = targets.Context(torch.device("cuda", 0), 1, None)
     well, line = targets.judge(
-        targets.Target("x", relation, 1, None, None), targets.Case([], lambda: (figure, "")), context
+        targets.Target("x", relation, 1, route=None, build=None), targets.Case([], lambda: (figure, "")), context
     )
     assert (well, "MISSED" not in line) == (met, met)
 

@@ -223,10 +223,10 @@ def test_every_function_passes_deterministic_on():
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("key_heads", [4, 2])
-@pytest.mark.parametrize("size", [192, 64])
-def test_deterministic_gradients_repeat(size, key_heads, causal, dropout_p):
+@pytest.mark.parametrize("head_dim", [192, 64])
+def test_deterministic_gradients_repeat(head_dim, key_heads, causal, dropout_p):
     """Long enough that many blocks would add to each row of dQ."""
-    tensors = inputs(2048, 2048, key_heads=key_heads, size=size, device="cuda", dtype=torch.bfloat16)
+    tensors = inputs(2048, 2048, key_heads=key_heads, head_dim=head_dim, device="cuda", dtype=torch.bfloat16)
     options = {"causal": causal, "deterministic": True, **({"dropout_p": dropout_p} if dropout_p else {})}
     for name, step in training_steps(tensors, offsets(0, 700, 2048).cuda(), **options).items():
         if dropout_p and not name.startswith("2"):
@@ -241,7 +241,7 @@ def test_deterministic_gradients_repeat(size, key_heads, causal, dropout_p):
 
 
 def rotated(tokens, angles, interleaved):
-    """(tokens, heads, size), with each pair as a complex number."""
+    """(tokens, heads, head dim), with each pair as a complex number."""
     result, count = tokens.clone(), angles.shape[1]
     for pair in range(count):
         places = [2 * pair, 2 * pair + 1] if interleaved else [pair, pair + count]

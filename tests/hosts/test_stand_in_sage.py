@@ -84,15 +84,15 @@ def test_packed_sequences_with_and_without_a_mask(is_causal):
 
 @pytest.mark.parametrize("name", ["sageattn3:sageattn3_blackwell", "attn_qat_infer:sageattn_blackwell"])
 @pytest.mark.parametrize(
-    ("queries", "keys", "size", "shift"),
+    ("queries", "keys", "head_dim", "shift"),
     [
         *[(128, 384, 16, 256), (384, 128, 16, -256), (100, 228, 16, 128)],
         *[(100, 300, 16, 256), (10, 380, 16, 256), (300, 100, 16, -256), (380, 10, 16, -256)],
         *[(9, 13, 16, 0), (128, 384, 256, 0)],
     ],
 )
-def test_version_3_is_bottom_right_in_whole_tiles(name, queries, keys, size, shift):
-    tensors, mask = inputs(queries, keys, heads=1, size=size), torch.rand(queries, keys) < 0.8
+def test_version_3_is_bottom_right_in_whole_tiles(name, queries, keys, head_dim, shift):
+    tensors, mask = inputs(queries, keys, heads=1, head_dim=head_dim), torch.rand(queries, keys) < 0.8
     for given in (None, mask):
         got = pkgutil.resolve_name(name)(*(tensor.transpose(1, 2) for tensor in tensors), given, True)
         visible = (torch.ones_like(mask) if given is None else mask).tril(shift)
@@ -140,7 +140,7 @@ def test_it_compiles_into_one_graph(device):
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for queries in (9, 20):
-        arguments = (*inputs(queries, size=64, device=device), torch.randn(queries, 13, device=device))
+        arguments = (*inputs(queries, head_dim=64, device=device), torch.randn(queries, 13, device=device))
         with watch.routes() as seen:
             got, want = compiled(*arguments), attend(*arguments)
         assert [call.precision for call in seen.ran] == ["fp8", "int8"] * 2

@@ -18,7 +18,7 @@ def ops():
 
 
 def in_form(tensor, rank):
-    """From (batch, tokens, 4 heads, size) to xformers' form of that rank."""
+    """From (batch, tokens, 4 heads, head dim) to xformers' form of that rank."""
     return {3: tensor.transpose(1, 2).flatten(0, 1), 4: tensor, 5: tensor.unflatten(2, (2, 2))}[rank]
 
 

@@ -27,7 +27,7 @@ def _loaded():
 
 @contextlib.contextmanager
 def undone():
-    """Users cannot take a stand-in back, but other tests must not meet one."""
+    """Removes the stand-ins that the block enables. anyattn has no call for that, and other tests must not see them."""
     finders, modules = list(sys.meta_path), _loaded()
     for name in modules:
         del sys.modules[name]
@@ -51,10 +51,10 @@ def all_of_them():
         yield
 
 
-def inputs(queries=9, keys=13, *, batch=2, heads=4, key_heads=None, size=16, **options):
-    """(batch, tokens, heads, size)."""
+def inputs(queries=9, keys=13, *, batch=2, heads=4, key_heads=None, head_dim=16, **options):
+    """(batch, tokens, heads, head dim)."""
     shapes = [(queries, heads), (keys, key_heads or heads), (keys, key_heads or heads)]
-    return [torch.randn(batch, *shape, size, **options) for shape in shapes]
+    return [torch.randn(batch, *shape, head_dim, **options) for shape in shapes]
 
 
 def offsets(*values):
@@ -62,7 +62,7 @@ def offsets(*values):
 
 
 def expected(query, key, value, *arguments, **keywords):
-    """The reference's output and LSE for (batch, tokens, heads, size)."""
+    """The reference's output and LSE for (batch, tokens, heads, head dim)."""
     swapped = (tensor.transpose(1, 2) for tensor in (query, key, value))
     output, lse = reference.attention(*swapped, *arguments, enable_gqa=True, **keywords)
     return output.transpose(1, 2), lse

@@ -15,17 +15,30 @@ INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torc
 class Blocks:
     """Which key tiles each query tile sees. Tiles are runs of `size` tokens, and the last may be short.
 
-    The tensors are integers on the query's device. They are kept as they are, and read there at each call. A count
-    outside 0..width, a listed index outside the key tiles, or a size outside 0..`size` makes the query tiles that it
-    concerns NaN.
+    The tensors hold integers and lie on the query's device. They are not copied, and each call reads them on that
+    device. If a count is outside 0..width, a listed index is outside the key tiles, or a size is outside 0..`size`,
+    the output of the query tiles concerned is NaN.
 
     Args:
         indices: (..., query tiles, width) key tiles, in any order. One that is listed twice counts once. The leading
             dimensions broadcast to the batch and the query's heads.
-        counts: (..., query tiles): how many entries of each list count. The rest are never read.
+        counts: (..., query tiles): how many entries of each list are valid. The rest are never read.
         size: 64, 128 or 256 tokens, for queries and keys alike.
         key_sizes: (key tiles,): the valid tokens at the front of each tile. The rest are padding and may hold anything.
         query_sizes: (query tiles,): the same for queries. A padded query sees no key.
+
+    Raises:
+        TypeError: A table is not a tensor of integers, or `size` is not an integer.
+        ValueError: A table has the wrong shape, or `size` is not 64, 128 or 256.
+
+    Example:
+        Query tile 0 sees key tile 0, and query tile 1 sees key tiles 0 and 1.
+
+        >>> import torch, anyattn
+        >>> blocks = anyattn.Blocks(torch.tensor([[0, 0], [0, 1]]), counts=torch.tensor([1, 2]), size=64)
+        >>> query = torch.randn(1, 4, 128, 64)
+        >>> anyattn.attention(query, query, query, blocks=blocks).shape
+        torch.Size([1, 4, 128, 64])
     """
 
     def __init__(
@@ -42,7 +55,7 @@ class Blocks:
         self.size = check_tile_size(size)
         self.key_sizes = key_sizes
         self.query_sizes = query_sizes
-        # Only a mask tells how many key tiles it was meant for.
+        # The number of key tiles, for calls to check. Lists do not imply it, so only `from_mask` and the like set it.
         self._key_tiles: int | None = None
         check_lists(indices, counts, key_sizes, query_sizes)
 
@@ -52,7 +65,16 @@ class Blocks:
     ) -> Blocks:
         """The lists of a bool mask of (..., query tiles, key tiles), where True lets a query tile see a key tile.
 
-        Nothing waits for the device, so each list is as wide as there are key tiles.
+        It does not synchronize with the GPU, so each list is as wide as there are key tiles.
+
+        Raises:
+            TypeError: `mask` is not a bool tensor.
+            ValueError: `mask` has fewer than two dimensions. The other arguments are checked as in `Blocks`.
+
+        Example:
+            >>> import torch, anyattn
+            >>> anyattn.Blocks.from_mask(torch.ones(3, 3, dtype=torch.bool).tril()).counts.tolist()
+            [1, 2, 3]
         """
         if not isinstance(mask, Tensor):
             raise TypeError(f"mask is a {type(mask).__name__}; it must be a torch.Tensor")
@@ -79,7 +101,7 @@ def tiles_in(tokens: int, size: int) -> int:
 def check_tile_size(size: Any) -> int:
     if isinstance(size, bool) or not isinstance(size, (int, Integral, torch.SymInt)):
         raise TypeError(f"the blocks' size is {size!r}; it must be the integer 64, 128 or 256")
-    # Branches, so that tracing settles a symbolic size.
+    # Compared one by one, so that `torch.compile` specializes a symbolic size to a constant.
     for known in TILE_SIZES:
         if size == known:
             return known
@@ -87,7 +109,7 @@ def check_tile_size(size: Any) -> int:
 
 
 def check_lists(indices: Any, counts: Any, key_sizes: Any, query_sizes: Any) -> None:
-    """All that can be checked without the call's other tensors."""
+    """The checks that do not need the call's query and key."""
     _check_integers("indices", indices)
     _check_integers("counts", counts)
     if indices.dim() < 2:

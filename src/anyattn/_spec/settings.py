@@ -1,4 +1,4 @@
-"""The settings of the whole process: one frozen object, made from the changes that are in force."""
+"""The process-wide settings: one frozen object, rebuilt from a stack of changes whenever one is made or undone."""
 
 # ruff: noqa: PLW0603
 
@@ -58,26 +58,26 @@ class Settings:
 
 
 _initial = current = Settings.from_environment(os.environ)
-"""Calls get it from `read`, once each."""
+"""A call gets the settings from `read`, once, so that another thread cannot change them halfway through it."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Layer:
-    """A change that is in force. Later layers outrank earlier ones."""
+    """One change on the stack. Later layers override earlier ones."""
 
     values: dict[str, Any]
     handle: weakref.ref[SettingsChange]
-    block_of: int | None = None
-    """The thread that has it open as a `with` block."""
+    block_thread: int | None = None
+    """The id of the thread that has entered it as a `with` block, if one has."""
     ends_with: _Layer | None = None
-    """For a change that is no block itself, the block that it was made in."""
+    """For a change made without `with`: the enclosing block, whose end undoes this change too."""
 
 
 _layers: list[_Layer] = []
 _lock = threading.RLock()
 _traced: dict[str, Any] | None = None
-"""The changes made in code that `torch.compile` traces. A compiled function stores what it assigned when it returns,
-so were that `current`, it would overwrite what other threads had done meanwhile."""
+"""The changes made in code that `torch.compile` traces. A compiled function writes the globals that it assigned when it
+returns. If it assigned `current`, that would overwrite what other threads had changed in the meantime."""
 
 
 def read() -> Settings:
@@ -86,7 +86,7 @@ def read() -> Settings:
         return current
     if _is_compiling():
         return _with_changes(current, [_traced])
-    # These have outlasted the compiled function that made them.
+    # A compiled function returned with these changes still in force. Move them onto the stack.
     with _lock:
         values, _traced = _traced, None
         SettingsChange(values or {}).apply()
@@ -110,7 +110,7 @@ class SettingsChange:
             self._is_traced = True
             return
         with _lock:
-            others = [layer for layer in _without_outranked(_layers) if layer is not self._layer]
+            others = [layer for layer in _without_overridden(_layers) if layer is not self._layer]
             self._layer = _Layer(self._values, weakref.ref(self), None, None if outlasts_blocks else _enclosing_block())
             _replace_layers([*others, self._layer])
 
@@ -132,11 +132,11 @@ class SettingsChange:
             return read()
         read()
         with _lock:
-            # A handle that was kept outranks the changes made since.
+            # Entering a handle that was made earlier puts its change back on top of the stack.
             if not _layers or _layers[-1] is not self._layer:
                 self.apply()
             assert self._layer is not None
-            self._layer.block_of, self._layer.ends_with = threading.get_ident(), None
+            self._layer.block_thread, self._layer.ends_with = threading.get_ident(), None
             return current
 
     def __exit__(self, *exception: object) -> None:
@@ -165,14 +165,14 @@ def _replace_layers(layers: list[_Layer]) -> None:
 
 
 def _enclosing_block() -> _Layer | None:
-    """This thread's innermost. A block that changes nothing only restores the settings, so it serves any thread."""
-    blocks = [layer for layer in _layers if layer.block_of is not None]
-    own = [block for block in blocks if block.block_of == threading.get_ident()]
+    """This thread's innermost open block, or else any thread's empty `with settings():`, which exists to restore."""
+    blocks = [layer for layer in _layers if layer.block_thread is not None]
+    own = [block for block in blocks if block.block_thread == threading.get_ident()]
     return next(reversed(own or [block for block in blocks if not block.values]), None)
 
 
-def _without_outranked(layers: list[_Layer]) -> list[_Layer]:
-    """Drops those that can never show again, so that a loop of lasting changes does not grow the list."""
+def _without_overridden(layers: list[_Layer]) -> list[_Layer]:
+    """Drops the layers that are overridden for good, so that calling `settings` in a loop does not grow the stack."""
     kept: list[_Layer] = []
     hidden: dict[_Layer | None, set[str]] = {}
     for layer in reversed(layers):
@@ -202,6 +202,16 @@ def settings(
         route: "wgmma" or "mma" forces that route or raises, "torch" runs every call exact through torch, and
             "auto" or None chooses for each call.
         strict: Raise wherever a call would warn.
+
+    Raises:
+        ValueError: `precision` or `route` is not one of these names.
+        TypeError: An argument has the wrong type.
+
+    Example:
+        >>> import torch, anyattn
+        >>> with anyattn.settings(precision="fp8", strict=True) as current:
+        ...     current.precision, current.strict
+        ('fp8', True)
     """
     given = {"precision": precision, "route": route, "strict": strict}
     change = SettingsChange({name: value for name, value in given.items() if value is not ...})

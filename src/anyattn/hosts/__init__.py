@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # At first use, because stand-ins are enabled through this package before torch may be imported.
+        # Loaded lazily: ComfyUI enables the stand-ins through this package before torch may be imported.
         if name not in __all__:
             raise AttributeError(f"module 'anyattn.hosts' has no attribute {name!r}")
         import importlib

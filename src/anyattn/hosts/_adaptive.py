@@ -31,7 +31,7 @@ def attend(
     precision: str | None,
     tau: float | None,
 ) -> Tensor:
-    # `tau` comes first, so that a compiled model without it gets no guard on its length.
+    # `tau` is tested first, so that a model compiled without it gets no guard on its sequence length.
     if tau is not None and tau != -math.inf:
         plain = mask is None and dropout_p == 0 and not check_flag("is_causal", is_causal)
         if plain and _is_long_self_attention(query, key, value, enable_gqa) and not needs_grad(query, key, value):
@@ -42,7 +42,7 @@ def attend(
 
 
 def _is_long_self_attention(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    """Not if it broadcasts or is malformed, which is for `attention` to serve or refuse."""
+    """False for a call that broadcasts or is malformed, which is left for `attention` to serve or refuse."""
     for tensor in (query, key, value):
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.dim() != 4:
             return False

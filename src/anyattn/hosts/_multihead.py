@@ -1,7 +1,7 @@
 """`nn.MultiheadAttention.forward` under `patch`.
 
-torch's own is one opaque node to `torch.compile`, so a compiled model would miss a patch or its undoing. It also turns
-bool masks into floats, and repeats a pair of masks for each head.
+torch's `multi_head_attention_forward` is one opaque node to `torch.compile`, so a compiled model would not notice a
+patch or its undoing. It also turns bool masks into floats, and expands the merged masks to every head.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ _torch_forward = nn.MultiheadAttention.forward
 
 
 def switch_fast_path_off() -> None:
-    # A layer compiled earlier guards on this switch but not on `forward`. With 0 it recompiles even if it saw False.
+    # A layer compiled earlier has a guard on this flag, and none on `forward`. The guard tells 0 from False, so 0
+    # forces a recompile even if the fast path was already off.
     torch.backends.mha.set_fastpath_enabled(0)  # type: ignore[arg-type]
 
 
@@ -37,13 +38,13 @@ def forward(
     if not _sdpa.state.patched:
         return _torch_forward(*given)
     if query.is_nested:
-        # Only the fast path takes these.
+        # Only torch's fast path takes nested tensors.
         torch.backends.mha.set_fastpath_enabled(True)
         try:
             return _torch_forward(*given)
         finally:
             switch_fast_path_off()
-    # The weights are the square matrix itself. A malformed call gets torch's own error.
+    # `need_weights` asks for the whole score matrix, which torch builds. A malformed call gets torch's own error.
     if need_weights or not _is_well_formed(self, query, key, value, key_padding_mask, attn_mask, is_causal):
         return _torch_forward(*given)
 
@@ -53,7 +54,8 @@ def forward(
     key, value = _with_extra_token(self, key, self.bias_k), _with_extra_token(self, value, self.bias_v)
     dropout_p = self.dropout if self.training else 0.0
     if is_causal and key_padding_mask is not None:
-        # As in torch, the mask then outranks the hint, unless they cannot differ and a kernel can take the pair.
+        # With a padding mask, torch ignores the `is_causal` hint and uses `attn_mask`. The hint is kept only where
+        # the two must agree (a square call) and a kernel can combine it with the padding (inference, no dropout).
         is_causal = False
         if query.shape[2] == keys == key.shape[2] and not query.requires_grad and dropout_p == 0:
             is_causal = True
@@ -65,7 +67,7 @@ def forward(
     return output if batched else output.squeeze(0), None
 
 
-# TorchScript reads the source of `__wrapped__`, but looks its names up in this module.
+# TorchScript compiles the source of `__wrapped__`, but resolves its globals in this module, so they are copied here.
 forward.__wrapped__ = _torch_forward  # type: ignore[attr-defined]
 globals().update({name: item for name, item in _torch_forward.__globals__.items() if name not in globals()})
 
@@ -110,7 +112,7 @@ def _project(layer: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Te
 
 
 def _in_heads(layer: nn.MultiheadAttention, projected: Tensor) -> Tensor:
-    """(batch, heads, tokens, size), as a view."""
+    """Views a projection as (batch, heads, tokens, head dim)."""
     split = projected.view(*projected.shape[:-1], layer.num_heads, layer.head_dim)
     if projected.dim() == 2:
         return split.transpose(0, 1).unsqueeze(0)
@@ -118,7 +120,7 @@ def _in_heads(layer: nn.MultiheadAttention, projected: Tensor) -> Tensor:
 
 
 def _with_extra_token(layer: nn.MultiheadAttention, operand: Tensor, learnt: Tensor | None) -> Tensor:
-    """That of `add_bias_kv`, and then that of `add_zero_attn`."""
+    """Appends the learnt token of `add_bias_kv`, and then the zero token of `add_zero_attn`."""
     if learnt is not None:
         token = learnt.view(1, layer.num_heads, 1, layer.head_dim).expand(operand.shape[0], -1, -1, -1)
         operand = torch.cat([operand, token], 2)
@@ -126,7 +128,7 @@ def _with_extra_token(layer: nn.MultiheadAttention, operand: Tensor, learnt: Ten
 
 
 def _one_mask(mask: Tensor | None, padding: Tensor | None, query: Tensor, extra_keys: int) -> Tensor | None:
-    """In the form that attention takes. In the two that are given, True hides a key."""
+    """Merges the layer's two masks, in which True hides a key, into an `attn_mask`, in which True shows it."""
     batch, heads = query.shape[:2]
     if mask is not None and mask.dim() == 3:
         mask = mask.reshape(batch, heads, *mask.shape[1:])

@@ -49,6 +49,18 @@ def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
         precision: The setting of that name for as long as the patch lasts. None leaves it as it is.
         tau: Approximate unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with this
             threshold. None leaves an earlier patch's in force, and -inf is dense.
+
+    Raises:
+        ValueError: `precision` is not a precision's name, or `tau` is NaN.
+        TypeError: `precision` is not a string, or `tau` is not a number.
+
+    Example:
+        >>> import torch, anyattn
+        >>> layer, x = torch.nn.TransformerEncoderLayer(128, 2, dropout=0.0), torch.randn(32, 1, 128)
+        >>> with torch.no_grad(), anyattn.patch(precision="fp8"), anyattn.audit() as audit:
+        ...     output = layer(x)
+        >>> len(audit.calls)
+        1
     """
     tau = _adaptive.check_tau(tau)
     change = settings.SettingsChange({} if precision is None else {"precision": precision})

@@ -1,6 +1,7 @@
-"""What stands in for `F.scaled_dot_product_attention`, for every call under `patch` or for some models' calls.
+"""The replacement for `F.scaled_dot_product_attention`. It serves every call under `patch`, or else one model's calls.
 
-`torch.compile` traces all of this, and guards on `state` and `scope`. So they hold only what users set, never counts.
+`torch.compile` traces this code and guards on `state` and `scope`. So they hold only what users set: a counter there
+would cause recompiles.
 """
 
 from __future__ import annotations
@@ -22,10 +23,11 @@ from anyattn._spec import settings
 from anyattn.hosts import _adaptive
 
 SETTING = "setting"
-"""In `scope`, for a model that follows the setting."""
+"""The value of `scope.precision` for a model that follows the process-wide setting."""
 
 _torch_attention = _compat.sdpa
-_MOST_SCORES_IN_MATH = 2**26  # Each layer keeps them, so larger calls keep their linear memory.
+# torch's math backend saves the score matrix of every layer, so larger calls stay with anyattn and linear memory.
+_MOST_SCORES_IN_MATH = 2**26
 _OPAQUE_TO_THE_COMPILER = functional.multi_head_attention_forward.__code__
 
 
@@ -38,9 +40,9 @@ class _State:
 class _Scope(threading.local):
     def __init__(self) -> None:
         self.precision: str | None = None
-        """That of the model which this thread is running, if one has been claimed."""
+        """The precision of the model that this thread is running, or None outside the models given to `apply`."""
         self.tau: float | None = None
-        """That model's, if it has one."""
+        """That model's `tau`, if it has one."""
 
 
 state, scope = _State(), _Scope()
@@ -63,7 +65,8 @@ def scaled_dot_product_attention(
     """torch's function of this name, served by `anyattn.attention`."""
     precision = scope.precision
     if (precision is None and not state.patched) or (type(query) is not Tensor and _is_for_torch(query)):
-        # torch would take a CausalBias's storage for a mask, as long as this function is in its place.
+        # A CausalBias stays with anyattn. It dispatches only on whatever is in `F.scaled_dot_product_attention`, so
+        # torch's original would read its storage as a mask.
         if not is_causal_bias(attn_mask):
             return _torch_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -74,7 +77,7 @@ def scaled_dot_product_attention(
     ):
         return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None and type(attn_mask) is Tensor and attn_mask.dim() < 2:
-        attn_mask = torch.atleast_2d(attn_mask)  # With dropout or on a GPU, torch takes these beside any query.
+        attn_mask = torch.atleast_2d(attn_mask)  # torch accepts 0-d and 1-d masks with dropout or on a GPU.
     precision = None if precision == SETTING else precision
     tau = state.tau if scope.tau is None else scope.tau
     return _adaptive.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, tau)
@@ -82,7 +85,10 @@ def scaled_dot_product_attention(
 
 @_compat.constant_when_compiled
 def _asks_for_derivatives(compiling: bool, tangents_count: bool = True) -> bool:
-    """In the ways that programs get higher and forward-mode ones from torch. Its math backend has them all."""
+    """Whether the caller seems to want higher or forward-mode derivatives, all of which torch's math backend has.
+
+    The signs are forward-mode AD, `torch.func` inside `torch.compile`, and math being the only backend enabled.
+    """
     if (_compat.dual._current_level >= 0 and tangents_count) or (compiling and _compat.are_transforms_active()):
         return True
     if _compat.is_flash_enabled() or _compat.is_efficient_enabled() or _compat.is_cudnn_enabled():
@@ -91,32 +97,34 @@ def _asks_for_derivatives(compiling: bool, tangents_count: bool = True) -> bool:
 
 
 def _is_for_math(query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is_causal: Any, enable_gqa: Any) -> bool:
-    """For a call that has dropout or asks for derivatives."""
-    # That backend refuses a mask beside `is_causal`, and a forced route allows no other.
+    """Whether a call that has dropout or asks for derivatives should go to torch's math backend."""
+    # The math backend refuses a mask together with `is_causal`, and a forced route must not be bypassed.
     if (mask is not None and (is_causal or is_causal_bias(mask))) or settings.read().route not in (None, "torch"):
         return False
     if is_dynamo_compiling():
         return _asks_for_derivatives(True)
     if not dropout_p:
         return True
-    # Under one seed a call must drop the same weights with a tangent or a gradient as without, so neither counts here.
+    # With one seed, a call must drop the same weights whether or not it has a tangent or needs a gradient. So the
+    # choice below depends on neither.
     tensors = [tensor for tensor in (query, key, value, mask) if tensor is not None]
     if not all(isinstance(tensor, Tensor) and tensor.is_cuda and not tensor.is_nested for tensor in tensors):
         return _asks_for_derivatives(False, tangents_count=False)
     if _asks_for_derivatives(False):
         return True
-    # anyattn would fit this call to a fused kernel, whose dropout cannot be redone for second derivatives.
+    # If torch itself would use math, keep that: anyattn would adapt the call to a fused kernel, whose dropout mask
+    # cannot be regenerated for second derivatives.
     if not _compat.is_transformed() and kernels.chosen(query, key, value, mask, dropout_p, is_causal, enable_gqa):
         return False
     return bool(query.shape[:-1].numel() * key.shape[-2:-1].numel() <= _MOST_SCORES_IN_MATH)
 
 
 def _is_for_torch(query: object) -> bool:
-    # torch.fx passes proxies, and only torch's operator has rules for sharding.
+    # torch.fx passes proxies, and only torch's own operator has DTensor's sharding rules.
     if not isinstance(query, Tensor) or type(query).__name__ == "DTensor":
         return True
-    # Inductor keys its disk cache on a graph in which that function is one node. Were the node expanded into our
-    # operator, the entry would be served to processes that never asked for a patch.
+    # Inductor keys its disk cache on a graph in which `multi_head_attention_forward` is one node. If that node
+    # expanded into anyattn's operator, the cached entry would be served to processes that never asked for a patch.
     return not is_dynamo_compiling() and _is_traced(query) and sys._getframe(2).f_code is _OPAQUE_TO_THE_COMPILER
 
 
@@ -124,12 +132,12 @@ def _is_traced(query: Tensor) -> bool:
     return type(query).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
-# TorchScript cannot compile ours, and gets torch's operator for it.
+# TorchScript cannot compile this function, so scripted code gets torch's operator in its place.
 _compat.register_jit_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
 
 
 def hold(holder: object) -> None:
-    """Keep the function in torch's place until `release`. The caller has `lock`."""
+    """Keeps the replacement installed until every holder has called `release`. The caller must hold `lock`."""
     if not _holders:
         replace(_installed, functional, "scaled_dot_product_attention", scaled_dot_product_attention)
         _keep_causal_bias_working()
@@ -146,7 +154,7 @@ def replace(undoing: ExitStack, owner: Any, name: str, ours: object) -> None:
     before = vars(owner)[name]
 
     def restore() -> None:
-        # What another library has put on top stays. Ours, beneath it, then passes calls on to torch.
+        # If another library has patched on top, its patch stays. Ours, beneath it, then passes calls on to torch.
         if vars(owner)[name] is ours:
             setattr(owner, name, before)
 
@@ -155,8 +163,8 @@ def replace(undoing: ExitStack, owner: Any, name: str, ours: object) -> None:
 
 
 def _keep_causal_bias_working() -> None:
-    """For code that imported torch's function earlier, which a CausalBias would no longer recognise."""
-    # Not imported for this, since that imports torch's compiler, which takes seconds.
+    """Makes a CausalBias recognise torch's original function, which code may have imported before the patch."""
+    # Only if it is already loaded: importing it loads torch's compiler, which takes seconds.
     if (module := sys.modules.get("torch.nn.attention.bias")) is None:
         return
     before = module.CausalBias.__torch_function__.__func__

@@ -21,14 +21,14 @@ from anyattn.hosts import _adaptive, _sdpa
 __all__ = ["apply"]
 
 _CLAIMS = "_anyattn_claims"
-_BY_HAND = ("AttnProcessor", "AttnAddedKVProcessor", "SlicedAttnProcessor", "SlicedAttnAddedKVProcessor")
+_UNFUSED_PROCESSORS = ("AttnProcessor", "AttnAddedKVProcessor", "SlicedAttnProcessor", "SlicedAttnAddedKVProcessor")
 _WITH_OWN_KERNEL = ("Kandinsky6SRAttnProcessor", "LTX2VideoVaeNeighborhoodNattenProcessor")
-# It makes a `BlockMask` if the model is sparse, and leaves it to the user to choose flex.
+# This processor builds a `BlockMask` if the model is sparse, and relies on the user to select the flex backend.
 _MAY_NEED_FLEX = "Kandinsky5AttnProcessor"
 
 
 class _Claim:
-    """One call of `apply`. A module keeps a list of them, and the last one wins."""
+    """The options of one call of `apply`. Each module keeps a list of the claims on it, and the latest wins."""
 
     def __init__(self, precision: str, tau: float | None) -> None:
         self.precision = precision
@@ -53,6 +53,24 @@ def apply(model: nn.Module, *, precision: str | None = None, tau: float | None =
         precision: The coarsest arithmetic allowed in this model. None follows the setting.
         tau: Approximate its unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with
             this threshold. None follows `patch`, and -inf is dense.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`, or another argument has the wrong type.
+        ValueError: `precision` is not a precision's name, or `tau` is NaN.
+        RuntimeError: `strict` is set and some of the model's processors cannot use anyattn. Otherwise that warns.
+
+    Example:
+        With a pipeline, the model is `pipe.transformer` or `pipe.unet`.
+
+        >>> import torch, anyattn
+        >>> from diffusers.models.attention_processor import Attention
+        >>> model = Attention(query_dim=128, heads=2, dim_head=64)
+        >>> handle = anyattn.hosts.diffusers.apply(model, precision="fp8")
+        >>> with torch.no_grad(), anyattn.audit() as audit:
+        ...     output = model(torch.randn(1, 32, 128))
+        >>> len(audit.calls)
+        1
+        >>> handle.undo()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as pipe.transformer")
@@ -66,24 +84,26 @@ def apply(model: nn.Module, *, precision: str | None = None, tau: float | None =
     with _sdpa.lock, ExitStack() as undoing:
         _sdpa.hold(claim)
         undoing.callback(_sdpa.release, claim)
-        # Each part, since `decode`, a block compiled on its own and a checkpoint's second pass all skip the whole.
+        # Wrap every submodule: `decode`, a separately compiled block and checkpointing's recomputation all bypass the
+        # model's own `forward`.
         for module in model.modules():
             if module is model or not type(module).__module__.startswith("torch."):
                 _claim(module, claim, model)
-                undoing.callback(_give_up, module, claim)
+                undoing.callback(_release, module, claim)
         return _Handle(undoing.pop_all())
 
 
 def _claim(module: nn.Module, claim: _Claim, model: nn.Module) -> None:
     if _CLAIMS not in vars(module):
         claims = vars(module)[_CLAIMS] = _Claims(module, model)
-        # Not a hook, which compiled models do not notice and which an interrupt would leave half done.
+        # A wrapper and not a forward hook: compiled models do not notice new hooks, and an interrupt would skip the
+        # hook that restores `scope`.
         wrapper = functools.partial(_forward, claims.held, module.forward)
         claims.wrapper = vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
     vars(module)[_CLAIMS].held.append(claim)
 
 
-def _give_up(module: nn.Module, claim: _Claim) -> None:
+def _release(module: nn.Module, claim: _Claim) -> None:
     claims = vars(module)[_CLAIMS]
     claims.held.remove(claim)
     if claims.held:
@@ -119,7 +139,7 @@ class _Claims:
 def _may_switch(processor: Any, model: nn.Module) -> bool:
     if not hasattr(processor, "_attention_backend") or getattr(processor, "_parallel_config", None) is not None:
         return False
-    # With no backend of its own it follows `attention_backend("flex")`, which may come later.
+    # Without a backend of its own, it must stay free to follow a later `attention_backend("flex")` block.
     if type(processor).__name__ == _MAY_NEED_FLEX and processor._attention_backend is None:
         return False
     return not _needs_its_backend(processor, model)
@@ -141,7 +161,7 @@ def _needs_its_backend(processor: Any, model: nn.Module) -> bool:
 def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     scope = _sdpa.scope
     precision, tau = scope.precision, scope.tau
-    # No needless write, which `torch.compile` refuses inside a checkpoint.
+    # Write to `scope` only if it changes: `torch.compile` refuses side effects inside a checkpoint.
     if not claims or (claims[-1].precision == precision and claims[-1].tau == tau):
         return forward(*arguments, **keywords)
     scope.precision, scope.tau = claims[-1].precision, claims[-1].tau
@@ -177,8 +197,8 @@ def _unreachable(model: nn.Module) -> Iterator[str]:
     for module in model.modules():
         processor: Any = getattr(module, "processor", None)
         name = type(processor).__name__
-        if name in _BY_HAND or "XFormers" in name:
+        if name in _UNFUSED_PROCESSORS or "XFormers" in name:
             yield name
-        # Its backend is left alone, since a ring needs an LSE that the native one does not give.
+        # Its backend is left alone, since ring attention needs an LSE, which the native backend does not return.
         elif getattr(processor, "_parallel_config", None) and processor._attention_backend not in (None, "native"):
             yield f"context-parallel {name}"

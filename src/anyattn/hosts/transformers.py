@@ -19,23 +19,37 @@ __all__ = ["register"]
 _NAME = "anyattn"
 _conventions: dict[str, str] = {}
 
-# These claim fused attention, but their causal layers say `is_causal=False`, so only a mask makes them causal.
+# These families declare SDPA support, but their causal layers have `is_causal=False`, so they always need a mask.
 _WRONG_FLAGS = ("aimv2", "pegasus_x", "umt5", "videoprism")  # UMT5's is right in transformers 5.27.
-# These look the class of a layer up by the implementation's name, and raise a bare `KeyError` for a registered one.
-_WITH_TABLES = (
+# These look a layer's class up by the implementation's name, and would raise a bare `KeyError` for "anyattn".
+_WITH_CLASS_TABLES = (
     *("bark", "data2vec_vision", "deepseek_ocr2", "falcon", "git", "gpt_neo", "gptj"),
     *("sam", "sam_hq", "superglue", "unlimited_ocr"),
 )
 
 
 def register() -> None:
-    """Make `attn_implementation="anyattn"` and `model.set_attn_implementation("anyattn")` work."""
+    """Make `attn_implementation="anyattn"` and `model.set_attn_implementation("anyattn")` work.
+
+    Raises:
+        ImportError: transformers is not installed, or is too old to have the attention and mask interfaces.
+
+    Example:
+        >>> import torch, anyattn
+        >>> from transformers import AutoModel, GPT2Config
+        >>> anyattn.hosts.transformers.register()
+        >>> model = AutoModel.from_config(GPT2Config(n_layer=1, n_embd=48), attn_implementation="anyattn")
+        >>> with torch.no_grad(), anyattn.audit() as audit:
+        ...     output = model.eval()(torch.tensor([[1, 2, 3]]))
+        >>> len(audit.calls)
+        1
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(_NAME, _attend)
     # Without this every mask would be None, and padded batches silently wrong.
     AttentionMaskInterface.register(_NAME, _make_mask)
-    for family in _WITH_TABLES:
+    for family in _WITH_CLASS_TABLES:
         # A family that this release lacks or cannot import must not stop the others.
         with contextlib.suppress(Exception):
             code = importlib.import_module(f"transformers.models.{family.removesuffix('_vision')}.modeling_{family}")
@@ -68,7 +82,7 @@ def _convention(module_name: str) -> str:
 
 def _convention_of(names: dict[str, Any]) -> str:
     models = [item for item in names.values() if isinstance(item, type) and hasattr(item, "_supports_sdpa")]
-    # Without attention of its own, a family only wraps others, such as a vision and a language model.
+    # A family with no attention class only wraps others, such as a vision and a language model.
     if not models or not any(name.endswith("Attention") for name in names):
         return "fused"
     if "ALL_ATTENTION_FUNCTIONS" not in names:
@@ -122,7 +136,7 @@ def _attend(
     elif is_causal is None:
         is_causal = getattr(module, "is_causal", "CrossAttention" not in type(module).__name__)  # Mllama's has no flag.
     # A single query is a decoding step, which sees every key. Otherwise the diagonal is top-left, since the unused
-    # slots of a static cache lie at the end. A branch, so that tracing settles a symbolic length.
+    # slots of a static cache lie at the end. The `if` makes `torch.compile` turn a symbolic comparison into a bool.
     causal = False
     if is_causal and attention_mask is None and query.shape[2] > 1:
         causal = True
@@ -136,7 +150,7 @@ def _attend(
     if sinks is None:
         output = attention(*given, **keywords)
     else:
-        # A sink for each query, (batch, heads, queries, 1), takes this share of the row.
+        # These sinks are per query, (batch, heads, queries, 1). Adding one to the denominator scales its row like this.
         output, lse = attention(*given, **keywords, return_lse=True)
         output = (output * torch.sigmoid(lse.unsqueeze(3) - sinks)).to(output.dtype)
     return output.transpose(1, 2).contiguous(), None

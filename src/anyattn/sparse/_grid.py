@@ -1,4 +1,4 @@
-"""Raster order to tile order and back."""
+"""`TileGrid`: reorders a video's tokens from raster order to tile order and back."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ _MOST_SLOTS = 2**29
 
 
 class _KeptTables:
-    """Tables that one CUDA stream has queued, and that any other may read."""
+    """Index tables that were computed on one CUDA stream, with the event that another must wait for to read them."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables, self._device = tables, tables.slots.device
         self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        self._made = None if self._stream is None else self._stream.record_event()
+        self._ready = None if self._stream is None else self._stream.record_event()
 
     def for_this_stream(self) -> Tables:
-        # A capture cannot wait for work outside it. `torch.cuda.graph` synchronizes before it begins.
-        if self._made is None or _is_capturing(self._device):
+        # A graph capture cannot wait for an event outside it, and need not: `torch.cuda.graph` synchronizes first.
+        if self._ready is None or _is_capturing(self._device):
             return self._tables
         if (stream := torch.cuda.current_stream(self._device)) != self._stream:
-            stream.wait_event(self._made)
+            stream.wait_event(self._ready)
             for table in self._tables:
                 table.record_stream(stream)
         return self._tables
@@ -43,9 +43,20 @@ class TileGrid:
     Args:
         grid: (frames, rows, columns) of tokens, which come in raster order.
         tile: The extent of a tile on each axis. The last tile of an axis may be short.
+
+    Raises:
+        TypeError: `grid` or `tile` is not a tuple or a list.
+        ValueError: Either is not three integers above 0, or the grid has 2^29 slots or more.
+
+    Example:
+        >>> import torch, anyattn
+        >>> grid = anyattn.sparse.TileGrid((4, 4, 6))
+        >>> grid.sizes.tolist()
+        [64, 32]
     """
 
     def __init__(self, grid: Sequence[int], tile: Sequence[int] = (4, 4, 4)) -> None:
+        # Pickles store these attributes by name, so the names must stay.
         self._shape, self._tile = _check_triple("grid", grid), _check_triple("tile", tile)
         self._tokens, self._size = math.prod(self._shape), math.prod(self._tile)
         self._tiles = math.prod([(self._shape[axis] - 1) // self._tile[axis] + 1 for axis in range(3)])
@@ -62,6 +73,16 @@ class TileGrid:
             slots: (tokens,) integers: each token's slot. Tile j has the slots from `j * size` on.
             sizes: (tiles,) integers: the tokens in each tile, which fill its first slots.
             size: The slots in a tile.
+
+        Raises:
+            TypeError: A table is not a tensor of integers, or `size` is not an integer.
+            ValueError: `size` or a size is out of range, or `slots` does not name each filled slot exactly once.
+
+        Example:
+            >>> import torch, anyattn
+            >>> grid = anyattn.sparse.TileGrid.from_slots(torch.tensor([2, 0, 1]), torch.tensor([2, 1]), size=2)
+            >>> grid.tile(torch.tensor([[10.0], [20.0], [30.0]])).flatten().tolist()
+            [20.0, 30.0, 10.0, 0.0]
         """
         if not _is_count(size):
             raise (ValueError if is_integer(size) else TypeError)(f"size is {size!r}; it must be an integer above 0")
@@ -80,7 +101,17 @@ class TileGrid:
         return self._tables(torch.device("cpu") if self._given is None else self._given.sizes.device).sizes.clone()
 
     def tile(self, x: Tensor) -> Tensor:
-        """From (..., tokens, size) with any strides to a contiguous (..., slots, size), with zeros as padding."""
+        """From (..., tokens, size) with any strides to a contiguous (..., slots, size), with zeros as padding.
+
+        Raises:
+            TypeError: `x` is not a dense tensor.
+            ValueError: `x` does not have the grid's number of tokens.
+
+        Example:
+            >>> import torch, anyattn
+            >>> anyattn.sparse.TileGrid((4, 4, 6)).tile(torch.randn(1, 2, 96, 64)).shape
+            torch.Size([1, 2, 128, 64])
+        """
         operand = _with_four_dimensions(x, self._tokens, "tokens")
         if _tiling.has_own_backward(x):
             return _like(x, _tiling.tile(self._tables(x.device), [operand], self._size, copied=1, pooled=0)[0])
@@ -88,11 +119,22 @@ class TileGrid:
         return _like(x, tile(operand, self._tables(x.device).sources, self._size))
 
     def untile(self, x: Tensor) -> Tensor:
-        """From (..., slots, size) to (..., tokens, size), in the same memory order. Padding may hold anything."""
+        """From (..., slots, size) to (..., tokens, size), in the same memory order. Padding may hold anything.
+
+        Raises:
+            TypeError: `x` is not a dense tensor.
+            ValueError: `x` does not have the grid's number of slots.
+
+        Example:
+            >>> import torch, anyattn
+            >>> grid, x = anyattn.sparse.TileGrid((4, 4, 6)), torch.randn(1, 2, 96, 64)
+            >>> torch.equal(grid.untile(grid.tile(x)), x)
+            True
+        """
         operand = _with_four_dimensions(x, self._tiles * self._size, "slots")
         if _tiling.has_own_backward(x):
-            order = _steps.order_of(operand)
-            return _like(x, _tiling.untile(self._tables(x.device), operand, None, None, self._size, order))
+            tables, order = self._tables(x.device), _steps.order_of(operand)
+            return _like(x, _tiling.untile(tables, operand, gate=None, coarse=None, size=self._size, order=order))
         untile = _untile_op if _steps.needs_op(x) else _untile
         return _like(x, untile(operand, self._tables(x.device).slots))
 
@@ -100,7 +142,7 @@ class TileGrid:
         return self.__dict__ | {"_kept": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Older files hold kept tables, which `map_location` may have moved off the device that they are kept for.
+        # Older pickles hold cached tables, which `map_location` may have moved off the device that they are keyed by.
         self.__dict__.update(state, _kept={})
 
     def __repr__(self) -> str:
@@ -116,7 +158,7 @@ class TileGrid:
         # Autograd cannot save what was made in inference mode.
         with torch.inference_mode(False):
             tables = self._new_tables(device)
-        # What a capture makes holds nothing until the graph runs.
+        # Tables made during a graph capture hold no data until the graph is replayed, so they are not cached.
         if not (device.type == "cuda" and _is_capturing(device)):
             self._kept[device] = _KeptTables(tables)
         return tables
@@ -124,18 +166,18 @@ class TileGrid:
     def _new_tables(self, device: torch.device) -> Tables:
         if self._given is not None:
             return _moved(self._given, device)
-        # On the device, since a graph cannot capture a copy from the host.
-        number = place = torch.zeros((), dtype=torch.int32, device=device)
-        sizes = place + 1
+        # Computed on the device, since a CUDA graph cannot capture a copy from pageable host memory.
+        tile_index = offset = torch.zeros((), dtype=torch.int32, device=device)
+        sizes = offset + 1
         for axis in range(3):
             length, step = self._shape[axis], self._tile[axis]
             positions = torch.arange(length, dtype=torch.int32, device=device)
             tiles = positions // step
             extents = (length - tiles * step).clamp(max=step)
-            number = number[..., None] * ((length - 1) // step + 1) + tiles
-            place = place[..., None] * extents + positions % step
+            tile_index = tile_index[..., None] * ((length - 1) // step + 1) + tiles
+            offset = offset[..., None] * extents + positions % step
             sizes = sizes[..., None] * extents[::step]
-        slots = (number * self._size + place).flatten()
+        slots = (tile_index * self._size + offset).flatten()
         return Tables(slots, _sources(slots, self._tiles * self._size), sizes.flatten())
 
 
@@ -210,7 +252,8 @@ def _tile(x: Tensor, sources: Tensor, size: int) -> Tensor:
 
 
 def _untile(x: Tensor, slots: Tensor) -> Tensor:
-    return _steps.run(UNTILE, x, slots, None, None, size=1, order=_steps.order_of(x))[0]
+    gate = coarse = None
+    return _steps.run(UNTILE, x, slots, gate, coarse, size=1, order=_steps.order_of(x))[0]
 
 
 _tile_op = _steps.custom_op("tile", _tile)

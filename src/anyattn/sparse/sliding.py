@@ -20,9 +20,9 @@ def sliding_tile_blocks(
     text_tokens: int = 0,
     device: torch.device | str | int | None = None,
 ) -> Blocks:
-    """Lists in which each tile of video sees a window of tiles around it.
+    """Block lists in which each tile of video sees a window of tiles around it.
 
-    They are for the grid's slots, as `grid.tile` gives them, followed by the text. At a border the window slides
+    The tokens are the grid's slots, as `grid.tile` gives them, followed by the text. At a border the window slides
     inward and keeps its size. An even extent acts as the next odd one, and one beyond the grid's covers that axis.
 
     Args:
@@ -30,6 +30,21 @@ def sliding_tile_blocks(
         windows: (frames, rows, columns), counted in tiles: one for all heads, or one for each.
         text_tokens: How many tokens follow the video. They see every key, and every query sees them.
         device: Where the lists are made; None is torch's default device.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The grid came from `from_slots` or its tiles are no multiple of 64 slots, a window is not three
+            integers above 0, or `text_tokens` is negative.
+
+    Example:
+        >>> import torch, anyattn
+        >>> grid = anyattn.sparse.TileGrid((4, 4, 20))
+        >>> blocks = anyattn.sparse.sliding_tile_blocks(grid, (1, 1, 3))
+        >>> blocks.indices[0].tolist()
+        [[0, 1, 2], [0, 1, 2], [1, 2, 3], [2, 3, 4], [2, 3, 4]]
+        >>> x = grid.tile(torch.randn(1, 2, 320, 64))
+        >>> grid.untile(anyattn.attention(x, x, x, blocks=blocks)).shape
+        torch.Size([1, 2, 320, 64])
     """
     size = _block_size(grid)
     each_head = _check_windows(windows)
@@ -73,7 +88,7 @@ def _tiles_seen(tiles: list[int], window: tuple[int, ...], device: torch.device)
 
 
 def _block_size(grid: Any) -> int:
-    """The largest that divides the grid's tiles."""
+    """The largest block size that divides the slots of a tile."""
     if not isinstance(grid, TileGrid):
         raise TypeError(f"grid is a {type(grid).__name__}; it must be a TileGrid")
     if not grid._shape:

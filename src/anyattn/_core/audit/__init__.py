@@ -13,7 +13,7 @@ from anyattn._core.audit.ledger import Calls, Ledger, Report
 
 
 class Audit:
-    """What a `with` block saw. It may be read during the block or after it, and reading waits for the GPU."""
+    """The record of one `with` block. It may be read during the block or after it. Reading waits for the GPU."""
 
     def __init__(self, measure_error: bool) -> None:
         self._ledger = Ledger(measure_error)
@@ -28,16 +28,16 @@ class Audit:
     @property
     def calls(self) -> list[Calls]:
         """An entry for each caller, shape and route, in the order of their first calls."""
-        return self._settled().calls
+        return self._report().calls
 
     def to_json(self) -> str:
         """`calls`, `first_not_finite` and `score_matrices`. A figure that is missing or not finite is null."""
-        return json.dumps(dataclasses.asdict(self._settled(), dict_factory=_without_nan), indent=2, allow_nan=False)
+        return json.dumps(dataclasses.asdict(self._report(), dict_factory=_without_nan), indent=2, allow_nan=False)
 
     def __str__(self) -> str:
-        return table.render(self._settled(), self._ledger.measures_error)
+        return table.render(self._report(), self._ledger.measures_error)
 
-    def _settled(self) -> Report:
+    def _report(self) -> Report:
         with recorder.lock:
             recorder.settle(wait=True)
             return self._ledger.report()
@@ -48,11 +48,22 @@ def _without_nan(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def audit(*, measure_error: bool = False) -> Audit:
-    """Record, for the length of a `with` block, the calls of all threads and the score matrices built elsewhere.
+    """Record every thread's attention calls during a `with` block, and the score matrices built outside anyattn.
 
     The block gives an object with `.calls` and `.to_json()`, which prints as a table. Results are unchanged.
 
     Args:
         measure_error: Also compare a sample of each call's rows with exact attention.
+
+    Raises:
+        TypeError: `measure_error` is not a bool.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query = torch.randn(1, 4, 128, 64)
+        >>> with anyattn.audit() as audit:
+        ...     output = anyattn.attention(query, query, query, is_causal=True)
+        >>> [(entry.count, entry.route, entry.features) for entry in audit.calls]
+        [(1, 'torch', ('causal',))]
     """
     return Audit(check_flag("measure_error", measure_error))

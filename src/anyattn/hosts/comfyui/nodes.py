@@ -1,4 +1,4 @@
-"""The two nodes. Saved workflows hold their ids, and their inputs by position: a new input goes last, as optional."""
+"""The two nodes. Saved workflows store their ids, and their inputs by position: add a new input last, as optional."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Patch:
         for name, count in (("exact_first_steps", exact_first_steps), ("exact_last_steps", exact_last_steps)):
             if count < 0:
                 raise ValueError(f"{name} is {count}; it must be 0 or more")
-        # A widget always has a number, so 0 stands for none.
+        # A widget always holds a number, so 0 stands for None.
         threshold = _adaptive.check_tau(tau) or None
         if threshold is not None and threshold < 0:
             raise ValueError(f"tau is {tau}; it must be above 0, or 0 for dense attention")

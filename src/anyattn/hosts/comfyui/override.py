@@ -15,8 +15,8 @@ from anyattn.hosts import _adaptive
 
 SLOT = "optimized_attention_override"
 PRECISION = "anyattn_precision"
-"""The key of `transformer_options` that holds this step's precision. A compiled model is guarded on its value, which
-changes twice in a run at most; on a step's number or sigma it would recompile at each step."""
+"""The key of `transformer_options` that holds this step's precision. A compiled model has a guard on the value, which
+changes at most twice in a run. Passing the step's number or sigma instead would recompile it at each step."""
 TAU = "anyattn_tau"
 """Likewise for the threshold of adaptive attention, or None for dense."""
 
@@ -35,7 +35,7 @@ def _override(func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _chained(earlier: Function) -> Function:
-    """The earlier override may change the mathematics, so it still runs, with anyattn as its built-in function."""
+    """Keeps another node's override, which may change the mathematics, and gives it anyattn as the function to call."""
 
     def override(func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         options = kwargs["transformer_options"]
@@ -54,7 +54,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Te
 
 
 def _attention_of_containers(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
-    # No name holds the inputs here, so they are freed before the output is copied into another order.
+    # No variable holds the inputs here, so they are freed before `_shaped` copies the output into another layout.
     return _shaped(*_attend(q.take(), k.take(), v.take(), *args, **kwargs))
 
 
@@ -72,27 +72,38 @@ def _attend(
     skip_output_reshape: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, bool]:
-    """Gives (batch, heads, tokens, size), and whether the caller wants that shape."""
+    """Gives (batch, heads, tokens, head dim), and whether the caller wants that shape."""
     grouped = bool(kwargs.get("enable_gqa"))
     if not skip_reshape:
-        size = query.shape[-1] // heads
-        query = _split(query, heads, size)
-        key = _split(key, key.shape[-1] // size if grouped else heads, size)
-        value = _split(value, value.shape[-1] // size if grouped else heads, size)
+        head_dim = query.shape[-1] // heads
+        query = _split(query, heads, head_dim)
+        key = _split(key, key.shape[-1] // head_dim if grouped else heads, head_dim)
+        value = _split(value, value.shape[-1] // head_dim if grouped else heads, head_dim)
     if mask is not None:
-        # Unlike in torch, a third dimension is the batch.
+        # In ComfyUI a 3-d mask is (batch, queries, keys). torch would take its first dimension for the heads.
         mask = mask.unsqueeze(1) if mask.dim() == 3 else mask
         if mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
             mask = mask.float()
     exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
     options = kwargs.get("transformer_options") or {}
     precision, tau = ("exact", None) if exact else (options.get(PRECISION), options.get(TAU))
-    output = _adaptive.attend(query, key, value, mask, 0.0, False, kwargs.get("scale"), grouped, precision, tau)
+    output = _adaptive.attend(
+        query,
+        key,
+        value,
+        mask,
+        dropout_p=0.0,
+        is_causal=False,
+        scale=kwargs.get("scale"),
+        enable_gqa=grouped,
+        precision=precision,
+        tau=tau,
+    )
     return output, skip_output_reshape
 
 
-def _split(tensor: Tensor, heads: int, size: int) -> Tensor:
-    return tensor.reshape(tensor.shape[0], -1, heads, size).transpose(1, 2)
+def _split(tensor: Tensor, heads: int, head_dim: int) -> Tensor:
+    return tensor.reshape(tensor.shape[0], -1, heads, head_dim).transpose(1, 2)
 
 
 def _shaped(output: Tensor, heads_apart: bool) -> Tensor:

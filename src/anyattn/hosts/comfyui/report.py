@@ -16,7 +16,7 @@ from anyattn.hosts import stand_ins
 CommandLine = Callable[[list[str]], object]
 
 WRAPS = "outer_sample"
-"""ComfyUI's name for one whole run of a sampler."""
+"""The type of ComfyUI wrapper that surrounds one whole run of a sampler."""
 
 _audits: list[tuple[str | None, object]] = []
 """The prompt and the audit of each sampler's run."""
@@ -26,7 +26,7 @@ def auditing(measure_error: bool) -> Callable[..., Any]:
     def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
         prompt = _running_prompt()
         with audit(measure_error=measure_error) as seen:
-            # Kept before the run, since one that fails is the one to look at.
+            # Stored before the run, so that a run that fails can still be reported.
             _audits[:] = [*(kept for kept in _audits if prompt is not None and kept[0] == prompt), (prompt, seen)]
             return executor(*args, **kwargs)
 
@@ -48,7 +48,7 @@ def _running_prompt() -> str | None:
 
 
 def _info(command_line: CommandLine) -> str:
-    # The command makes its device the current one, and ComfyUI computes on whichever that is.
+    # `anyattn info` makes its device current, and ComfyUI computes on the current device, so it must not change.
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:

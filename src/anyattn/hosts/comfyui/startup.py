@@ -10,7 +10,7 @@ from argparse import Namespace
 from anyattn._spec.settings import check_one_of
 from anyattn.hosts import stand_ins
 
-# Only with the flag, since some nodes turn to lossy attention as soon as Sage can be imported.
+# Enabled only with ComfyUI's flag, since some nodes switch to lossy attention whenever SageAttention can be imported.
 _FLAGS = {"use_sage_attention": "sageattention", "use_flash_attention": "flash_attn"}
 
 

@@ -1,4 +1,4 @@
-"""Which steps of a sampler run exact and dense. It is settled once a step, outside the compiled model."""
+"""Which steps of a sampler run exact and dense. It is decided once a step, outside the compiled model."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import Tensor
 from anyattn.hosts.comfyui.override import PRECISION, TAU
 
 WRAPS = "calc_cond_batch"
-"""ComfyUI's name for one evaluation of the model on all its conditions, ControlNets included."""
+"""The type of ComfyUI wrapper that surrounds one evaluation of the model on all conditions, ControlNets included."""
 
-# Samplers reach a step's sigma by arithmetic of their own.
+# A relative tolerance: samplers recompute a step's sigma, so it may differ slightly from the schedule's.
 _ROUNDING = 1e-5
 
 
@@ -21,7 +21,7 @@ def keeping_exact(first: int, last: int, precision: str, tau: float | None) -> C
         # This is the sampler's own copy of the options.
         options = model_options["transformer_options"]
         schedule = options.get("sample_sigmas")
-        # With no schedule, nothing says that this is not one of those steps.
+        # Without a schedule the step is unknown, so it runs exact.
         lossy = schedule is not None and first <= _step_at(sigma, schedule) < len(schedule) - 1 - last
         options[PRECISION], options[TAU] = (precision, tau) if lossy else ("exact", None)
         return executor(model, conds, x, sigma, model_options)
@@ -30,7 +30,7 @@ def keeping_exact(first: int, last: int, precision: str, tau: float | None) -> C
 
 
 def _step_at(sigma: Tensor, schedule: Tensor) -> int:
-    """A step runs from its own sigma up to, and without, the next. Schedules that add noise run upwards."""
+    """A step covers its own sigma up to, but not including, the next one. Schedules that add noise are increasing."""
     now, sigmas = float(sigma.flatten()[0]), schedule.tolist()
     direction = 1 if sigmas[0] >= sigmas[-1] else -1
     return sum(direction * (start - now) >= -_ROUNDING * now for start in sigmas[1:-1])

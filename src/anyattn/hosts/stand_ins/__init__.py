@@ -24,6 +24,18 @@ def stand_in(*names: str) -> None:
     Args:
         names: Any of "sageattention", "sageattn3", "xformers", "fastvideo_kernel", which includes `attn_qat_infer`,
             and "flash_attn", which includes `flash_attn_interface`.
+
+    Raises:
+        ValueError: A name is not one of these.
+        TypeError: A name is not a string.
+
+    Example:
+        >>> import torch, anyattn
+        >>> anyattn.stand_in("flash_attn")
+        >>> from flash_attn import flash_attn_func
+        >>> q = torch.randn(1, 128, 4, 64)
+        >>> flash_attn_func(q, q, q, causal=True).shape
+        torch.Size([1, 128, 4, 64])
     """
     for name in names:
         check_one_of("the stand-in's name", name, NAMES)
@@ -33,7 +45,7 @@ def stand_in(*names: str) -> None:
         entry = CATALOGUE[name]
         early = [module for module in (*entry.packages, *entry.hosts) if sys.modules.get(module) is not None]
         Finder(name, entry).install()
-        children.hand_down()
+        children.pass_to_children()
         if early:
             warnings.warn(
                 f"anyattn: the stand-in for {name} comes after the import of {' and '.join(early)}, so only later "

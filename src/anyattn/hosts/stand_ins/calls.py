@@ -27,25 +27,25 @@ def tokens_first(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> 
     return output.transpose(1, 2), lse
 
 
-def packed(*arguments: Any, **keywords: Any) -> Result:
-    # The longest lengths are hints, so a tensor is left unread.
-    longest = [hint if isinstance(hint, Tensor) else plain("max_seqlen", hint) for hint in arguments[5:]]
+def varlen(*arguments: Any, **keywords: Any) -> Result:
+    # `max_seqlen` is only a hint, so a tensor is passed on unread, which avoids a GPU sync.
+    longest = [hint if isinstance(hint, Tensor) else to_python("max_seqlen", hint) for hint in arguments[5:]]
     return _call(varlen_attention, (*arguments[:5], *longest), keywords)
 
 
-def plain(name: str, value: Any) -> Any:
-    """NumPy's and torch's values as Python's. The originals read them on the host too."""
+def to_python(name: str, value: Any) -> Any:
+    """Converts NumPy values and tensors to Python numbers. The original packages read them on the host too."""
     if isinstance(value, (tuple, list)):
-        return tuple([plain(name, item) for item in value])
+        return tuple([to_python(name, item) for item in value])
     if value is None or isinstance(value, (int, float)) or not hasattr(value, "tolist"):
         return value
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} needs a gradient, which anyattn gives to no number; detach it, or scale the query")
-    return value.item() if math.prod(value.shape) == 1 and len(value.shape) < 2 else plain(name, value.tolist())
+    return value.item() if math.prod(value.shape) == 1 and len(value.shape) < 2 else to_python(name, value.tolist())
 
 
 def refuse(function: str, remedy: str, **arguments: Any) -> None:
-    """Raises for the first of these that is not None."""
+    """Raises `ValueError` for the first of the unsupported `arguments` that is not None."""
     for name, value in arguments.items():
         if value is not None:
             shown = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -64,7 +64,7 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: di
         function = deterministic_attention
     query = arguments[0]
     kind = query.device.type
-    # Autocast leaves the originals' inputs alone, so a model that widens them on purpose gets what it asked for.
+    # The original packages ignore autocast, so a model that upcasts its inputs on purpose keeps that dtype here too.
     if kind != "meta" and torch.is_autocast_enabled(kind) and query.dtype != torch.get_autocast_dtype(kind):
         with torch.autocast(kind, enabled=False):
             return _call(function, arguments, keywords)

@@ -22,8 +22,8 @@ class Project(NamedTuple):
 class Entry(NamedTuple):
     projects: tuple[Project, ...]
     modules: Mapping[str, tuple[str, ...]]
-    """For each module, where its names come from: "adapter" for its `__all__`, or "adapter:name". An adapter is a
-    module of this folder. A module whose name starts another's is a package."""
+    """The sources of each module's names. An adapter is a module of this folder: "adapter" gives all its `__all__`,
+    and "adapter:name" gives one name. A module with submodules in this mapping is a package."""
     hosts: tuple[str, ...]
     """Modules that look for the package once, when they are imported."""
     programs: Mapping[str, str] = {}
@@ -67,7 +67,7 @@ CATALOGUE = {
             "xformers.ops.fmha.attn_bias": ("xformers_bias",),
             "xformers.ops.fmha.cutlass": _OPERATOR,
             "xformers.ops.fmha.flash": _OPERATOR,
-            # Left to the original, the first import of this module would replace the function of the same name.
+            # Listed so that it is imported early. A later import would replace the function `ops.unbind` by the module.
             "xformers.ops.unbind": ("xformers_layers:unbind",),
         },
         hosts=("diffusers", _COMFYUI),

@@ -9,7 +9,7 @@ from typing import Any
 from anyattn.hosts import stand_ins
 
 
-def hand_down() -> None:
+def pass_to_children() -> None:
     # Each new process object copies this dict, and its child unpickles the copy before it imports its target.
     getattr(multiprocessing.current_process(), "_config", {})["anyattn"] = _Inheritance()
 

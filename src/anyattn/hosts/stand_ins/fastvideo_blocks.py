@@ -1,4 +1,4 @@
-"""fastvideo_kernel's block-sparse functions. Those that it builds for one card each run on every card here."""
+"""fastvideo_kernel's block-sparse functions. Those that it builds for a single architecture run on any GPU here."""
 
 from __future__ import annotations
 

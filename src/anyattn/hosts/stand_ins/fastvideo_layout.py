@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyattn._routes.sparse_ops import TILE
 from anyattn._spec.blocks import TILE_SIZES, tiles_in
-from anyattn.hosts.stand_ins.calls import plain
+from anyattn.hosts.stand_ins.calls import to_python
 from anyattn.sparse import TileGrid, _steps
 
 VSA_TILE_SIZE = (4, 4, 4)
@@ -20,7 +20,7 @@ VSA_TILE_SIZE = (4, 4, 4)
 def build_vsa_metadata(
     dit_seq_shape: Sequence[int], tile_size: Sequence[int] = VSA_TILE_SIZE, device: torch.device | str = "cuda"
 ) -> dict[str, Any]:
-    dit_seq_shape, tile_size = plain("dit_seq_shape", dit_seq_shape), plain("tile_size", tile_size)
+    dit_seq_shape, tile_size = to_python("dit_seq_shape", dit_seq_shape), to_python("tile_size", tile_size)
     grid, size = TileGrid(dit_seq_shape, tile_size), math.prod(tile_size)
     if size not in TILE_SIZES:
         raise ValueError(f"tile_size is {tile_size!r}; its product must be 64, 128 or 256")

@@ -33,7 +33,7 @@ def video_sparse_attn(
     size = _slots_in(block_size, TILE_SIZES)
     query_sizes = _checked_sizes("q_variable_block_sizes", q_variable_block_sizes, "q", q, size)
     key_sizes = _checked_sizes("variable_block_sizes", variable_block_sizes, "k", k, size)
-    topk = calls.plain("topk", topk)
+    topk = calls.to_python("topk", topk)
     if not is_integer(topk) or topk < 1:
         raise (ValueError if is_integer(topk) else TypeError)(f"topk is {topk!r}; it must be an integer above 0")
     gate = compress_attn_weight
@@ -72,7 +72,7 @@ def sliding_tile_attention(
     seq_shape: str = "30x48x80",
 ) -> Tensor:
     calls.check_ranks(q, k, v, token_axis=2)
-    window_size, text_length = calls.plain("window_size", window_size), calls.plain("text_length", text_length)
+    window_size, text_length = calls.to_python("window_size", window_size), calls.to_python("text_length", text_length)
     shape = _grid_of(seq_shape)
     video, tokens = math.prod(shape), q.shape[2]
     if k.shape[2] != tokens or tokens < video or (tokens > video and not has_text):
@@ -91,8 +91,8 @@ def sliding_tile_attention(
 
 
 def _slots_in(block_size: int | Sequence[int], allowed: tuple[int, ...]) -> int:
-    """As in the original, an integer is each of three extents, so the default is refused."""
-    block_size = calls.plain("block_size", block_size)
+    """The tokens in a tile. As in the original, an integer n means (n, n, n), so even the default of 64 is refused."""
+    block_size = calls.to_python("block_size", block_size)
     slots = math.prod(block_size) if isinstance(block_size, Sequence) else block_size**3
     for size in allowed:
         if slots == size:

@@ -28,8 +28,8 @@ def attention(
     use_global_sf_P: bool = True,
     use_global_sf_QKV: bool = True,
 ) -> Tensor:
-    """The defaults are the original's. FastVideo passes other values, and those are the recipe."""
-    sm_scale = calls.plain("sm_scale", sm_scale)
+    """The signature has the original's defaults, but only the flags that FastVideo passes are supported with QAT."""
+    sm_scale = calls.to_python("sm_scale", sm_scale)
     if not IS_QAT:
         # Nothing is rounded, so the other flags change nothing.
         return calls.heads_first(q, k, v, is_causal=bool(causal), scale=sm_scale)[0]

@@ -47,7 +47,7 @@ class Finder:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         assert module.__spec__ is not None
-        # First, since importing a submodule binds its name in the package, where a function may have that name too.
+        # Submodules come first: importing one binds its name in the package, and a function of that name must win.
         for child in self._children(name):
             importlib.import_module(child)
         names = vars(module)
@@ -56,10 +56,10 @@ class Finder:
             adapter = importlib.import_module(f"{__package__}.{adapter_name}")
             names.update({each: getattr(adapter, each) for each in ([one] if one else adapter.__all__)})
         names["__version__"] = self._entry.packages[name.partition(".")[0]].version
-        module.__spec__.loader_state.stand_behind(module)
+        module.__spec__.loader_state.install_as_fallback(module)
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
-        # `importlib.metadata` takes longer to import than all else that enabling a stand-in needs.
+        # Imported late: `importlib.metadata` takes longer to load than everything else that a stand-in needs.
         from anyattn.hosts.stand_ins.metadata import distributions
 
         return distributions(self._entry.projects, getattr(context, "name", None))
@@ -68,7 +68,7 @@ class Finder:
         return [module for module in self._entry.modules if module.rpartition(".")[0] == name]
 
     def _original_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        # A hook ahead of this one may have called it, and would call it again.
+        # Ask only the finders after this one. An earlier one may have called this one, and would recurse.
         behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path) for finder in behind if hasattr(finder, "find_spec"))
         return next(filter(None, specs), None)

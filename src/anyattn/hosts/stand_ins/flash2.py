@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from anyattn.hosts.stand_ins import flash_cache
-from anyattn.hosts.stand_ins.calls import plain, refuse
+from anyattn.hosts.stand_ins.calls import refuse, to_python
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
 
 __all__ = [
@@ -90,9 +90,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     refuse("flash_attn_varlen_func", flash_cache.UNPAGED, block_table=block_table)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    return _attend((q, k, v), packing, dropout_p, alibi_slopes, options)
+    return _attend((q, k, v), varlen_args, dropout_p, alibi_slopes, options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -108,9 +108,9 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    varlen_args = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    return _attend(unpack("qkv", qkv, 3), packing, dropout_p, alibi_slopes, options)
+    return _attend(unpack("qkv", qkv, 3), varlen_args, dropout_p, alibi_slopes, options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -129,9 +129,9 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    return _attend((q, *unpack("kv", kv, 2)), packing, dropout_p, alibi_slopes, options)
+    return _attend((q, *unpack("kv", kv, 2)), varlen_args, dropout_p, alibi_slopes, options)
 
 
 def flash_attn_with_kvcache(
@@ -163,18 +163,22 @@ def flash_attn_with_kvcache(
 
 
 def _attend(
-    tensors: Sequence[Tensor], packing: Sequence[Any], dropout_p: float, slopes: Tensor | None, options: dict[str, Any]
+    tensors: Sequence[Tensor],
+    varlen_args: Sequence[Any],
+    dropout_p: float,
+    slopes: Tensor | None,
+    options: dict[str, Any],
 ) -> Any:
-    dropout_p = plain("dropout_p", dropout_p)
+    dropout_p = to_python("dropout_p", dropout_p)
     if options["return_lse"] and dropout_p > 0:
         raise ValueError(
             f"dropout_p is {dropout_p} and the attention probabilities are asked for, but anyattn keeps no record of "
             "what it dropped; pass dropout_p=0, or get the LSE from anyattn.attention"
         )
-    output, lse = attend(tensors, packing, {**options, "dropout_p": dropout_p, "alibi_slopes": slopes})
-    return output if lse is None else (output, marked(lse), output.new_empty(0))
+    output, lse = attend(tensors, varlen_args, {**options, "dropout_p": dropout_p, "alibi_slopes": slopes})
+    return output if lse is None else (output, lse_as_v2(lse), output.new_empty(0))
 
 
-def marked(lse: Tensor) -> Tensor:
+def lse_as_v2(lse: Tensor) -> Tensor:
     """Version 2 marks a row that sees no key with +inf."""
     return lse.masked_fill(lse == -math.inf, math.inf)

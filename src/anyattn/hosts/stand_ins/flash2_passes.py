@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyattn.hosts.stand_ins import flash_cache, replay
 from anyattn.hosts.stand_ins.calls import refuse
-from anyattn.hosts.stand_ins.flash2 import marked
+from anyattn.hosts.stand_ins.flash2 import lse_as_v2
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords
 
 __all__ = [
@@ -70,9 +70,9 @@ def _flash_attn_varlen_forward(
     refuse("_flash_attn_varlen_forward", flash_cache.UNPAGED, block_table=block_table)
     refuse("_flash_attn_varlen_forward", "leave the padding out of k and v", leftpad_k=leftpad_k)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = {**options, "alibi_slopes": alibi_slopes, "key_lengths": seqused_k}
-    output, lse, *placeholders = _forward((q, k, v), packing, dropout_p, options)
+    output, lse, *placeholders = _forward((q, k, v), varlen_args, dropout_p, options)
     if zero_tensors:
         # The original clears the LSE to -inf, which stays in the rows outside every sequence.
         places = torch.arange(q.shape[0], device=q.device)
@@ -130,8 +130,8 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True, deterministic)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _backward((q, k, v), packing, dropout_p, alibi_slopes, options, (dout, out, softmax_lse), (dq, dk, dv))
+    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _backward((q, k, v), varlen_args, dropout_p, alibi_slopes, options, (dout, out, softmax_lse), (dq, dk, dv))
 
 
 _wrapped_flash_attn_forward = _flash_attn_forward
@@ -141,17 +141,17 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def _forward(
-    tensors: Sequence[Tensor], packing: Sequence[Any], dropout_p: float, options: dict[str, Any]
+    tensors: Sequence[Tensor], varlen_args: Sequence[Any], dropout_p: float, options: dict[str, Any]
 ) -> tuple[Tensor, ...]:
     """The output, the LSE, and placeholders for the dropout's pattern and state."""
     refuse("flash_attn's private passes", _NO_REPLAY, dropout_p=dropout_p or None)
-    output, lse = attend(tensors, packing, options)
-    return output, marked(lse), output.new_empty(0), output.new_zeros(2, dtype=torch.int64)
+    output, lse = attend(tensors, varlen_args, options)
+    return output, lse_as_v2(lse), output.new_empty(0), output.new_zeros(2, dtype=torch.int64)
 
 
 def _backward(
     tensors: Sequence[Tensor],
-    packing: Sequence[Any],
+    varlen_args: Sequence[Any],
     dropout_p: float,
     slopes: Tensor | None,
     options: dict[str, Any],
@@ -161,8 +161,8 @@ def _backward(
     """Fills the destinations, and returns each row's dot product of the output and its gradient."""
     refuse("flash_attn's private passes", _NO_REPLAY, dropout_p=dropout_p or None)
     options = {**options, "alibi_slopes": slopes, "precision": "exact"}
-    token_axis = 0 if packing else 1
-    gradients = replay.gradients(lambda *leaves: attend(leaves, packing, options), tensors, *saved, token_axis)
+    token_axis = 0 if varlen_args else 1
+    gradients = replay.gradients(lambda *leaves: attend(leaves, varlen_args, options), tensors, *saved, token_axis)
     with torch.no_grad():
         for destination, gradient in zip(destinations, gradients, strict=True):
             if destination is not None:

@@ -1,4 +1,4 @@
-"""FlashAttention 3, whose arguments lie in other positions than version 2's. Those that schedule work are hints."""
+"""FlashAttention 3, whose arguments are ordered differently from version 2's. Its scheduling arguments are ignored."""
 
 from __future__ import annotations
 
@@ -105,13 +105,13 @@ def flash_attn_varlen_func(
 ) -> Any:
     _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    # The original leaves the unused queries' rows undefined, so their number matters only where it moves a diagonal.
+    # The original leaves the rows past `seqused_q` undefined, so `seqused_q` matters only where it moves the diagonal.
     if options["is_causal"] or options["window"] is not None:
         refuse("flash_attn_varlen_func", "with causal or window_size, pack only the used queries", seqused_q=seqused_q)
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    output, lse = attend((q, k, v), packing, {**options, "key_lengths": seqused_k})
+    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    output, lse = attend((q, k, v), varlen_args, {**options, "key_lengths": seqused_k})
     if seqused_q is not None:
-        # Whatever those rows' upstream gradient holds must not reach the keys and values.
+        # Zero the unused rows, so that whatever their upstream gradient holds cannot reach dK and dV.
         places = torch.arange(q.shape[0], device=q.device)
         sequence = torch.bucketize(places, cu_seqlens_q[1:-1].long(), right=True)
         output = output.masked_fill((places - cu_seqlens_q[sequence] >= seqused_q[sequence])[:, None, None], 0)
@@ -167,7 +167,7 @@ def flash_attn_with_kvcache(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Joins results over disjoint keys: (parts, batch, tokens, heads, size), and their LSEs without the size."""
+    """Merges split-KV results: outputs of (splits, batch, tokens, heads, head dim), and LSEs without the last axis."""
     lse = lse_partial.logsumexp(0)
     parts = out_partial * (lse_partial - lse).exp()[..., None]
     output = parts.masked_fill((lse_partial == -math.inf)[..., None], 0).sum(0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.hosts.stand_ins.calls import plain
+from anyattn.hosts.stand_ins.calls import to_python
 from anyattn.hosts.stand_ins.flash_calls import attend
 
 UNPAGED = "gather the pages into a (batch, tokens, heads, size) cache"
@@ -35,7 +35,7 @@ def decode(
     query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary, options: dict[str, Any]
 ) -> Any:
     if not isinstance(cache.lengths, Tensor) or cache.lengths.dim() == 0:
-        cache = cache._replace(lengths=plain("cache_seqlens", cache.lengths))
+        cache = cache._replace(lengths=to_python("cache_seqlens", cache.lengths))
     _check(query, key, value, cache, rotary)
     batch, lengths = query.shape[0], cache.lengths
     with torch.no_grad():
@@ -43,7 +43,7 @@ def decode(
             starts = torch.full((batch,), lengths, device=query.device) if isinstance(lengths, int) else lengths
             if rotary.cos is not None:
                 first = starts if rotary.starts is None else rotary.starts
-                # Without a diagonal, the original takes every query to be at the first new position.
+                # Unless the call is causal or windowed, the original rotates every query by the first new position.
                 ordered = options["is_causal"] or options["window"] is not None
                 query = _rotated(query, _positions(first, query.shape[1] if ordered else 1), rotary)
                 key = _rotated(key, _positions(first, key.shape[1]), rotary)
@@ -62,7 +62,7 @@ def decode(
 
 
 def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
-    """Before anything is written."""
+    """Runs before the cache is written, so that a refused call leaves it unchanged."""
     if (key is None) != (value is None):
         raise ValueError("only one of k and v is given; pass both or neither")
     if (rotary.cos is None) != (rotary.sin is None):

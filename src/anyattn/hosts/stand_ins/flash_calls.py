@@ -18,10 +18,10 @@ def keywords(
     return_lse: bool,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    window, softcap = calls.plain("window_size", window), calls.plain("softcap", softcap)
+    window, softcap = calls.to_python("window_size", window), calls.to_python("softcap", softcap)
     sides = [None if side is None or side < 0 else side for side in window or (None, None)]
     return {
-        "scale": calls.plain("softmax_scale", scale),
+        "scale": calls.to_python("softmax_scale", scale),
         "is_causal": bool(causal),
         "window": None if all(side is None for side in sides) else tuple(sides),
         "align": "bottom_right",
@@ -31,10 +31,10 @@ def keywords(
     }
 
 
-def attend(tensors: Sequence[Tensor], packing: Sequence[Any], options: dict[str, Any]) -> calls.Result:
-    """`packing` is the two offsets and the two longest lengths, or empty for a batch."""
-    output, lse = (calls.packed if packing else calls.tokens_first)(*tensors, *packing, **options)
-    # Callers view the output, and ComfyUI's custom op promises this layout. It is seldom a copy.
+def attend(tensors: Sequence[Tensor], varlen_args: Sequence[Any], options: dict[str, Any]) -> calls.Result:
+    """`varlen_args` is (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), or empty for a padded batch."""
+    output, lse = (calls.varlen if varlen_args else calls.tokens_first)(*tensors, *varlen_args, **options)
+    # Callers use `.view` on the output, and ComfyUI's custom op declares it contiguous. This seldom copies.
     return output.contiguous(), lse
 
 

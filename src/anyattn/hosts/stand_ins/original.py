@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Original:
-    """It is often broken, which is why it is stood in for. So it runs only for a name that its source mentions."""
+    """The original is often broken, so it is imported only to look up a name that its source mentions."""
 
     def __init__(self, spec: ModuleSpec | None, imported: ModuleType | None) -> None:
         self.folders = list(spec.submodule_search_locations or ()) if spec else []
@@ -18,7 +18,7 @@ class Original:
         self._module = imported
         self._failure: Exception | None = None
 
-    def stand_behind(self, stand_in: ModuleType) -> None:
+    def install_as_fallback(self, stand_in: ModuleType) -> None:
         own = set(vars(stand_in))
 
         def look_up(name: str) -> Any:
@@ -39,7 +39,7 @@ class Original:
         return source is None or re.search(rf"\b{re.escape(name)}\b|\bimport \*", source) is not None
 
     def _run(self, stand_in: ModuleType, own: set[str]) -> None:
-        """Outside `sys.modules`, so that its own imports of the package get the stand-in too."""
+        """Executes the original without adding it to `sys.modules`, so that its own imports get the stand-in too."""
         assert self._spec is not None
         assert self._spec.loader is not None
         try:

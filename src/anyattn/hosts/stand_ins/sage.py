@@ -1,4 +1,4 @@
-"""SageAttention 2 and 3. Their tuning options are hints: anyattn picks its own scales, and always centres K."""
+"""SageAttention 2 and 3. Their tuning options are ignored: anyattn picks its scales, and always smooths K."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ __all__ = [
 
 _TILE = 128
 
-# The originals ignore every unknown keyword. These are other libraries' words for something that changes the result.
+# The originals ignore unknown keywords. These, from other libraries, would change the result, so they are refused.
 _FOREIGN = (
     *("mask", "attention_mask", "key_padding_mask", "attn_bias", "bias"),
     *("causal", "window", "window_size", "softcap", "alibi_slopes", "sinks"),
@@ -118,7 +118,7 @@ def sageattn_varlen(
     mask = kwargs.get("attn_mask")
     if mask is None:
         keywords = _keywords("int8", is_causal, sm_scale, kwargs)
-        return calls.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **keywords)[0]
+        return calls.varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **keywords)[0]
     query_sequence, query_place = _locate(q.shape[0], cu_seqlens_q)
     key_sequence, key_place = _locate(k.shape[0], cu_seqlens_k)
     visible = (query_sequence[:, None] == key_sequence) & (key_sequence > 0) & (key_sequence < len(cu_seqlens_k))
@@ -167,39 +167,43 @@ def _attend(
 
 
 def _padded_diagonal(query: Tensor, key: Tensor, value: Tensor, token_axis: int) -> dict[str, Any]:
-    """Version 3's diagonal is bottom-right once it has padded the queries and the keys to whole tiles."""
+    """SageAttention 3 pads Q and K to whole tiles, and then aligns its causal diagonal to the bottom right."""
     calls.check_ranks(query, key, value, token_axis)
     queries, keys = query.shape[token_axis], key.shape[token_axis]
     shift = (tiles_in(keys, _TILE) - tiles_in(queries, _TILE)) * _TILE
     # From head dim 256 on, the original calls torch, which is top-left.
     if shift == 0 or query.shape[3] >= 256:
         return {}
-    reach = max(queries + shift, 0)  # Of the last query, in keys.
-    if reach > keys:
-        return {"align": "bottom_right", "is_causal": False, "window": (None, reach - keys)}
-    lengths = None if reach == keys else torch.full((key.shape[0],), reach, dtype=torch.int32, device=key.device)
+    visible_keys = max(queries + shift, 0)  # For the last query.
+    if visible_keys > keys:
+        return {"align": "bottom_right", "is_causal": False, "window": (None, visible_keys - keys)}
+    lengths = (
+        None
+        if visible_keys == keys
+        else torch.full((key.shape[0],), visible_keys, dtype=torch.int32, device=key.device)
+    )
     return {"align": "bottom_right", "key_lengths": lengths}
 
 
 def _keywords(precision: str, is_causal: bool, scale: float | None, extras: dict[str, Any]) -> dict[str, Any]:
-    """torch's and flash_attn's names for the scale count too: many programs call Sage as they would call those."""
+    """Also accepts `scale` and `softmax_scale`, since many programs call Sage as they call torch or flash_attn."""
     for name in extras:
         if name in _FOREIGN and not _is_neutral(name, extras[name]):
             calls.refuse("SageAttention", "use attn_mask, is_causal or anyattn.attention", **{name: extras[name]})
-    scale = calls.plain("sm_scale", scale)
+    scale = calls.to_python("sm_scale", scale)
     for name in ("scale", "softmax_scale"):
-        other = calls.plain(name, extras.get(name))
+        other = calls.to_python(name, extras.get(name))
         if scale is None:
             scale = other
         elif other is not None and other != scale:
             raise ValueError(f"{name} is {other}, but the scale is also given as {scale}; pass only sm_scale")
-    dropout_p = calls.plain("dropout_p", extras.get("dropout_p")) or 0.0
+    dropout_p = calls.to_python("dropout_p", extras.get("dropout_p")) or 0.0
     return {"precision": precision, "is_causal": bool(is_causal), "scale": scale, "dropout_p": dropout_p}
 
 
 def _is_neutral(name: str, value: Any) -> bool:
     if name in ("causal", "window", "window_size", "softcap") or not isinstance(value, Tensor):
-        value = calls.plain(name, value)
+        value = calls.to_python(name, value)
     if isinstance(value, (tuple, list)):
         return tuple(value) == (-1, -1)
     return not isinstance(value, Tensor) and not value

@@ -1,4 +1,4 @@
-"""xformers' attention functions. They are always exact: hosts use an importable xformers unasked, for VAEs too."""
+"""xformers' attention functions. They always run exact, since hosts use xformers whenever it imports, even in VAEs."""
 
 from __future__ import annotations
 
@@ -83,12 +83,12 @@ def _attend(
     query, key, value = tensors
     _check(query, key, value)
     heads = tuple(query.shape[2:-1])
-    p, scale = calls.plain("p", p), calls.plain("scale", scale)
+    p, scale = calls.to_python("p", p), calls.to_python("scale", scale)
     keywords: dict[str, Any] = {"dropout_p": p, "scale": scale, "precision": "exact", "return_lse": return_lse}
     if isinstance(bias, AttentionBias):
         left, right, align = bias._band()
         keywords.update(
-            window=None if left is None and right is None else calls.plain("window", (left, right)), align=align
+            window=None if left is None and right is None else calls.to_python("window", (left, right)), align=align
         )
     elif bias is not None and not isinstance(bias, Tensor):
         # The original's error for a call that it has no kernel for, which callers catch.
@@ -98,7 +98,7 @@ def _attend(
         keywords["attn_mask"] = _as_mask(added, (query.shape[0], *heads, query.shape[1], key.shape[1]))
 
     if isinstance(bias, Packed):
-        output, lse = _attend_packed(query, key, value, bias, keywords)
+        output, lse = _attend_varlen(query, key, value, bias, keywords)
     else:
         output, lse = calls.tokens_first(_one_head_axis(query), _shared_once(key), _shared_once(value), **keywords)
     output = output.reshape(*query.shape[:-1], value.shape[-1]).contiguous()
@@ -107,11 +107,11 @@ def _attend(
     return (output if dtype is None else output.to(dtype)), lse
 
 
-def _attend_packed(query: Tensor, key: Tensor, value: Tensor, bias: Packed, keywords: dict[str, Any]) -> calls.Result:
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, bias: Packed, keywords: dict[str, Any]) -> calls.Result:
     queries, keys, device = bias.q_seqinfo, bias.k_seqinfo, query.device
     queries.check("query", query)
     keys.check("key", key)
-    return calls.packed(
+    return calls.varlen(
         _one_head_axis(query).squeeze(0),
         _shared_once(key).squeeze(0),
         _shared_once(value).squeeze(0),
@@ -149,7 +149,7 @@ def _one_head_axis(tensor: Tensor) -> Tensor:
 
 
 def _shared_once(tensor: Tensor) -> Tensor:
-    """Undoes the `expand` by which a group shares a head, unless each repeat needs a gradient of its own."""
+    """Undoes the `expand` that xformers' callers use for GQA, unless each repeated head needs its own gradient."""
     if tensor.dim() > 3 and tensor.stride(-2) == 0 and not (tensor.requires_grad and torch.is_grad_enabled()):
         tensor = tensor[..., :1, :]
     return _one_head_axis(tensor)

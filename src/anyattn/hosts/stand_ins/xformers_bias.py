@@ -61,7 +61,7 @@ class AttentionBias:
 
 @dataclasses.dataclass(kw_only=True)
 class _Local:
-    """Narrows a causal mask to so many keys, the diagonal included."""
+    """Narrows a causal mask to `_window_size` keys, the diagonal included."""
 
     _window_size: int
 
@@ -81,7 +81,7 @@ class LowerTriangularMask(AttentionBias):
         return LowerTriangularMaskWithTensorBias(bias)
 
     def _band(self) -> Band:
-        return Band(None, 0, "top_left")
+        return Band(left=None, right=0, align="top_left")
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
@@ -100,7 +100,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 
     def _band(self) -> Band:
-        return Band(None, 0, "bottom_right")
+        return Band(left=None, right=0, align="bottom_right")
 
 
 @dataclasses.dataclass
@@ -134,7 +134,7 @@ class Packed(AttentionBias):
         return dataclasses.replace(self, q_seqinfo=queries, k_seqinfo=keys)
 
     def _band(self) -> Band:
-        return Band(None, None, "top_left")
+        return Band(left=None, right=None, align="top_left")
 
     def _visible(self, queries: int, keys: int, device: Device) -> Tensor:
         covered = self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1]
@@ -207,12 +207,12 @@ class BlockDiagonalMask(Packed):
 
 class BlockDiagonalCausalMask(BlockDiagonalMask):
     def _band(self) -> Band:
-        return Band(None, 0, "top_left")
+        return Band(left=None, right=0, align="top_left")
 
 
 class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
     def _band(self) -> Band:
-        return Band(None, 0, "bottom_right")
+        return Band(left=None, right=0, align="bottom_right")
 
 
 @dataclasses.dataclass
@@ -226,7 +226,7 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(_Local, BlockDiagonal
 
 
 class BlockDiagonalPaddedKeysMask(Packed):
-    """Each sequence's keys start a slot of `kv_padding` tokens."""
+    """Each sequence's keys lie at the front of a slot of `kv_padding` tokens."""
 
     @classmethod
     def from_seqlens(
@@ -245,7 +245,7 @@ class BlockDiagonalPaddedKeysMask(Packed):
 
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
     def _band(self) -> Band:
-        return Band(None, 0, "bottom_right")
+        return Band(left=None, right=0, align="bottom_right")
 
 
 def _check_counts(q_seqlen: Sequence[int], kv_seqlen: Sequence[int]) -> None:

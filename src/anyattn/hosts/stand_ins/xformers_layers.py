@@ -1,4 +1,4 @@
-"""The few things beside attention that DINOv2 and its kin import from `xformers.ops`, in plain torch."""
+"""The layers and functions that DINOv2 and similar models import from `xformers.ops`, in plain torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The names by which callers pick one of xformers' kernels. Each takes every call, and anyattn makes the choice."""
+"""The operator classes by which callers select an xformers kernel. Each accepts every call; anyattn picks the route."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ __all__ = [
     "MemoryEfficientAttentionFlashAttentionOp",
 ]
 
-# ComfyUI does not use an xformers that denies this.
+# ComfyUI ignores xformers if this is False.
 _has_cpp_library = True
 
 

@@ -49,7 +49,7 @@ class Sequences:
         return [(start, start + used) for start, used in zip(self.seqstart_py, self.seqlen_py, strict=False)]
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
-        """(1, tokens, ...) as batches of so many sequences each, or of one."""
+        """Splits (1, tokens, ...) into batches of `batch_sizes` sequences, or of one sequence each."""
         self.check("the tensor", x)
         counts = [1] * (len(self.seqstart_py) - 1) if batch_sizes is None else batch_sizes
         starts = [self.seqstart_py[first] for first in (0, *itertools.accumulate(counts))]
