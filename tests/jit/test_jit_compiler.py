@@ -281,6 +281,46 @@ def test_the_key_follows_all_that_a_cubin_depends_on(root, tmp_path, monkeypatch
     assert len({*keys, key()}) == len(keys) + 1
 
 
+INCLUDES = {
+    "fill.cu": SOURCES["fill.cu"] + "\n#if 0\n  #  include <parts/unused_branch.cuh>\n#include <absent.cuh>\n#endif",
+    "parts/twice.cuh": "#pragma once\r\n#include <parts/deep/sum.cuh>\r\nint twice(int x) { return sum(x, x); }",
+    "parts/deep/sum.cuh": "#pragma once\n#include <parts/twice.cuh>\nint sum(int a, int b) { return a + b; }",
+    "parts/unused_branch.cuh": "",
+    "parts/value.cuh": '#include "one.cuh"\n#define VALUE ONE',
+    "one.cuh": "#define ONE 1",
+    "parts/unrelated.cuh": "",
+}
+
+
+@pytest.mark.parametrize("edited", [*INCLUDES, "spill.cu", "parts/new.cuh"])
+def test_an_edit_recompiles_only_the_kernels_that_include_the_file(tmp_path, compiles, edited):
+    def build(folder, files):
+        root = write_sources(tmp_path / folder, **files)
+        programs = [Program(root, "fill", "#include <parts/value.cuh>", 32, 0), Program(root, "spill", "", 1024, 0)]
+        compiles.clear()
+        compiler.cubins(programs, TARGET)
+        return sorted(compiles)
+
+    assert build("before", INCLUDES) == ["fill.cu", "spill.cu"]
+    expected = {"spill.cu": ["spill.cu"], "parts/unrelated.cuh": [], "parts/new.cuh": []}.get(edited, ["fill.cu"])
+    assert build("after", INCLUDES | {edited: (SOURCES | INCLUDES).get(edited, "") + "\n// edited"}) == expected
+
+
+def test_an_include_that_the_key_misses_does_not_compile(tmp_path):
+    source = SOURCES["fill.cu"].replace(
+        "#include <parts/twice.cuh>", "#define HEADER <parts/twice.cuh>\n#include HEADER"
+    )
+    with pytest.raises(KernelError, match=r"parts/twice\.cuh"):
+        compiler.cubins([fill(write_sources(tmp_path / "computed", **{"fill.cu": source}))], TARGET)
+
+
+def test_the_sources_are_read_once_and_all_at_once(root, tmp_path):
+    compiler.fingerprint(Program(root, "spill", "", 1024, 0), TARGET)
+    write_sources(root, **{"parts/twice.cuh": "// upgraded"})
+    untouched = write_sources(tmp_path / "untouched")
+    assert compiler.fingerprint(fill(root), TARGET) == compiler.fingerprint(fill(untouched), TARGET)
+
+
 DAMAGE = {
     "truncated": lambda entry, other: entry[:-1],
     "emptied": lambda entry, other: b"",

@@ -117,6 +117,12 @@ def rig(built, tmp_path, monkeypatch):
     return rig
 
 
+def test_a_kernel_that_is_loaded_is_dumped(rig, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYATTN_JIT_DUMP", str(tmp_path / "dump"))
+    rig.prepare(rig.launch())
+    assert len(list(tmp_path.glob("dump/kernel-sm_90a-*/kernel.cubin"))) == 1
+
+
 def test_launches_reach_the_driver_in_order_with_their_parameters(rig):
     a, b = torch.zeros(64), torch.zeros(64)
     small = dataclasses.replace(rig.program, threads=32, shared_bytes=0)

@@ -38,10 +38,25 @@ def read(key: str) -> bytes | None:
 def write(key: str, data: bytes) -> None:
     """Keeps `data` on disk, or failing that in memory."""
     path = _path(key)
-    if path is not None and _replace(path, _checksum(key, data) + data):
-        _unwritten.pop((path, key), None)
-    else:
-        _unwritten[path, key] = data
+    if path is not None:
+        with contextlib.suppress(OSError):
+            write_atomically(path, _checksum(key, data) + data)
+            _unwritten.pop((path, key), None)
+            return
+    _unwritten[path, key] = data
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes under a temporary name and renames, so that no reader sees half a file. Raises `OSError`."""
+    temporary = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
 
 
 def _user_cache(platform: str) -> Path:
@@ -65,17 +80,3 @@ def _path(key: str) -> Path | None:
 def _checksum(key: str, data: bytes) -> bytes:
     """Covers the key too, so that an entry overwritten by another counts as damaged."""
     return hashlib.sha256(_digest(key) + data).digest()
-
-
-def _replace(path: Path, content: bytes) -> bool:
-    """Writes under a private name and renames, so that no reader sees half a file."""
-    draft = path.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        return False
-    return True

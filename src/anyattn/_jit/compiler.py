@@ -10,14 +10,14 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from anyattn._jit import cache
+from anyattn._jit import cache, dump
 from anyattn._jit.discovery import Nvrtc
 from anyattn._jit.nvrtc import Rejected, compile_source, find, remedy
 from anyattn._jit.program import KernelError, Program
+from anyattn._jit.sources import sources_of
 
 _building: dict[str, threading.Lock] = {}
 _rejections: dict[str, str] = {}
@@ -57,14 +57,14 @@ class Compiled:
 def compile_program(program: Program, target: str, nvrtc: Nvrtc | None = None) -> Compiled:
     """Compiles afresh, by default with the best NVRTC at hand, or raises `KernelError`."""
     nvrtc = nvrtc or _default_nvrtc()
-    source, headers = _sources(program)
+    source, headers = sources_of(program)
     return Compiled(*compile_source(nvrtc, f"{program.name}.cu", source, headers, _flags(target, nvrtc)))
 
 
 def fingerprint(program: Program, target: str, nvrtc: Nvrtc | None = None) -> str:
     """A digest of everything that the cubin depends on. It does not load NVRTC."""
     nvrtc = nvrtc or _default_nvrtc()
-    inputs = (program.name, _sources(program), _flags(target, nvrtc), nvrtc.version, _library_bytes(nvrtc))
+    inputs = (program.name, sources_of(program), _flags(target, nvrtc), nvrtc.version, _library_bytes(nvrtc))
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
@@ -72,14 +72,20 @@ def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
     """Each program's cubin from the disk cache, after compiling those that it lacks side by side."""
     keys = {program: _cubin_key(program, target) for program in programs}
     found = {program: cubin for program, key in keys.items() if (cubin := cache.read(key)) is not None}
+    logs: dict[Program, str] = {}
 
     def build(program: Program) -> None:
         key = keys[program]
         # A lock for each kernel: threads that want the same one compile it once, and others do not wait.
         with _building.setdefault(key, threading.Lock()):
-            found[program] = cache.read(key) or _compile_and_keep(program, target, key).cubin
+            if not (cubin := cache.read(key)):
+                compiled = _compile_and_keep(program, target, key)
+                cubin, logs[program] = compiled.cubin, compiled.log
+            found[program] = cubin
 
     _side_by_side(build, [program for program in keys if program not in found])
+    if dump_folder := dump.folder():
+        _dump(dump_folder, found, logs, target)
     return [found[program] for program in programs]
 
 
@@ -98,11 +104,30 @@ def _compile_and_keep(program: Program, target: str, key: str) -> Compiled:
         raise Rejected(_rejections[key])
     try:
         compiled = compile_program(program, target)
-    except Rejected as error:
-        _rejections[key] = str(error)
+    except KernelError as error:
+        if isinstance(error, Rejected):
+            _rejections[key] = str(error)
+        if dump_folder := dump.folder():
+            dump.write_failed(dump_folder, _inputs(program, target), str(error))
         raise
     cache.write(key, compiled.cubin)
     return compiled
+
+
+def _dump(folder: str, cubins: Mapping[Program, bytes], logs: Mapping[Program, str], target: str) -> None:
+    """`logs` covers the kernels that were just compiled. The cache keeps no logs, so the others are compiled again."""
+
+    def write(program: Program) -> None:
+        def get_log() -> str:
+            return logs[program] if program in logs else compile_program(program, target).log
+
+        dump.write(folder, _inputs(program, target), cubins[program], get_log)
+
+    _side_by_side(write, list(cubins))
+
+
+def _inputs(program: Program, target: str) -> dump.Inputs:
+    return dump.Inputs(program, target, fingerprint(program, target), _flags(target, _default_nvrtc()))
 
 
 def _side_by_side(build: Callable[[Program], None], programs: Sequence[Program]) -> None:
@@ -161,25 +186,6 @@ def _flags(target: str, nvrtc: Nvrtc) -> list[str]:
     if os.environ.get("_ANYATTN_BOUNDED_WAITS") == "1":
         flags.append("-DBOUNDED_WAITS")
     return flags
-
-
-def _sources(program: Program) -> tuple[bytes, dict[str, bytes]]:
-    """The kernel's file and the headers. NVRTC gets them from memory, so it never meets a path that it cannot spell."""
-    try:
-        files = _files(program.root)
-    except OSError as error:
-        raise KernelError(f"the kernels' sources could not be read: {error}") from error
-    if program.path not in files:
-        raise KernelError(f"there is no {program.path} in {program.root}")
-    headers = {name: text for name, text in files.items() if name.endswith(".cuh")}
-    return files[program.path], headers | {"config.cuh": program.config.encode()}
-
-
-@functools.cache
-def _files(root: Path) -> dict[str, bytes]:
-    """Read once, so that an upgrade under a running process does not pair new kernels with old launches."""
-    paths = sorted(path for path in root.rglob("*") if path.suffix in (".cu", ".cuh"))
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
 @functools.cache
