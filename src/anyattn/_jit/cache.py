@@ -1,4 +1,4 @@
-"""Bytes kept between runs, one file an entry. Processes share it without a lock, and no fault of the disk is fatal."""
+"""The disk cache: one file for each entry. Processes share it without a lock, and no disk error is fatal."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritten: dict[tuple[Path | None, str], bytes] = {}
+"""Entries that could not be written to disk, by path and key. They last as long as the process."""
 
 
 def folder() -> Path | None:
-    """Where the entries lie, or None for a user with no home. It need not exist yet."""
+    """The cache folder, which need not exist yet, or None if the user has no home folder."""
     try:
         if chosen := os.environ.get("ANYATTN_CACHE_DIR"):
             return Path(chosen).expanduser()
@@ -36,7 +37,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, data: bytes) -> None:
-    """Keeps `data` on disk, or failing that in memory."""
+    """Stores `data` on disk, or in memory if the disk cannot be written."""
     path = _path(key)
     if path is not None:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""From a program to its cubin."""
+"""Compiles programs to cubins, in parallel and through the disk cache."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from anyattn._jit.sources import sources_of
 
 _building: dict[str, threading.Lock] = {}
 _rejections: dict[str, str] = {}
-"""NVRTC's message for each kernel that it rejected. Not on disk, where a fault misjudged as lasting would stay."""
+"""NVRTC's message for each kernel that it rejected. Not on disk: a transient error may be mistaken for a rejection."""
 
 
 @dataclass(frozen=True)
 class Compiled:
     cubin: bytes
     log: str
-    """The compiler's warnings, and the assembler's report."""
+    """NVRTC's warnings, and the report of `ptxas -v`."""
 
     @property
     def registers(self) -> int:
@@ -44,18 +44,18 @@ class Compiled:
 
     @property
     def serialized(self) -> bool:
-        """Whether the assembler gave up on overlapping `wgmma`, or ignored `setmaxnreg`."""
+        """Whether ptxas serialized the `wgmma` instructions or ignored `setmaxnreg`. Either makes a kernel slow."""
         return re.search(r"wgmma.* serialized|setmaxnreg.* ignored", self.log) is not None
 
     def _largest(self, pattern: str) -> int:
-        figures = re.findall(pattern, self.log)
-        if not figures:
+        counts = re.findall(pattern, self.log)
+        if not counts:
             raise ValueError(f"the assembler's report has nothing like {pattern!r}:\n{self.log}")
-        return max(map(int, figures))
+        return max(map(int, counts))
 
 
 def compile_program(program: Program, target: str, nvrtc: Nvrtc | None = None) -> Compiled:
-    """Compiles afresh, by default with the best NVRTC at hand, or raises `KernelError`."""
+    """Compiles without the cache, by default with the preferred NVRTC. Raises `KernelError`."""
     nvrtc = nvrtc or _default_nvrtc()
     source, headers = sources_of(program)
     return Compiled(*compile_source(nvrtc, f"{program.name}.cu", source, headers, _flags(target, nvrtc)))
@@ -69,7 +69,7 @@ def fingerprint(program: Program, target: str, nvrtc: Nvrtc | None = None) -> st
 
 
 def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
-    """Each program's cubin from the disk cache, after compiling those that it lacks side by side."""
+    """Each program's cubin, from the disk cache. Those that are not cached are compiled in parallel."""
     keys = {program: _cubin_key(program, target) for program in programs}
     found = {program: cubin for program, key in keys.items() if (cubin := cache.read(key)) is not None}
     logs: dict[Program, str] = {}
@@ -79,27 +79,27 @@ def cubins(programs: Sequence[Program], target: str) -> list[bytes]:
         # A lock for each kernel: threads that want the same one compile it once, and others do not wait.
         with _building.setdefault(key, threading.Lock()):
             if not (cubin := cache.read(key)):
-                compiled = _compile_and_keep(program, target, key)
+                compiled = _compile_and_cache(program, target, key)
                 cubin, logs[program] = compiled.cubin, compiled.log
             found[program] = cubin
 
-    _side_by_side(build, [program for program in keys if program not in found])
+    _in_parallel(build, [program for program in keys if program not in found])
     if dump_folder := dump.folder():
         _dump(dump_folder, found, logs, target)
     return [found[program] for program in programs]
 
 
 def spill_bytes(program: Program, target: str) -> int:
-    """It caches the cubin too, so that loading the program does not compile it again."""
+    """The register spills that ptxas reports. The cubin is cached too, so loading it does not compile again."""
     key = _cubin_key(program, target)
     if (stored := cache.read(f"spills of {key}")) is not None:
         return int(stored)
-    spilled = _compile_and_keep(program, target, key).spill_bytes
+    spilled = _compile_and_cache(program, target, key).spill_bytes
     cache.write(f"spills of {key}", str(spilled).encode())
     return spilled
 
 
-def _compile_and_keep(program: Program, target: str, key: str) -> Compiled:
+def _compile_and_cache(program: Program, target: str, key: str) -> Compiled:
     if key in _rejections:
         raise Rejected(_rejections[key])
     try:
@@ -123,17 +123,18 @@ def _dump(folder: str, cubins: Mapping[Program, bytes], logs: Mapping[Program, s
 
         dump.write(folder, _inputs(program, target), cubins[program], get_log)
 
-    _side_by_side(write, list(cubins))
+    _in_parallel(write, list(cubins))
 
 
 def _inputs(program: Program, target: str) -> dump.Inputs:
     return dump.Inputs(program, target, fingerprint(program, target), _flags(target, _default_nvrtc()))
 
 
-def _side_by_side(build: Callable[[Program], None], programs: Sequence[Program]) -> None:
-    """Builds on this thread and on as many more as Python will start, then raises the first program's error, if any.
+def _in_parallel(build: Callable[[Program], None], programs: Sequence[Program]) -> None:
+    """Calls `build` on each program, with up to one thread for each core, then raises the first program's error.
 
-    A server's threads may outlive the main one. From then on `concurrent.futures` refuses work, and even its import.
+    It does not use `concurrent.futures`, which can neither take work nor be imported once the main thread has exited.
+    A server's threads may well run on after that.
     """
     waiting = deque(programs)
     errors: dict[Program, Exception] = {}
@@ -151,18 +152,18 @@ def _side_by_side(build: Callable[[Program], None], programs: Sequence[Program])
 
     # Before Python 3.12, starting a thread in a finalizer at exit hangs.
     count = 1 if sys.is_finalizing() else min(len(programs), os.cpu_count() or 1)
-    helpers = []
+    threads = []
     try:
         with contextlib.suppress(RuntimeError):  # Python 3.12 at shutdown, or the system's limit on threads
             for _ in range(count - 1):
-                helper = threading.Thread(target=work, name="anyattn compiler")
-                helper.start()
-                helpers.append(helper)
+                thread = threading.Thread(target=work, name="anyattn compiler")
+                thread.start()
+                threads.append(thread)
         work()
     finally:
         waiting.clear()  # after Ctrl+C, start no more
-        for helper in helpers:
-            helper.join()
+        for thread in threads:
+            thread.join()
     for program in programs:
         if program in errors:
             raise errors[program]
@@ -182,7 +183,7 @@ def _default_nvrtc() -> Nvrtc:
 def _flags(target: str, nvrtc: Nvrtc) -> list[str]:
     flags = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     if nvrtc.version >= (12, 9):
-        flags.append("--no-cache")  # NVRTC's own cache would repeat ours, and skip the assembler with its report
+        flags.append("--no-cache")  # NVRTC's own cache would duplicate ours, and a hit has no ptxas report
     if os.environ.get("_ANYATTN_BOUNDED_WAITS") == "1":
         flags.append("-DBOUNDED_WAITS")
     return flags
@@ -190,7 +191,7 @@ def _flags(target: str, nvrtc: Nvrtc) -> list[str]:
 
 @functools.cache
 def _library_bytes(nvrtc: Nvrtc) -> int:
-    """Tells patch releases apart, which share a version and their files' names."""
+    """The library's file size tells apart patch releases, which have the same version and file names."""
     try:
         return nvrtc.library.stat().st_size
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The machine's cards, as things that run kernels."""
+"""`CudaDevice`: compiles, loads and launches kernels on one GPU."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from anyattn._spec.archs import ARCHS, Card, dotted
 
 
 class CudaDevice:
+    """Implements `launch.Device` with the CUDA driver."""
+
     def __init__(self, index: int, card: Card) -> None:
         self.card = card
         self._index = index
@@ -28,7 +30,7 @@ class CudaDevice:
         try:
             return self._driver_version if self.card.supported else 0
         except driver.DriverError:
-            return 0  # `prepare` reports it, and it may pass
+            return 0  # Not cached, since the error may be transient. `prepare` reports it.
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
         target = self._target()
@@ -69,7 +71,7 @@ class CudaDevice:
 
     def _load(self, programs: Sequence[Program], target: str) -> None:
         missing = [program for program in programs if program not in self._functions]
-        # Compiled outside the lock, so that threads compile side by side.
+        # Compiled outside the lock, so that threads compile in parallel.
         for program, cubin in zip(missing, compiler.cubins(missing, target), strict=True):
             with self._loading:
                 if program not in self._functions:
@@ -80,7 +82,7 @@ _devices: dict[int, Device] = {}
 
 
 def device_for(device: torch.device) -> Device | None:
-    """None for anything but a CUDA device. ROCm and old cards get a device whose card says what they are."""
+    """None for anything but a CUDA device. A ROCm or unsupported GPU gets one too, whose `card` says so."""
     if device.type != "cuda":
         return None
     index = torch.cuda.current_device() if device.index is None else device.index

@@ -1,4 +1,4 @@
-"""Finds the installed copies of NVRTC by their files' names, without loading any."""
+"""Finds the installed copies of NVRTC by their file names, without loading any."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from pathlib import Path
 
 from anyattn._spec.archs import Version
 
-# The compiler's name has only the major version; that of its companion has the minor too.
-_LINUX_COMPANION = re.compile(r"libnvrtc-builtins\.so\.(\d\d)\.(\d+)")
-_WINDOWS_COMPANION = re.compile(r"nvrtc-builtins64_(\d\d)(\d+)\.dll")
+# The file name of libnvrtc has only the major version, so the minor is read from that of nvrtc-builtins.
+_LINUX_BUILTINS = re.compile(r"libnvrtc-builtins\.so\.(\d\d)\.(\d+)")
+_WINDOWS_BUILTINS = re.compile(r"nvrtc-builtins64_(\d\d)(\d+)\.dll")
 _OLDEST_MAJOR = 12
 
 
@@ -31,7 +31,7 @@ class Nvrtc:
 
 @dataclass(frozen=True)
 class Machine:
-    """All that the search depends on, apart from the files."""
+    """Everything but the file system that the search depends on, so that tests can describe other machines."""
 
     windows: bool
     packages: Sequence[Path]
@@ -55,11 +55,11 @@ def this_machine(torch_folder: Path) -> Machine:
 
 
 def search(machine: Machine, torch_major: int | None) -> Iterator[Nvrtc]:
-    """Every copy, best first: those of torch's CUDA major version, which the driver is known to run, then the rest."""
+    """Every NVRTC. Those of torch's CUDA major version come first, since the driver is known to load their cubins."""
     others = []
     seen = set()
     for origin, folder in _folders(machine):
-        for nvrtc in _copies_in(folder, origin, machine.windows):
+        for nvrtc in _nvrtcs_in(folder, origin, machine.windows):
             file = nvrtc.library.resolve()
             if file in seen:
                 continue
@@ -107,12 +107,12 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
-def _copies_in(folder: Path, origin: str, windows: bool) -> Iterator[Nvrtc]:
+def _nvrtcs_in(folder: Path, origin: str, windows: bool) -> Iterator[Nvrtc]:
     names = _names_in(folder)
-    matches = filter(None, map((_WINDOWS_COMPANION if windows else _LINUX_COMPANION).fullmatch, names))
-    companions = {(int(match[1]), int(match[2])): match[0] for match in matches}
-    for version in sorted(companions, reverse=True):
+    matches = filter(None, map((_WINDOWS_BUILTINS if windows else _LINUX_BUILTINS).fullmatch, names))
+    builtins = {(int(match[1]), int(match[2])): match[0] for match in matches}
+    for version in sorted(builtins, reverse=True):
         major = version[0]
         library = f"nvrtc64_{major}0_0.dll" if windows else f"libnvrtc.so.{major}"
         if major >= _OLDEST_MAJOR and library in names and (folder / library).is_file():
-            yield Nvrtc(version, (folder / library).absolute(), (folder / companions[version]).absolute(), origin)
+            yield Nvrtc(version, (folder / library).absolute(), (folder / builtins[version]).absolute(), origin)

@@ -1,4 +1,4 @@
-"""The CUDA driver through ctypes."""
+"""The CUDA driver API through ctypes."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _ARGUMENTS: dict[str, list[type]] = {
 
 _OUT_OF_MEMORY = 2
 _MAX_DYNAMIC_SHARED_BYTES = 8
-_MAP_RANK = 5
-_TYPE_BY_ITEM_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integers: a copy does not look at the bits
-_SWIZZLE_BY_BOX_BYTES = {32: 1, 64: 2, 128: 3}
+_TMA_RANK = 5
+_TYPE_BY_ITEM_BYTES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType: unsigned integers, as TMA only copies bits
+_SWIZZLE_BY_BOX_BYTES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _NO_INTERLEAVE, _L2_PROMOTION_128, _ZERO_FILL = 0, 2, 0
-_EVERY_ITEM = (c_uint32 * _MAP_RANK)(*[1] * _MAP_RANK)
+_UNIT_ELEMENT_STRIDES = (c_uint32 * _TMA_RANK)(*[1] * _TMA_RANK)
 _PLACEHOLDER_ADDRESS = 1 << 32
 
 
@@ -96,7 +96,7 @@ class Driver:
 
     @contextlib.contextmanager
     def inside(self, context: c_void_p) -> Iterator[None]:
-        """Makes a context current, then gives the thread back the one it had, or none, and so its current device."""
+        """Makes `context` current, then restores the thread's previous context and with it its current device."""
         self._call("cuCtxPushCurrent_v2", context)
         try:
             yield
@@ -104,36 +104,36 @@ class Driver:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def load_function(self, cubin: bytes, name: str, shared_bytes: int) -> c_void_p:
-        """Loads a kernel into the current context, for good: a captured graph may launch it at any later time."""
+        """Loads a kernel into the current context. It is never unloaded, since a CUDA graph may launch it later."""
         module, function = c_void_p(), c_void_p()
         self._call("cuModuleLoadData", byref(module), cubin)
         try:
             self._call("cuModuleGetFunction", byref(function), module, name.encode())
             self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         except DriverError:
-            # With lazy loading it is these that run out of memory, and each new try would leak a module.
+            # With lazy loading these two calls are where memory runs out, and each retry would leak a module.
             self._library.cuModuleUnload(module)
             raise
         return function
 
     def encode_map(self, destination: c_void_p, tensor_map: TensorMap) -> None:
-        """Writes all of a map but its address, which `replace_address` must set before a launch."""
+        """Writes a `CUtensorMap` with a placeholder address, which `replace_address` must set before a launch."""
         _, item_bytes, shape, strides, box = tensor_map
         if not (
-            len(shape) == len(strides) + 1 == len(box) == _MAP_RANK
+            len(shape) == len(strides) + 1 == len(box) == _TMA_RANK
             and item_bytes in _TYPE_BY_ITEM_BYTES
             and box[0] * item_bytes in _SWIZZLE_BY_BOX_BYTES
         ):
-            raise DriverError(f"the copy engine cannot take {tensor_map}")
+            raise DriverError(f"TMA cannot take {tensor_map}")
         status = self._library.cuTensorMapEncodeTiled(
             destination,
             _TYPE_BY_ITEM_BYTES[item_bytes],
-            _MAP_RANK,
+            _TMA_RANK,
             _PLACEHOLDER_ADDRESS,
-            (c_uint64 * _MAP_RANK)(*shape),
-            (c_uint64 * (_MAP_RANK - 1))(*strides),
-            (c_uint32 * _MAP_RANK)(*box),
-            _EVERY_ITEM,
+            (c_uint64 * _TMA_RANK)(*shape),
+            (c_uint64 * (_TMA_RANK - 1))(*strides),
+            (c_uint32 * _TMA_RANK)(*box),
+            _UNIT_ELEMENT_STRIDES,
             _NO_INTERLEAVE,
             _SWIZZLE_BY_BOX_BYTES[box[0] * item_bytes],
             _L2_PROMOTION_128,

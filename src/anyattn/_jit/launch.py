@@ -14,10 +14,10 @@ from anyattn._spec.archs import Card
 
 
 class Address(NamedTuple):
-    """A place in memory that is known only when the launch runs: `offset` bytes from the start of a tensor."""
+    """A device pointer that is known only at launch time: `offset` bytes from the start of a tensor."""
 
     slot: int
-    """The tensor's index among those that a run is given."""
+    """The tensor's index in the list that the `Launcher` is called with."""
     offset: int = 0
 
     def plus(self, offset: int) -> Address:
@@ -25,16 +25,16 @@ class Address(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A tiled, five-dimensional map for TMA, innermost dimension first."""
+    """The description of a TMA descriptor (`CUtensorMap`): tiled and five-dimensional, innermost dimension first."""
 
     address: Address
-    """Where coordinates (0, 0, 0, 0, 0) lie. That may be before the tensor, if no copy reads there."""
+    """The address of coordinates (0, 0, 0, 0, 0). It may lie before the tensor, if no copy reads there."""
     item_bytes: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, for all dimensions but the first, whose items are adjacent."""
+    """In bytes, for all dimensions but the first, which is contiguous."""
     box: tuple[int, ...]
-    """One copy's extent. Its first dimension spans 32, 64 or 128 bytes, which is also the swizzle's width."""
+    """The tile that one TMA copy moves. Its first dimension spans 32, 64 or 128 bytes: the swizzle width."""
 
 
 @dataclass(frozen=True)
@@ -43,27 +43,27 @@ class Launch:
     grid: int
     """The number of CTAs."""
     parameters: ctypes.Structure
-    """The kernel's one argument, with its addresses and maps left out."""
+    """The kernel's one argument, with its pointers and TMA descriptors still zero."""
     addresses: tuple[tuple[int, Address], ...]
-    """Each pointer in `parameters`, after its byte offset there."""
+    """(byte offset in `parameters`, address) for each pointer."""
     maps: tuple[tuple[int, TensorMap], ...]
-    """Each 128-byte tensor map in `parameters`, after its byte offset there."""
+    """(byte offset in `parameters`, tensor map) for each 128-byte TMA descriptor."""
 
 
 Launcher = Callable[[Sequence["torch.Tensor | None"]], None]
 
 
 class Device(Protocol):
-    """Something that runs kernels."""
+    """Runs kernels: a GPU, or the emulator in the tests."""
 
     card: Card
 
     @property
     def driver_version(self) -> int:
-        """0 if the driver does not answer."""
+        """As `cuDriverGetVersion` gives it, or 0 if that fails."""
 
     def prepare(self, launches: Sequence[Launch]) -> Launcher:
         """Compile and load, or raise `KernelError`. The result runs the launches in order on the current stream."""
 
     def is_capturing(self) -> bool:
-        """Whether the current stream is being captured in a graph."""
+        """Whether the current stream is being captured in a CUDA graph."""

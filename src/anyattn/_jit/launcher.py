@@ -1,4 +1,8 @@
-"""Runs prepared launches. Every warm call passes through here, so whatever can be built beforehand is."""
+"""Runs prepared launches. Every warm call ends here, so all that can be is built beforehand.
+
+The parameter structs are laid out once, in one host buffer. A call patches only the pointers, TMA descriptors and
+stream that differ from the previous call's, and then calls `cuLaunchKernelEx` for each kernel.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,18 @@ from anyattn._jit.launch import Launch, Launcher
 from anyattn._jit.program import Program
 
 _WORD = 8
-_ALIGNMENT = 128  # the driver wants 64 for a tensor map, and CUDA 13's header declares 128
+_ALIGNMENT = 128  # the driver needs 64 for a TMA descriptor, and CUDA 13's header declares 128
 
 
 def make_launcher(
     driver: Driver, index: int, context: c_void_p, launches: Sequence[Launch], functions: Mapping[Program, c_void_p]
 ) -> Launcher:
-    """To be called with `context`, that of device `index`, current."""
+    """`context` is the primary context of GPU `index`, and must be current."""
     sizes = [ctypes.sizeof(launch.parameters) for launch in launches]
-    room = (ctypes.c_uint64 * ((sum(sizes) + _ALIGNMENT * len(sizes)) // _WORD + 1))()
-    # All the parameters, each struct aligned. This view is also what keeps them alive.
-    words = memoryview(room).cast("B").cast("Q")
-    origin = ctypes.addressof(room)
+    buffer = (ctypes.c_uint64 * ((sum(sizes) + _ALIGNMENT * len(sizes)) // _WORD + 1))()
+    # The buffer as 64-bit words, for patching pointers. The closures hold this view, which keeps the buffer alive.
+    words = memoryview(buffer).cast("B").cast("Q")
+    origin = ctypes.addressof(buffer)
 
     maps: list[tuple[int, c_void_p, int, int]] = []
     pointers, kernels, configs = [], [], []
@@ -36,48 +40,48 @@ def make_launcher(
         ctypes.memmove(start, byref(launch.parameters), size)
         pointers += [((start + at - origin) // _WORD, *address) for at, address in launch.addresses]
         for at, tensor_map in launch.maps:
-            place = c_void_p(start + at)
-            driver.encode_map(place, tensor_map)
-            maps.append((len(maps), place, *tensor_map.address))
+            descriptor = c_void_p(start + at)
+            driver.encode_map(descriptor, tensor_map)
+            maps.append((len(maps), descriptor, *tensor_map.address))
         program = launch.program
         config = LaunchConfig((launch.grid, 1, 1), (program.threads, 1, 1), program.shared_bytes)
         configs.append(config)
         kernels.append((program.name, byref(config), functions[program], byref(c_void_p(start))))
         start += size
 
-    # The driver copies the parameters during a launch, with the GIL released. Until then they belong to one thread.
+    # The driver reads the buffer during a launch, with the GIL released, so no other thread may patch it meanwhile.
     lock = threading.Lock()
     current_stream = stream_reader()
     get_context, replace_address, launch_kernel = driver.get_context, driver.replace_address, driver.launch
     own_context, thread_context, new_address = context.value, c_void_p(), c_void_p()
     thread_context_out = byref(thread_context)
 
-    # What the parameters now hold. Each is None while it changes, so that an interrupt leaves nothing stale.
-    held_stream: int | None = 0
-    held_bases: list[int] | None = None
-    held_maps: list[int | None] = [None] * len(maps)
+    # What was last patched in. Each is None during its update, so that after a Ctrl+C the next call patches it again.
+    last_stream: int | None = 0
+    last_bases: list[int] | None = None
+    last_map_bases: list[int | None] = [None] * len(maps)
 
     def launch_all(bases: list[int], stream: int) -> None:
-        nonlocal held_stream, held_bases
-        if stream != held_stream:
-            held_stream = None
+        nonlocal last_stream, last_bases
+        if stream != last_stream:
+            last_stream = None
             for config in configs:
                 config.stream = stream
-            held_stream = stream
-        if bases != held_bases:
-            held_bases = None
+            last_stream = stream
+        if bases != last_bases:
+            last_bases = None
             for word, slot, offset in pointers:
                 base = bases[slot]
                 words[word] = base and base + offset
-            for number, place, slot, offset in maps:
+            for number, descriptor, slot, offset in maps:
                 base = bases[slot]
-                if base != held_maps[number]:
-                    held_maps[number] = None
+                if base != last_map_bases[number]:
+                    last_map_bases[number] = None
                     new_address.value = base + offset
-                    if status := replace_address(place, new_address):
+                    if status := replace_address(descriptor, new_address):
                         raise driver.error(status, f"cuTensorMapReplaceAddress to {base + offset:#x}")
-                    held_maps[number] = base
-            held_bases = bases
+                    last_map_bases[number] = base
+            last_bases = bases
         for name, config_in, function, arguments in kernels:
             if status := launch_kernel(config_in, function, arguments, None):
                 raise driver.error(status, f"cuLaunchKernelEx of {name}")

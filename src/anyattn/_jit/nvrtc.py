@@ -29,22 +29,22 @@ _OUT_OF_MEMORY, _INVALID_OPTION, _COMPILATION = 1, 5, 6
 
 
 class Rejected(KernelError):
-    """NVRTC found a fault in the source or the flags, and would find it again."""
+    """The source or the flags have an error, so a retry would fail too."""
 
 
 def find_all() -> list[Nvrtc]:
-    """Every installed copy, best first."""
+    """Every installed NVRTC, the preferred one first."""
     return list(_search())
 
 
 @functools.cache
 def find() -> Nvrtc | None:
-    """The copy that compiles the kernels."""
+    """The NVRTC that compiles the kernels, or None if none is installed."""
     return next(_search(), None)
 
 
 def remedy() -> str:
-    """What a user without NVRTC can do."""
+    """How to install NVRTC, for error messages."""
     package = "nvidia-cuda-nvrtc-cu12" if _torch_major() in (11, 12) else "nvidia-cuda-nvrtc"
     return f"install a CUDA build of torch, or run `pip install {package}`"
 
@@ -81,7 +81,7 @@ def compile_source(
 
 
 def _kind_of_failure(status: int, log: str) -> type[KernelError]:
-    # A lack of memory mostly has the status of a faulty source. The assembler then logs no cause at all.
+    # Running out of memory usually gives NVRTC_ERROR_COMPILATION, as a syntax error does, but ptxas logs no cause.
     unexplained = status == _COMPILATION and not re.search(r"(error|fatal)[^:\n]*:(?! Ptx assembly aborted)", log)
     if status == _OUT_OF_MEMORY or unexplained or re.search("out of memory|Memory allocation failure", log):
         return OutOfMemory
@@ -103,7 +103,7 @@ def _strings(items: Sequence[bytes]) -> ctypes.Array[c_char_p]:
 @functools.cache
 def _load(nvrtc: Nvrtc) -> ctypes.CDLL:
     try:
-        # NVRTC opens its companion by bare name, and 13.0 does not look in its own folder.
+        # Load nvrtc-builtins first: NVRTC opens it by file name alone, and 13.0 does not look in its own folder.
         ctypes.CDLL(str(nvrtc.builtins))
         library = ctypes.CDLL(str(nvrtc.library))
         for name, arguments in _ARGUMENTS.items():

@@ -1,4 +1,4 @@
-"""What is compiled: one kernel of one source file, in one configuration."""
+"""`Program`, the unit of compilation: one kernel in one configuration. Also the errors of compiling and loading."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Program:
     root: Path
-    """The folder of the sources. They include each other by paths from here, in angle brackets."""
+    """The include root: sources name their headers by paths from here, in angle brackets."""
     name: str
-    """The kernel's name, and with `.cu` that of its file."""
+    """The `__global__` function's name. Its file is `<name>.cu`."""
     config: str
     """The text that the sources include as `<config.cuh>`."""
     threads: int
+    """Threads in each CTA."""
     shared_bytes: int
+    """Dynamic shared memory for each CTA."""
     folder: str = ""
-    """Where its file lies within `root`."""
+    """The folder of its file, relative to `root`."""
 
     @property
     def path(self) -> str:
@@ -29,4 +31,4 @@ class KernelError(RuntimeError):
 
 
 class OutOfMemory(KernelError):
-    """There was no memory to compile or load a kernel. It may work later, so nothing may remember this failure."""
+    """There was no memory to compile or load a kernel. A retry may succeed, so this failure is never cached."""

@@ -1,4 +1,7 @@
-"""A kernel's parameters, defined once: its header's plain structs as ctypes structures, and launches made of them."""
+"""Parses the kernels' parameter structs from their CUDA header into ctypes structures, and fills them for a launch.
+
+The header is the only definition, so Python and CUDA cannot disagree on a layout.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ class _MapBytes(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_uint64 * (MAP_BYTES // 8)),)
 
 
-# Each type with its alignment on the card. ctypes knows none above 16, so all padding is spelled out.
+# Each type with its alignment on the GPU. ctypes cannot align to more than 16 bytes, so all padding is explicit.
 _Types = dict[str, tuple[Any, int]]
 _BUILT_IN: _Types = {
     "int": (ctypes.c_int32, 4),
