@@ -81,7 +81,7 @@ def test_each_folder_imports_only_those_below_it():
     [
         ("_jit/cache.py", "from anyattn._core.api import attention"),
         ("_jit/cache.py", "def late():\n  import anyattn._routes"),
-        ("_routes/fallback/walk.py", "from ... import _core"),
+        ("_routes/fallback/dense_chunks.py", "from ... import _core"),
         ("_core/api.py", "from anyattn import settings"),
         ("sparse/__init__.py", "from .. import distributed"),
         ("__init__.py", "from . import cli"),

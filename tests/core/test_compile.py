@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import anyattn
 import anyattn.sparse  # for its ops
 from anyattn import attention, varlen_attention
-from anyattn._routes.fallback import traced_dropout
+from anyattn._routes.fallback import sdpa_traced_dropout
 from support import watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -177,7 +177,7 @@ def dropped_weights(query, value, mask):
 @pytest.mark.parametrize("way", ["op", "fused", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_dropout_is_new_at_each_call_and_the_same_in_backward(monkeypatch, way):
     if way == "fused":
-        monkeypatch.setattr(traced_dropout, "FUSED_ON", ("cpu",))
+        monkeypatch.setattr(sdpa_traced_dropout, "FUSED_ON", ("cpu",))
     device = "cuda" if way == "cuda" else "cpu"
     query = operands(32, device=device)[0]
     value = torch.eye(32, device=device).repeat(2, 2, 1, 1).requires_grad_()
@@ -199,7 +199,7 @@ def test_torchs_traced_kernel_gets_an_upstream_gradient_in_its_outputs_layout():
     output = torch.randn(2, 9, 4, 8).transpose(1, 2).requires_grad_()
     for order in ((0, 1, 2, 3), (2, 0, 1, 3)):
         upstream = torch.empty_permuted(output.shape, order).normal_()
-        (arrived,) = torch.autograd.grad(traced_dropout._with_own_layout(output), output, upstream)
+        (arrived,) = torch.autograd.grad(sdpa_traced_dropout._with_own_layout(output), output, upstream)
         assert torch.equal(arrived, upstream)
         assert arrived.stride() == output.stride()
 

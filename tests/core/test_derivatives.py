@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
-from anyattn._routes.fallback import walk
+from anyattn._routes.fallback import dense_chunks
 from anyattn.sparse import TileGrid, adaptive_attention, video_sparse_attention
 from routes.test_torch_route import F64, FEATURES, attend, learning, moved
 from support import limits, reference, targets, watch
@@ -116,7 +116,7 @@ def with_blocks():
     [*[("cpu", name) for name in (*FEATURES, "blocks")], pytest.param("cuda", "all", marks=pytest.mark.gpu)],
 )
 def test_every_feature_has_second_and_forward_mode_derivatives(monkeypatch, device, feature):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2000)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2000)
     # A CPU's fused kernel takes float64, and has no second derivatives. A cap keeps a call from it.
     arguments = moved({"softcap": 50.0} | FEATURES.get(feature, with_blocks)(), device, F64)
     with_lse, leaves = arguments.pop("return_lse", False), learning(arguments)[1]
@@ -166,7 +166,7 @@ def test_one_tensor_as_query_key_and_value():
 
 
 def test_torch_func_grad_keeps_memory_linear_in_the_length(monkeypatch):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**15)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**15)
     tokens = torch.randn(1, 1, 1536, 8)
     step = partial(torch.func.grad(lambda x: anyattn.attention(x, x, x, softcap=5.0).sum()), tokens)
     assert watch.peak_bytes(step, "cpu") < 1536**2 * 4 / 2

@@ -7,7 +7,7 @@ import torch
 
 import anyattn
 from anyattn._routes.cuda import plans
-from anyattn._routes.fallback import nvfp4, walk
+from anyattn._routes.fallback import dense_chunks, nvfp4
 from support import limits, nvfp4_reference, reference, targets, watch
 from support.caller import poisoned_allocations
 from support.targets import on
@@ -239,7 +239,7 @@ def test_a_nan_reaches_its_rows_and_no_other_head(target, recipe):
 @each_recipe
 @on(targets.CPU_TORCH.targets("fp4-f32"))
 def test_the_torch_route_in_small_chunks(target, recipe, monkeypatch):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 5000)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 5000)
     inputs = off_centre(target, target.inputs(150, 210, heads=4, key_heads=2))
     check(target, inputs, is_causal=True, recipe=recipe)
     for leading in ((2, 4), (1, 1), (2, 1)):
@@ -306,7 +306,7 @@ def test_what_is_trained_is_what_the_fp4_kernel_serves(training, serving, patter
 
 @on(FEW, where=lambda target: not emulated(target))
 def test_memory_is_linear_in_the_length(target, monkeypatch):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**21 if device.type == "cuda" else 2**17)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**21 if device.type == "cuda" else 2**17)
 
     def peak(tokens):
         inputs = target.inputs(tokens, tokens, batch=1, heads=1)

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import anyattn
 from anyattn import Blocks, attention
 from anyattn._routes import fallback
-from anyattn._routes.fallback import walk
-from anyattn._routes.fallback.lists import Lists
+from anyattn._routes.fallback import dense_chunks
+from anyattn._routes.fallback.block_lists import Lists
 from support import reference, watch
 
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
@@ -53,7 +53,7 @@ def with_gradients(result, inputs):
 def test_gradients_with_every_keyword(device, mask_shape, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
         monkeypatch.setattr(Lists, "trimmed", lambda self, tiles: tiles)
-        monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**16)
+        monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**16)
     inputs = [*operands(device), *leaves(device, mask_shape), *leaves(device, (2, 4), (4,), dtype=torch.float32)]
     keywords = {"window": (170, 40), "align": "bottom_right", "softcap": 3.0, "enable_gqa": True, "sinks": inputs[5]}
     keywords |= {"key_lengths": torch.tensor([KEYS, 200], device=device), "blocks": uneven_blocks(device)}
@@ -130,7 +130,7 @@ def test_the_work_follows_the_kept_tiles():
 
 
 def test_memory_is_linear_when_every_tile_is_kept(monkeypatch):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**16)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**16)
     tokens = 4096
     inputs = leaves("cpu", *[(1, 1, tokens, 8)] * 3, dtype=torch.float32)
     blocks = Blocks.from_mask(torch.ones(64, 64, dtype=torch.bool))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import anyattn
 from anyattn._core import runner_cache
 from anyattn._routes import fallback
-from anyattn._routes.fallback import masked, sdpa, walk
+from anyattn._routes.fallback import dense_chunks, sdpa, sdpa_masks
 from anyattn._spec.call import Call, Layout, Tensors
 from support import limits, reference, watch
 
@@ -29,8 +29,8 @@ def _torch_route():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Small inputs then take several bands of rows and several groups of heads."""
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 600)
-    monkeypatch.setattr(masked, "_FEWEST_ROWS", 16)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 600)
+    monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
 
 
 def integers(*values):
@@ -185,7 +185,7 @@ def long_call(kind, tokens):
 )
 def test_memory_is_linear_in_the_length(monkeypatch, device, kind):
     # With chunks of the real size, a length that tells the two apart would take a minute.
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**15)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**15)
 
     def peak(tokens):
         arguments, leaves = learning(moved(long_call(kind, tokens), device, F32))

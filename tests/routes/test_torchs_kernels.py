@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import anyattn
 from anyattn._core.api import deterministic_attention
 from anyattn._core.choice import choose
-from anyattn._routes.fallback import halves, kernels, masked, sdpa, walk
+from anyattn._routes.fallback import dense_chunks, sdpa, sdpa_backends, sdpa_masks, sdpa_split
 from anyattn._spec.call import Tensors
 from emulator import emulate
 from routes.test_torch_route import (
@@ -53,14 +53,14 @@ def test_the_kernels_take_what_torch_would_give_its_memory_efficient_kernel(name
     def route(kernel):
         return choose(dataclasses.replace(CALLS[name], torch_kernel=kernel), card(capability), "exact", None).route
 
-    assert route(kernels.EFFICIENT) == route(None) == ("wgmma" if capability == "9.0" else "mma")
+    assert route(sdpa_backends.EFFICIENT) == route(None) == ("wgmma" if capability == "9.0" else "mma")
     if capability != "9.0":
-        assert route(kernels.FLASH) == route(kernels.CUDNN) == "torch"
+        assert route(sdpa_backends.FLASH) == route(sdpa_backends.CUDNN) == "torch"
 
 
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_many_short_sequences_stay_with_the_memory_efficient_kernel(needs_grad):
-    windows = call(49, batch=4096, heads=4, size=32, needs_grad=needs_grad, torch_kernel=kernels.EFFICIENT)
+    windows = call(49, batch=4096, heads=4, size=32, needs_grad=needs_grad, torch_kernel=sdpa_backends.EFFICIENT)
     assert choose(windows, card("8.9"), "exact", None).route == "torch"
 
 
@@ -89,7 +89,7 @@ def test_with_flash_and_cudnn_off_the_kernels_run(place, queries, training):
     assert limits.relative_error(output.detach(), reference.attention(query, key, value)[0].detach()) < 4e-3
 
 
-OPERATORS = {kernels.FLASH: "flash", kernels.CUDNN: "cudnn", kernels.EFFICIENT: "efficient"}
+OPERATORS = {sdpa_backends.FLASH: "flash", sdpa_backends.CUDNN: "cudnn", sdpa_backends.EFFICIENT: "efficient"}
 FUSED = {
     "plain": operands,
     "grouped": lambda: operands(key_heads=2) | {"enable_gqa": True},
@@ -147,8 +147,8 @@ def check_gradients(function, arguments, limit, judged=None):
 @pytest.mark.parametrize(("device", "name"), EVERY_FUSED)
 def test_it_runs_in_the_fused_kernel_that_explain_names(monkeypatch, device, name, dtype, limit, bands):
     if bands:
-        monkeypatch.setattr(walk, "chunk_elements", lambda device: 100)
-        monkeypatch.setattr(masked, "_FEWEST_ROWS", 16)
+        monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 100)
+        monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
     arguments = arguments_for(name, device, dtype)
     with anyattn.settings(route="torch", strict=True), anyattn.audit() as audit:
         names = check_gradients(anyattn.attention, arguments, limit)
@@ -217,7 +217,7 @@ def test_a_learnt_bias_that_hides_a_row_wholly(dtype, hidden):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["plain", "grouped", "a learnt bias"])
 def test_a_call_too_large_for_one_kernel_is_cut(monkeypatch, name):
-    monkeypatch.setattr(halves, "_LARGEST_GRADIENT_BYTES", 2 * 37 * 16 * 4)
+    monkeypatch.setattr(sdpa_split, "_LARGEST_GRADIENT_BYTES", 2 * 37 * 16 * 4)
     with anyattn.settings(route="torch"):
         assert len(fused_kernels(check_gradients(anyattn.attention, arguments_for(name, "cuda", F32), 1e-5))) == 8
 
@@ -226,8 +226,8 @@ def test_a_call_too_large_for_one_kernel_is_cut(monkeypatch, name):
 @pytest.mark.parametrize("name", ["left padding", "a mask and causality", "bottom right", "bottom right, masked"])
 def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands):
     if bands:
-        monkeypatch.setattr(walk, "chunk_elements", lambda device: 100)
-        monkeypatch.setattr(masked, "_FEWEST_ROWS", 16)
+        monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 100)
+        monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
     arguments = arguments_for(name, "cpu", F32)
     mask = arguments.get("attn_mask")
 
@@ -240,11 +240,11 @@ def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands)
 
 
 def test_how_a_call_is_cut():
-    first, second = halves.cut(call(16, batch=70001)).calls
+    first, second = sdpa_split.cut(call(16, batch=70001)).calls
     assert (first.batch, second.batch, second.key.shape[0]) == (35000, 35001, 35001)
-    first, second = halves.cut(call(16, batch=1, heads=12, key_heads=3, mask=hollow(1, 12, 1, 16))).calls
+    first, second = sdpa_split.cut(call(16, batch=1, heads=12, key_heads=3, mask=hollow(1, 12, 1, 16))).calls
     assert [(half.heads, half.key_heads, half.mask.shape[1]) for half in (first, second)] == [(4, 1, 4), (8, 2, 8)]
-    assert halves.cut(call(16, batch=1, heads=1)) is None
+    assert sdpa_split.cut(call(16, batch=1, heads=1)) is None
 
 
 @on_each_device
@@ -280,7 +280,7 @@ def test_deterministic_gradients_on_the_torch_route(compiled, keywords):
     "kind", ["five dimensions", "a large bias", "a learnt bias", "an unaligned one", "deterministic"]
 )
 def test_both_passes_of_a_reentrant_checkpoint_drop_alike(monkeypatch, kind):
-    monkeypatch.setattr(walk, "chunk_elements", lambda device: 2**12)
+    monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**12)
     x, bias = (torch.randn(shape, device="cuda", dtype=BF16) for shape in ((2, 2, 256, 64), (2, 2, 256, 256)))
     learnt = torch.randn(1, 2, 256, 264, device="cuda", dtype=BF16, requires_grad=True)
     layers = {

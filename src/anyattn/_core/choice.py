@@ -12,7 +12,7 @@ from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import cuda, fallback
-from anyattn._routes.fallback.kernels import EFFICIENT
+from anyattn._routes.fallback.sdpa_backends import EFFICIENT
 from anyattn._spec import precisions
 from anyattn._spec.archs import ARCHS, Card, dotted
 from anyattn._spec.call import Call

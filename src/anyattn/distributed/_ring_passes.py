@@ -15,7 +15,7 @@ from anyattn._core.args.normalize import empty_in_order_of
 from anyattn._core.args.scalars import Keywords, check_options
 from anyattn._core.describe import describe
 from anyattn._routes.fallback.higher_order import first_order_only
-from anyattn._routes.fallback.merged import gradients as merged_gradients
+from anyattn._routes.fallback.ring_backward import gradients as merged_gradients
 from anyattn._spec.call import Tensors
 from anyattn._spec.memory import materialized
 from anyattn._spec.settings import Settings

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import anyattn._compat as _compat
 from anyattn._core.args.sdpa_forms import is_causal_bias
-from anyattn._routes.fallback import kernels
+from anyattn._routes.fallback import sdpa_backends
 from anyattn._spec import settings
 from anyattn.hosts import _adaptive
 
@@ -114,7 +114,7 @@ def _is_for_math(query: Any, key: Any, value: Any, mask: Any, dropout_p: Any, is
         return True
     # If torch itself would use math, keep that: anyattn would adapt the call to a fused kernel, whose dropout mask
     # cannot be regenerated for second derivatives.
-    if not _compat.is_transformed() and kernels.chosen(query, key, value, mask, dropout_p, is_causal, enable_gqa):
+    if not _compat.is_transformed() and sdpa_backends.chosen(query, key, value, mask, dropout_p, is_causal, enable_gqa):
         return False
     return bool(query.shape[:-1].numel() * key.shape[-2:-1].numel() <= _MOST_SCORES_IN_MATH)
 

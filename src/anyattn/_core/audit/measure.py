@@ -11,10 +11,10 @@ import torch
 
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
-from anyattn._routes.fallback import in_slots, listed
+from anyattn._routes.fallback import block_chunks, in_slots
+from anyattn._routes.fallback.dense_chunks import Chunk
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.softmax import AnyChunk, softmax_of, visible_product
-from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
@@ -122,7 +122,7 @@ def _samples(
         tiles = max(call.queries // key_range.lists.size, 1)
         for number in _spread(call.batch * call.heads * tiles):
             place = torch.full((1,), number, device=tensors.query.device)
-            tile = listed.chunk_of(
+            tile = block_chunks.chunk_of(
                 call, key_range.lists, place // tiles, place % tiles, min(_SAMPLED_ROWS, call.queries)
             )
             yield tile, *tile.operands(call, tensors, dtype)

@@ -19,7 +19,7 @@ from anyattn._core.args.scalars import Options
 from anyattn._core.observe import watched
 from anyattn._core.ops import gradients as op_gradients
 from anyattn._routes import fallback
-from anyattn._routes.fallback import higher_order, plain, traced_dropout
+from anyattn._routes.fallback import composite, higher_order, sdpa_traced_dropout
 from anyattn._spec.call import Result, Tensors
 from anyattn._spec.choice import Choice
 from anyattn._spec.settings import Settings
@@ -61,7 +61,7 @@ def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
         if options.precision not in exact and settings.route is None and describe.needs_grad(tensors):
             _report_lossy_training(options.precision)
         diagonal = tensors.key.shape[2] - tensors.query.shape[2] if options.bottom_right else 0
-        output = traced_dropout.attend(
+        output = sdpa_traced_dropout.attend(
             tensors, options.dropout_p, None if options.window_right is None else diagonal, options.scale
         )
         return normalize.in_order_of(tensors.query, output), None
@@ -79,7 +79,7 @@ def _is_torchs_dropout(tensors: Tensors, options: Options, settings: Settings) -
         return False
     if (settings.strict and options.precision != "exact") or settings.route not in (None, "torch"):
         return False
-    return not is_forward_mode() and traced_dropout.takes(
+    return not is_forward_mode() and sdpa_traced_dropout.takes(
         tensors, options.window_left, options.window_right, options.bottom_right
     )
 
@@ -200,7 +200,7 @@ def _autograd(*arguments: Any) -> Any:
     traced_with_tangents = arguments[_END_OF_OPTIONS + 1] and not arguments[_END_OF_OPTIONS]
     if traced_with_tangents or is_forward_mode() or (needs_grad and is_transformed()):
         # The op would drop a tangent in silence, and `torch.func` cannot call an autograd function from here.
-        output, lse = plain.attend(describe.for_plain_operations(tensors, options), tensors, seed)
+        output, lse = composite.attend(describe.for_plain_operations(tensors, options), tensors, seed)
         return output, lse if options.return_lse else _blank_lse(tensors.query, options, arguments[_END_OF_OPTIONS])
     if needs_grad:
         return _Differentiable.apply(_is_deterministic(arguments), *arguments[:_END_OF_OPTIONS])  # type: ignore[no-untyped-call]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
-from anyattn._routes.fallback import chunked, kernels, sdpa
+from anyattn._routes.fallback import chunked, sdpa, sdpa_backends
 from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
@@ -63,7 +63,9 @@ def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
     if fused_kernel(call) is None or is_functionalizing():
         return False
     query, key, value, mask = given[:4]
-    return is_transformed() or not kernels.chosen(query, key, value, mask, 0.0, call.window_right == 0, enable_gqa)
+    return is_transformed() or not sdpa_backends.chosen(
+        query, key, value, mask, 0.0, call.window_right == 0, enable_gqa
+    )
 
 
 def in_slots(tensors: Tensors) -> Tensors:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing
-from anyattn._routes.fallback import higher_order, plain
+from anyattn._routes.fallback import composite, higher_order
+from anyattn._routes.fallback.chunk_inputs import chunks_of, working_dtype
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
-from anyattn._routes.fallback.operands import chunks_of, working_dtype
 from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
 from anyattn._spec.call import Call, Result, Tensors
 
@@ -22,7 +22,7 @@ def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Re
     if seed is None and call.dropout_p > 0:
         seed = draw_seed(tensors.query.device)
     if call.forward_mode or is_functionalizing():
-        output, lse = plain.attend(call, tensors, seed)
+        output, lse = composite.attend(call, tensors, seed)
     elif call.needs_grad:
         output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
     else:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from anyattn._mods import Mod
+from anyattn._routes.fallback.block_chunks import ListedChunk
+from anyattn._routes.fallback.dense_chunks import Chunk
 from anyattn._routes.fallback.key_range import KeyRange
-from anyattn._routes.fallback.listed import ListedChunk
-from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.call import Call, Tensors
 
 

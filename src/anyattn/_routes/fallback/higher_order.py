@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from anyattn._compat import are_transforms_active, is_forward_mode, is_legacy_batched, is_transformed
-from anyattn._routes.fallback import plain
+from anyattn._routes.fallback import composite
 from anyattn._spec.call import Call, Result, Runner, Tensors
 
 Values = Sequence[Any]
@@ -121,7 +121,7 @@ def _plain_gradients(call: Call | Describe, wanted: Sequence[bool], seed: Tensor
     grad_output, grad_lse, *tensors = inputs
     described = call if isinstance(call, Call) else call(Tensors(*tensors))
     return _vjp(
-        lambda *tensors: plain.attend(described, Tensors(*tensors), seed), tensors, wanted, (grad_output, grad_lse)
+        lambda *tensors: composite.attend(described, Tensors(*tensors), seed), tensors, wanted, (grad_output, grad_lse)
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback.lists import Lists, lists_of
+from anyattn._routes.fallback.block_lists import Lists, lists_of
 from anyattn._spec.call import Call, Tensors
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anyattn._routes.fallback import nvfp4, operands, walk
+from anyattn._routes.fallback import chunk_inputs, dense_chunks, nvfp4
+from anyattn._routes.fallback.block_lists import Lists
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
-from anyattn._routes.fallback.lists import Lists
 from anyattn._routes.fallback.softmax import AnyChunk
 from anyattn._spec.call import Call, Layout, QatPasses, Tensors, require_features
 
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
     def chunks(self) -> Iterator[tuple[AnyChunk, Tensor, Tensor, Tensor]]:
         """Those that have keys."""
-        every = operands.chunks_of(self.call, Tensors(*self.rounded[:3]), self.key_range)
+        every = chunk_inputs.chunks_of(self.call, Tensors(*self.rounded[:3]), self.key_range)
         return ((chunk, query, key, value) for chunk, query, key, value in every if key.shape[2])
 
 
@@ -87,7 +87,7 @@ def _backward(call: Call, tensors: Tensors, smooth: Tensor, lse: Tensor, grad_ou
 
 
 def _gradients(part: _Part, grad_output: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    call, rounded, dtype = part.call, part.rounded, operands.working_dtype(part.call)
+    call, rounded, dtype = part.call, part.rounded, chunk_inputs.working_dtype(part.call)
     grad_query, grad_key, grad_value = (operand.new_zeros(operand.shape, dtype=dtype) for operand in rounded[:3])
     grad_bias = grad_key.new_zeros(call.batch, call.heads, 1, call.keys)
     for chunk, query, key, value in part.chunks():
@@ -136,13 +136,13 @@ def _parts(call: Call, tensors: Tensors, whole: KeyRange) -> Iterator[_Part]:
         return
     group = call.heads // call.key_heads
     elements = (group * call.queries + (group + 1) * call.keys) * max(call.head_dim, call.head_dim_v, 64)
-    together = max(1, walk.chunk_elements(call.device) // elements)
-    for batch in walk.slices(call.batch, max(1, together // call.key_heads)):
-        for key_heads in walk.slices(call.key_heads, together):
+    together = max(1, dense_chunks.chunk_elements(call.device) // elements)
+    for batch in dense_chunks.slices(call.batch, max(1, together // call.key_heads)):
+        for key_heads in dense_chunks.slices(call.key_heads, together):
             heads = slice(group * key_heads.start, group * key_heads.stop)
             lists = whole.lists
             if lists is not None:
-                lists = lists._replace(tiles=walk.Chunk(batch, heads, slice(None), slice(None)).of(lists.tiles))
+                lists = lists._replace(tiles=dense_chunks.Chunk(batch, heads, slice(None), slice(None)).of(lists.tiles))
             real, seen = _not_padding(call, lists, group)
             operands = tensors.query[batch, heads], tensors.key[batch, key_heads], tensors.value[batch, key_heads]
             rounded = nvfp4.round_operands(str(call.recipe), *operands, real, seen)

@@ -14,7 +14,7 @@ import torch
 
 from anyattn._compat import is_transformed
 from anyattn._compat import sdpa as _attention
-from anyattn._routes.fallback import halves, kernels, masked
+from anyattn._routes.fallback import sdpa_backends, sdpa_masks, sdpa_split
 from anyattn._spec.call import Call, Layout, Result, Runner, Tensors, memory_order
 
 _SUPPORTED = frozenset({"mask", "causal", "window", "dropout", "gradients", "deterministic"})
@@ -38,7 +38,7 @@ def can_adapt(call: Call) -> bool:
 
 def is_fused(call: Call) -> bool:
     """Whether torch's fused call does the job directly: on the caller's query, key and value, with no copy."""
-    if not can_adapt(call) or call.torch_kernel is None or call.deterministic or halves.is_too_large(call):
+    if not can_adapt(call) or call.torch_kernel is None or call.deterministic or sdpa_split.is_too_large(call):
         return False
     if _needs_own_causality(call) or (call.mask is not None and call.mask.shape[3] != call.keys):
         return False
@@ -51,16 +51,16 @@ def kernel_for(call: Call) -> str | None:
     """The fused kernel that `plan` would use now. It asks torch, and runs nothing."""
     if not can_adapt(call):
         return None
-    if halves.is_too_large(call):
-        return (cut := halves.cut(call)) and kernel_for(cut.calls[1])
+    if sdpa_split.is_too_large(call):
+        return (cut := sdpa_split.cut(call)) and kernel_for(cut.calls[1])
     form = _form_for(call, call.device)
     return form.name if form else None
 
 
 def plan(call: Call, fallback: Callable[[Call], Runner]) -> Runner:
-    if not halves.is_too_large(call):
+    if not sdpa_split.is_too_large(call):
         return FusedRunner(call, fallback)
-    if (cut := halves.cut(call)) is None:
+    if (cut := sdpa_split.cut(call)) is None:
         return fallback(call)
     return functools.partial(cut.run, [plan(half, fallback) for half in cut.calls])
 
@@ -120,20 +120,26 @@ class _Form:
         with torch.enable_grad():
             query, key, value, mask = self._hollow(device, share_heads)
             if by_name:
-                self.name = kernels.by_name(query, key, value, call.dropout_p, share_heads, not call.deterministic)
+                self.name = sdpa_backends.by_name(
+                    query, key, value, call.dropout_p, share_heads, not call.deterministic
+                )
             else:
-                self.name = kernels.chosen(query, key, value, mask, call.dropout_p, causal, share_heads)
+                self.name = sdpa_backends.chosen(query, key, value, mask, call.dropout_p, causal, share_heads)
         # The memory-efficient kernel gets wholly hidden rows right. Only a learnt mask is sure to stay with it.
-        stays_efficient = call.mask_needs_grad and self.name == kernels.EFFICIENT
+        stays_efficient = call.mask_needs_grad and self.name == sdpa_backends.EFFICIENT
         self.mends_rows = self.has_mask and call.device.type != "cpu" and not stays_efficient
         # It also makes its upstream gradient contiguous itself.
         self.guards_gradient = call.needs_grad and call.device.type != "cpu" and not stays_efficient
         self.kernel: Callable[..., torch.Tensor] = self._public(causal, share_heads)
-        if by_name and self.name == kernels.FLASH:
-            self.kernel = functools.partial(kernels.flash_bottom_right, dropout_p=call.dropout_p, scale=self.scale)
+        if by_name and self.name == sdpa_backends.FLASH:
+            self.kernel = functools.partial(
+                sdpa_backends.flash_bottom_right, dropout_p=call.dropout_p, scale=self.scale
+            )
         elif by_name:
             options: dict[str, Any] = {"diagonal": diagonal, "deterministic": call.deterministic}
-            self.kernel = functools.partial(kernels.efficient, dropout_p=call.dropout_p, scale=self.scale, **options)
+            self.kernel = functools.partial(
+                sdpa_backends.efficient, dropout_p=call.dropout_p, scale=self.scale, **options
+            )
 
     def _hollow(self, device: torch.device, share_heads: bool) -> list[Any]:
         """Tensors with one row of memory, which look to torch like the query, key, value and mask that it gets."""
@@ -177,7 +183,7 @@ class _Form:
         query, key, value = self._fit(tensors)
         if self.has_mask:
             masks = (tensors.mask, self.masked_diagonal)
-            output = masked.attend(self.call, self._attend, query, key, value, *masks, mends=self.mends_rows)
+            output = sdpa_masks.attend(self.call, self._attend, query, key, value, *masks, mends=self.mends_rows)
         else:
             output = self._attend(query, key, value)
         return self._lay_out(output), None

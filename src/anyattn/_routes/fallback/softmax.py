@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.fallback import dropout
+from anyattn._routes.fallback.block_chunks import ListedChunk
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
+from anyattn._routes.fallback.dense_chunks import Chunk
 from anyattn._routes.fallback.key_range import KeyRange, is_limited
-from anyattn._routes.fallback.listed import ListedChunk
-from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.call import Call, Tensors
 
 AnyChunk = Chunk | ListedChunk

@@ -14,7 +14,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from anyattn._compat import is_transformed
-from anyattn._routes.fallback import walk
+from anyattn._routes.fallback import dense_chunks
 from anyattn._spec.call import Call
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -66,7 +66,7 @@ def attend(
 
 def _rows_in_band(call: Call, mask: torch.Tensor, diagonal: int | None) -> tuple[int, int]:
     """And the most rows that the converted mask alone would allow."""
-    elements, rows = walk.chunk_elements(call.device), call.queries
+    elements, rows = dense_chunks.chunk_elements(call.device), call.queries
     # In training, one copy of an additive mask is kept whole: bands would take longer, and the caller holds as much.
     kept_whole = call.as_in_training and mask.is_floating_point() and call.mask is not None and call.mask.shape[3] > 1
     if diagonal is not None or (mask.shape[2] > 1 and not kept_whole):

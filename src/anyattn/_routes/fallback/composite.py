@@ -9,9 +9,9 @@ import math
 
 import torch
 
+from anyattn._routes.fallback.chunk_inputs import chunks_of
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
-from anyattn._routes.fallback.operands import chunks_of
 from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, hidden_keys
 from anyattn._spec.call import Call, Tensors, memory_order
 

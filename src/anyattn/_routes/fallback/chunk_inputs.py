@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from anyattn._routes.fallback import listed, walk
+from anyattn._routes.fallback import block_chunks, dense_chunks
+from anyattn._routes.fallback.dense_chunks import Chunk
 from anyattn._routes.fallback.key_range import KeyRange
 from anyattn._routes.fallback.softmax import AnyChunk
-from anyattn._routes.fallback.walk import Chunk
 from anyattn._spec.call import Call, Tensors
 
 
@@ -19,11 +19,11 @@ def chunks_of(
     """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
     dtype = working_dtype(call)
     if key_range.lists is not None:
-        for chunk in listed.chunks(call, key_range.lists):
+        for chunk in block_chunks.chunks(call, key_range.lists):
             yield chunk, *chunk.operands(call, tensors, dtype)
         return
-    bands = walk.bands_of(call, key_range)
-    for batch, heads in walk.head_groups(call, bands):
+    bands = dense_chunks.bands_of(call, key_range)
+    for batch, heads in dense_chunks.head_groups(call, bands):
         key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
         for rows, keys in bands:
             query = tensors.query[batch, heads, rows].to(dtype)
@@ -33,7 +33,7 @@ def chunks_of(
 def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     if operand.shape[1] == call.heads:
         return operand[:, heads]
-    return operand.index_select(1, walk.shared_heads(call, operand, heads))
+    return operand.index_select(1, dense_chunks.shared_heads(call, operand, heads))
 
 
 def working_dtype(call: Call) -> torch.dtype:

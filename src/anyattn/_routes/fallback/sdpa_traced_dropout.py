@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from anyattn._routes.fallback.masked import without_row_offsets
+from anyattn._routes.fallback.sdpa_masks import without_row_offsets
 from anyattn._spec.call import Tensors, memory_order
 
 FUSED_ON = ("cuda",)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback import walk
-from anyattn._routes.fallback.lists import Lists
+from anyattn._routes.fallback import dense_chunks
+from anyattn._routes.fallback.block_lists import Lists
 from anyattn._spec.call import Call, Tensors
 
 
 class ListedChunk(NamedTuple):
-    """It has the methods of `walk.Chunk`. Its fields broadcast to its scores: (query tiles, 1, rows, listed keys)."""
+    """It has the methods of `Chunk`. Its fields broadcast to its scores: (query tiles, 1, rows, listed keys)."""
 
     batch: torch.Tensor
     heads: torch.Tensor
@@ -60,7 +60,7 @@ def chunks(call: Call, lists: Lists) -> Iterator[ListedChunk]:
     whole, tail = divmod(call.queries, lists.size)
     keys = lists.tiles.shape[3] * lists.size
     elements = max(lists.size * keys, (lists.size + keys) * (call.head_dim + call.head_dim_v), lists.size)
-    together = max(1, walk.chunk_elements(call.device) // elements)
+    together = max(1, dense_chunks.chunk_elements(call.device) // elements)
     # A short last tile goes apart, so that no chunk has a row that the output lacks.
     for first, count, rows in ((0, whole, lists.size), (whole, min(tail, 1), tail)):
         total = call.batch * call.heads * count

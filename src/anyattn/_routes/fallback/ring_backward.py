@@ -6,8 +6,8 @@ import math
 
 import torch
 
+from anyattn._routes.fallback.chunk_inputs import chunks_of, working_dtype
 from anyattn._routes.fallback.key_range import key_range_of
-from anyattn._routes.fallback.operands import chunks_of, working_dtype
 from anyattn._routes.fallback.softmax import softmax_of, visible_product
 from anyattn._spec.call import Call, Tensors
 
