@@ -116,10 +116,10 @@ def test_the_torch_route_rounds_its_operands_to_the_bit(device, size, magnitude)
 
     given = (query, key, value, real.view(1, 1, -1, 1), seen[..., None])
     with torch.autocast(device, torch.bfloat16):
-        got = nvfp4.round_operands("nvfp4-v1", *(tensor.to(device) for tensor in given))
+        got = nvfp4.quantize_operands("nvfp4-v1", *(tensor.to(device) for tensor in given))
     assert torch.equal(got.query.cpu(), want.query.values.float())
     assert torch.equal(got.key.cpu(), want.key.values.flatten(2, 3)[:, :, :333].float())
-    assert torch.equal(got.query_centre.cpu(), want.query_centre[..., :size])
+    assert torch.equal(got.query_mean.cpu(), want.query_centre[..., :size])
     # The gain is a sum in any order, and a flipped code would be a change of 20% or more.
     gained = (want.value.values * want.gain).mT.flatten(2, 3)[:, :, :333]
     torch.testing.assert_close(got.value.cpu().double(), gained, rtol=1e-3, atol=0)
@@ -130,7 +130,7 @@ def test_the_torch_route_rounds_fastvideos_operands_to_the_bit(device):
     tokens = with_ties(1, 1, 4096, 32, generator=torch.Generator().manual_seed(0)) * 256
     everywhere = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
     for shift in (1, 2**-8):  # With the first some blocks clip. With the second some vanish, or have subnormal scales.
-        got = nvfp4.round_operands("fastvideo", *[(tokens * shift).to(device)] * 3, everywhere, everywhere)
+        got = nvfp4.quantize_operands("fastvideo", *[(tokens * shift).to(device)] * 3, everywhere, everywhere)
         for operand in got[:3]:
             assert torch.equal(operand.cpu(), nvfp4_reference.quantize(tokens * shift).values.float())
 

@@ -11,7 +11,7 @@ import anyattn
 from anyattn import Blocks, attention
 from anyattn._routes import fallback
 from anyattn._routes.fallback import dense_chunks
-from anyattn._routes.fallback.block_lists import Lists
+from anyattn._routes.fallback.block_lists import BlockLists
 from support import reference, watch
 
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
@@ -52,7 +52,7 @@ def with_gradients(result, inputs):
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_gradients_with_every_keyword(device, mask_shape, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(Lists, "trimmed", lambda self, tiles: tiles)
+        monkeypatch.setattr(BlockLists, "trimmed", lambda self, tiles: tiles)
         monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**16)
     inputs = [*operands(device), *leaves(device, mask_shape), *leaves(device, (2, 4), (4,), dtype=torch.float32)]
     keywords = {"window": (170, 40), "align": "bottom_right", "softcap": 3.0, "enable_gqa": True, "sinks": inputs[5]}

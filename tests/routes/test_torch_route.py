@@ -30,7 +30,7 @@ def _torch_route():
 def small_chunks(monkeypatch):
     """Small inputs then take several bands of rows and several groups of heads."""
     monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 600)
-    monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
+    monkeypatch.setattr(sdpa_masks, "_MIN_BAND_ROWS", 16)
 
 
 def integers(*values):

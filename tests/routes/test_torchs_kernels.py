@@ -148,7 +148,7 @@ def check_gradients(function, arguments, limit, judged=None):
 def test_it_runs_in_the_fused_kernel_that_explain_names(monkeypatch, device, name, dtype, limit, bands):
     if bands:
         monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 100)
-        monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
+        monkeypatch.setattr(sdpa_masks, "_MIN_BAND_ROWS", 16)
     arguments = arguments_for(name, device, dtype)
     with anyattn.settings(route="torch", strict=True), anyattn.audit() as audit:
         names = check_gradients(anyattn.attention, arguments, limit)
@@ -217,7 +217,7 @@ def test_a_learnt_bias_that_hides_a_row_wholly(dtype, hidden):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["plain", "grouped", "a learnt bias"])
 def test_a_call_too_large_for_one_kernel_is_cut(monkeypatch, name):
-    monkeypatch.setattr(sdpa_split, "_LARGEST_GRADIENT_BYTES", 2 * 37 * 16 * 4)
+    monkeypatch.setattr(sdpa_split, "_MAX_GRADIENT_BYTES", 2 * 37 * 16 * 4)
     with anyattn.settings(route="torch"):
         assert len(fused_kernels(check_gradients(anyattn.attention, arguments_for(name, "cuda", F32), 1e-5))) == 8
 
@@ -227,7 +227,7 @@ def test_a_call_too_large_for_one_kernel_is_cut(monkeypatch, name):
 def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands):
     if bands:
         monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 100)
-        monkeypatch.setattr(sdpa_masks, "_FEWEST_ROWS", 16)
+        monkeypatch.setattr(sdpa_masks, "_MIN_BAND_ROWS", 16)
     arguments = arguments_for(name, "cpu", F32)
     mask = arguments.get("attn_mask")
 
@@ -240,11 +240,11 @@ def test_causality_joins_the_mask_as_it_would_on_a_gpu(monkeypatch, name, bands)
 
 
 def test_how_a_call_is_cut():
-    first, second = sdpa_split.cut(call(16, batch=70001)).calls
+    first, second = sdpa_split.split(call(16, batch=70001)).calls
     assert (first.batch, second.batch, second.key.shape[0]) == (35000, 35001, 35001)
-    first, second = sdpa_split.cut(call(16, batch=1, heads=12, key_heads=3, mask=hollow(1, 12, 1, 16))).calls
+    first, second = sdpa_split.split(call(16, batch=1, heads=12, key_heads=3, mask=hollow(1, 12, 1, 16))).calls
     assert [(half.heads, half.key_heads, half.mask.shape[1]) for half in (first, second)] == [(4, 1, 4), (8, 2, 8)]
-    assert sdpa_split.cut(call(16, batch=1, heads=1)) is None
+    assert sdpa_split.split(call(16, batch=1, heads=1)) is None
 
 
 @on_each_device

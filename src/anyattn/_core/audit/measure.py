@@ -12,9 +12,9 @@ import torch
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
 from anyattn._routes.fallback import block_chunks, in_slots
-from anyattn._routes.fallback.dense_chunks import Chunk
+from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
-from anyattn._routes.fallback.softmax import AnyChunk, softmax_of, visible_product
+from anyattn._routes.fallback.softmax import Chunk, masked_matmul, softmax_of
 from anyattn._spec.blocks import tiles_in
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
@@ -107,7 +107,7 @@ def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.
     found, expected = [], []
     for chunk, query, key, value in _samples(call, tensors, key_range, dtype):
         softmax = softmax_of(call, tensors, key_range, chunk, query, key)
-        expected.append(visible_product(softmax.weights, value, softmax.hidden) / softmax.total)
+        expected.append(masked_matmul(softmax.p, value, softmax.hidden) / softmax.row_sum)
         found.append(output[chunk.row_index()])
     exact = torch.cat(expected)
     error: torch.Tensor = torch.dist(torch.cat(found).to(dtype), exact) / exact.norm().clamp(torch.finfo(dtype).tiny)
@@ -116,10 +116,10 @@ def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.
 
 def _samples(
     call: Call, tensors: Tensors, key_range: KeyRange, dtype: torch.dtype
-) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Chunks with their query, key and value. With blocks, each is the front of one query tile."""
     if key_range.lists is not None:
-        tiles = max(call.queries // key_range.lists.size, 1)
+        tiles = max(call.queries // key_range.lists.block_size, 1)
         for number in _spread(call.batch * call.heads * tiles):
             place = torch.full((1,), number, device=tensors.query.device)
             tile = block_chunks.chunk_of(
@@ -131,7 +131,7 @@ def _samples(
     rows = slice((call.queries - 1) % step, call.queries, step)
     for number in _spread(call.batch * call.heads):
         entry, head = divmod(number, call.heads)
-        chunk = Chunk(slice(entry, entry + 1), slice(head, head + 1), rows, slice(0, call.keys))
+        chunk = DenseChunk(slice(entry, entry + 1), slice(head, head + 1), rows, slice(0, call.keys))
         key, value = (
             operand[entry, head * operand.shape[1] // call.heads][None, None].to(dtype)
             for operand in (tensors.key, tensors.value)

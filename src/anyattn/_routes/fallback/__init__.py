@@ -1,6 +1,18 @@
-"""The `torch` route: every feature on any device, with autograd, in memory linear in the length.
+"""The `torch` route: every feature on any device, with autograd, in memory linear in the sequence length.
 
-Where torch has a fused kernel for a call, the route is that kernel. Other calls run in chunks.
+`plan` picks one of two paths.
+
+1. One of torch's fused SDPA kernels, if it can compute the call. `sdpa.py` adapts the inputs to it, with the help of
+   the other `sdpa_*.py` files.
+2. Otherwise ordinary torch operations on one chunk of the score matrix at a time. Start at `chunked.py`, which has the
+   forward and backward passes, then read `softmax.py`. `dense_chunks.py` and `block_chunks.py` cut the chunks.
+
+`composite.py` and `higher_order.py` add forward-mode and higher derivatives. `qat.py` and `nvfp4.py` are
+`qat_attention`, and `ring_backward.py` is one step of ring attention's backward pass.
+
+Names follow FlashAttention: `s` is the scores, `p` their softmax, and `dp` and `ds` the gradients of those. A score is
+`hidden` if a mask, window, length or block list removes it, and a row is `empty` if all its scores are hidden. A `band`
+is a run of consecutive query rows.
 """
 
 from __future__ import annotations
@@ -51,14 +63,15 @@ def _in_chunks(call: Call) -> Runner:
 
 
 def fused_kernel(call: Call) -> str | None:
-    """The kernel that this route runs, or None for the chunks."""
+    """The name of the fused kernel that this route runs, or None if it runs in chunks."""
     return call.torch_kernel if sdpa.can_adapt(call) else None
 
 
 def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
-    """Whether this route fits a call to a fused kernel that torch may have given to its math backend.
+    """Whether this route runs a fused kernel where torch's own SDPA might run its math backend.
 
-    That backend has every derivative, so a program may rely on them.
+    The math backend has higher derivatives and the fused kernels have none, so such a call needs
+    `twice_differentiable`.
     """
     if fused_kernel(call) is None or is_functionalizing():
         return False
@@ -69,7 +82,7 @@ def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
 
 
 def in_slots(tensors: Tensors) -> Tensors:
-    """The same call without `sources`: on copies of query, key and value that have been through them."""
+    """Gathers Q, K and V through `sources` into copies, with zeros in unused slots, and drops `sources`."""
     if tensors.sources is None:
         return tensors
     tokens, unused = tensors.sources.clamp(min=0), tensors.sources[:, None] < 0
@@ -85,14 +98,17 @@ def gradients(
     grad_output: torch.Tensor,
     grad_lse: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
-    """For a custom op, which has no autograd graph: one gradient for each field of `Tensors`, None unless wanted."""
+    """The backward pass of the custom op, which has no autograd graph and so recomputes the forward pass.
+
+    Returns one gradient for each field of `Tensors`, or None where it is not `wanted`.
+    """
     if seed is not None or fused_kernel(call) is None:
         return chunked.backward(call, tensors, seed, wanted, grad_output, grad_lse)
     with with_autograd():
-        learning = (True, True, True, call.mask_needs_grad)
+        differentiated = (True, True, True, call.mask_needs_grad)
         inputs: list[Any] = [
-            x if x is None else x.detach().requires_grad_(on) for x, on in zip(tensors, learning, strict=False)
+            x if x is None else x.detach().requires_grad_(on) for x, on in zip(tensors, differentiated, strict=False)
         ]
         output, _ = plan(call)(Tensors(*inputs))
-        found = torch.autograd.grad(output, inputs[: sum(learning)], grad_output)
-    return [found[slot] if needed else None for slot, needed in enumerate(wanted)]
+        grads = torch.autograd.grad(output, inputs[: sum(differentiated)], grad_output)
+    return [grads[slot] if needed else None for slot, needed in enumerate(wanted)]

@@ -1,4 +1,4 @@
-"""How a block-sparse call is cut into chunks: some query tiles, each with a copy of the keys on its list."""
+"""Cuts a block-sparse call into chunks: some query tiles, each with a gathered copy of the keys on its block list."""
 
 from __future__ import annotations
 
@@ -8,33 +8,36 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.fallback import dense_chunks
-from anyattn._routes.fallback.block_lists import Lists
+from anyattn._routes.fallback.block_lists import BlockLists
 from anyattn._spec.call import Call, Tensors
 
 
-class ListedChunk(NamedTuple):
-    """It has the methods of `Chunk`. Its fields broadcast to its scores: (query tiles, 1, rows, listed keys)."""
+class BlockChunk(NamedTuple):
+    """Has the methods of `DenseChunk`, with index tensors in place of slices.
+
+    Its scores are (query tiles, 1, rows, listed keys), and every field broadcasts to that shape.
+    """
 
     batch: torch.Tensor
     heads: torch.Tensor
     rows: torch.Tensor
     keys: torch.Tensor
-    """Always in range, so a key that is not there repeats another, and is hidden."""
+    """Clamped to the last key, so padding repeats a real key and is marked in `hidden`."""
     hidden: torch.Tensor
 
-    def row_numbers(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+    def row_ids(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         return self[:3]
 
-    def key_numbers(self, device: torch.device) -> torch.Tensor:
+    def key_ids(self, device: torch.device) -> torch.Tensor:
         return self.keys
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[self._places_in(tensor)]
+    def select(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[self._index_in(tensor)]
 
     def add_to(self, total: torch.Tensor, values: torch.Tensor) -> None:
-        places = self._places_in(total)
-        shape = torch.broadcast_shapes(*(place.shape for place in places))
-        total.index_put_(places, values.sum_to_size(shape), accumulate=True)
+        indices = self._index_in(total)
+        shape = torch.broadcast_shapes(*(index.shape for index in indices))
+        total.index_put_(indices, values.sum_to_size(shape), accumulate=True)
 
     def row_index(self) -> tuple[torch.Tensor, ...]:
         return self.batch[..., 0], self.heads[..., 0], self.rows[..., 0]
@@ -45,43 +48,48 @@ class ListedChunk(NamedTuple):
     def operands(
         self, call: Call, tensors: Tensors, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Gathers its Q, K and V."""
         key, value = (operand[self._key_index(call, operand)].to(dtype) for operand in (tensors.key, tensors.value))
         return tensors.query[self.row_index()].to(dtype), key, value
 
     def _key_index(self, call: Call, operand: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.batch[..., 0], self.heads[..., 0] // (call.heads // operand.shape[1]), self.keys[:, :, 0]
 
-    def _places_in(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _index_in(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         first = torch.zeros_like(self.batch)
-        return tuple(first if size == 1 else place for size, place in zip(tensor.shape, self[:4], strict=True))
+        return tuple(first if size == 1 else index for size, index in zip(tensor.shape, self[:4], strict=True))
 
 
-def chunks(call: Call, lists: Lists) -> Iterator[ListedChunk]:
-    whole, tail = divmod(call.queries, lists.size)
-    keys = lists.tiles.shape[3] * lists.size
-    elements = max(lists.size * keys, (lists.size + keys) * (call.head_dim + call.head_dim_v), lists.size)
-    together = max(1, dense_chunks.chunk_elements(call.device) // elements)
-    # A short last tile goes apart, so that no chunk has a row that the output lacks.
-    for first, count, rows in ((0, whole, lists.size), (whole, min(tail, 1), tail)):
+def chunks(call: Call, lists: BlockLists) -> Iterator[BlockChunk]:
+    full_tiles, tail = divmod(call.queries, lists.block_size)
+    keys = lists.tiles.shape[3] * lists.block_size
+    elements = max(
+        lists.block_size * keys, (lists.block_size + keys) * (call.head_dim + call.head_dim_v), lists.block_size
+    )
+    tiles_per_chunk = max(1, dense_chunks.chunk_elements(call.device) // elements)
+    # A partial last tile gets chunks of its own, so that no chunk has rows past the end of the output.
+    for first, count, rows in ((0, full_tiles, lists.block_size), (full_tiles, min(tail, 1), tail)):
         total = call.batch * call.heads * count
-        for start in range(0, total, together):
-            numbers = torch.arange(start, min(start + together, total), device=lists.tiles.device)
-            yield chunk_of(call, lists, numbers // count, first + numbers % count, rows)
+        for start in range(0, total, tiles_per_chunk):
+            flat_tiles = torch.arange(start, min(start + tiles_per_chunk, total), device=lists.tiles.device)
+            yield chunk_of(call, lists, flat_tiles // count, first + flat_tiles % count, rows)
 
 
-def chunk_of(call: Call, lists: Lists, flat_heads: torch.Tensor, query_tiles: torch.Tensor, rows: int) -> ListedChunk:
-    """The first `rows` rows of these query tiles. `flat_heads` counts heads through the batch."""
+def chunk_of(
+    call: Call, lists: BlockLists, flat_heads: torch.Tensor, query_tiles: torch.Tensor, rows: int
+) -> BlockChunk:
+    """The first `rows` rows of these query tiles. `flat_heads` are flat indices over (batch, heads)."""
     batch, heads = flat_heads // call.heads, flat_heads % call.heads
     tiles = lists.trimmed(lists.tiles.expand(call.batch, call.heads, -1, -1)[batch, heads, query_tiles]).long()
-    within = torch.arange(lists.size, device=tiles.device)
-    keys = (tiles[..., None] * lists.size + within).flatten(1)
-    hidden = ((within >= lists.key_sizes[tiles][..., None]).flatten(1) | (keys >= call.keys))[:, None, None]
+    in_tile = torch.arange(lists.block_size, device=tiles.device)
+    keys = (tiles[..., None] * lists.block_size + in_tile).flatten(1)
+    hidden = ((in_tile >= lists.key_sizes[tiles][..., None]).flatten(1) | (keys >= call.keys))[:, None, None]
     if lists.query_sizes is not None:
-        hidden = hidden | (within[:rows] >= lists.query_sizes[query_tiles][:, None])[:, None, :, None]
-    return ListedChunk(
+        hidden = hidden | (in_tile[:rows] >= lists.query_sizes[query_tiles][:, None])[:, None, :, None]
+    return BlockChunk(
         batch[:, None, None, None],
         heads[:, None, None, None],
-        (query_tiles[:, None] * lists.size + within[:rows])[:, None, :, None],
+        (query_tiles[:, None] * lists.block_size + in_tile[:rows])[:, None, :, None],
         keys.clamp(max=call.keys - 1)[:, None, None],
         hidden,
     )

@@ -1,4 +1,4 @@
-"""Each chunk's query, key and value, in the dtype to work in."""
+"""Iterates over a call's chunks, dense or block-sparse, and gives each its Q, K and V in the compute dtype."""
 
 from __future__ import annotations
 
@@ -7,45 +7,50 @@ from collections.abc import Iterator
 import torch
 
 from anyattn._routes.fallback import block_chunks, dense_chunks
-from anyattn._routes.fallback.dense_chunks import Chunk
+from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange
-from anyattn._routes.fallback.softmax import AnyChunk
+from anyattn._routes.fallback.softmax import Chunk
 from anyattn._spec.call import Call, Tensors
 
 
 def chunks_of(
     call: Call, tensors: Tensors, key_range: KeyRange
-) -> Iterator[tuple[AnyChunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Each chunk with its query, key and value, in the dtype to work in and with a key head for each query head."""
-    dtype = working_dtype(call)
+) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each chunk with its Q, K and V. Grouped K and V heads are repeated, one for each query head."""
+    dtype = compute_dtype(call)
     if key_range.lists is not None:
         for chunk in block_chunks.chunks(call, key_range.lists):
             yield chunk, *chunk.operands(call, tensors, dtype)
         return
     bands = dense_chunks.bands_of(call, key_range)
     for batch, heads in dense_chunks.head_groups(call, bands):
-        key, value = (_for_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value))
+        key, value = (
+            _repeat_kv_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value)
+        )
         for rows, keys in bands:
             query = tensors.query[batch, heads, rows].to(dtype)
-            yield Chunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
+            yield DenseChunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
 
 
-def _for_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+def _repeat_kv_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     if operand.shape[1] == call.heads:
         return operand[:, heads]
-    return operand.index_select(1, dense_chunks.shared_heads(call, operand, heads))
+    return operand.index_select(1, dense_chunks.kv_head_ids(call, operand, heads))
 
 
-def working_dtype(call: Call) -> torch.dtype:
-    """fp32, unless the inputs or torch's settings call for fp64. Those settings belong to all threads, so they stay."""
-    # TF32 holds 16-bit inputs exactly, and the weights as well as a fused kernel does.
+def compute_dtype(call: Call) -> torch.dtype:
+    """fp32, or fp64 if the inputs are fp64 or torch is set to round fp32 matmuls to TF32 or bf16.
+
+    That setting is shared by all threads, so it is worked around and not changed.
+    """
+    # TF32 is harmless for 16-bit inputs: it holds them exactly, and rounds P no more than a fused kernel does.
     at_risk = call.device.type == "cpu" or (call.device.type == "cuda" and call.dtype == torch.float32)
-    if call.dtype == torch.float64 or (at_risk and _rounds_fp32_products(call.device)):
+    if call.dtype == torch.float64 or (at_risk and _rounds_fp32_matmuls(call.device)):
         return torch.float64
     return torch.float32
 
 
-def _rounds_fp32_products(device: torch.device) -> bool:
+def _rounds_fp32_matmuls(device: torch.device) -> bool:
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     try:
         return backend.matmul.fp32_precision in ("tf32", "bf16")

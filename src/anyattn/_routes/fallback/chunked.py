@@ -1,4 +1,12 @@
-"""Attention in chunks of plain torch operations. Backward redoes each chunk, so that only the inputs are kept."""
+"""Attention in ordinary torch operations, one chunk of the score matrix at a time.
+
+A chunk holds whole rows of S, so there is no online softmax. As in FlashAttention, the backward pass recomputes P, and
+here it needs only the inputs to do so:
+
+    forward     S = scale * Q K^T      P = softmax(S)      O = P V
+    backward    dV = P^T dO            dP = dO V^T         delta = rowsum(P * dP) - dLSE
+                dS = P * (dP - delta)  dQ = scale * dS K   dK = scale * dS^T Q
+"""
 
 from __future__ import annotations
 
@@ -10,27 +18,28 @@ import torch
 
 from anyattn._compat import is_functionalizing
 from anyattn._routes.fallback import composite, higher_order
-from anyattn._routes.fallback.chunk_inputs import chunks_of, working_dtype
+from anyattn._routes.fallback.chunk_inputs import chunks_of, compute_dtype
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
-from anyattn._routes.fallback.softmax import AnyChunk, dropout_factors, softmax_of, visible_product
+from anyattn._routes.fallback.softmax import Chunk, dropout_scale, masked_matmul, softmax_of
 from anyattn._spec.call import Call, Result, Tensors
 
 
 def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
+    """`seed` fixes the dropout. Without one, a new seed is drawn."""
     if seed is None and call.dropout_p > 0:
         seed = draw_seed(tensors.query.device)
     if call.forward_mode or is_functionalizing():
         output, lse = composite.attend(call, tensors, seed)
     elif call.needs_grad:
-        output, lse = _Differentiable.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
+        output, lse = _ChunkedAttention.apply(call, seed, *tensors)  # type: ignore[no-untyped-call]
     else:
         output, lse = _forward(call, tensors, seed)
     return output, lse if call.return_lse else None
 
 
-class _Differentiable(torch.autograd.Function):
+class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         call, seed, *tensors = arguments
@@ -43,7 +52,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> Any:
-        return higher_order.vmap_by_loop(_Differentiable, info.batch_size, axes, arguments)
+        return higher_order.vmap_by_loop(_ChunkedAttention, info.batch_size, axes, arguments)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
@@ -64,9 +73,9 @@ def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[t
         for chunk, query, key, value in chunks_of(call, tensors, key_range):
             softmax = softmax_of(call, tensors, key_range, chunk, query, key)
             if seed is not None:
-                softmax.weights.mul_(dropout_factors(call, seed, chunk, query.dtype))
+                softmax.p.mul_(dropout_scale(call, seed, chunk, query.dtype))
             rows = chunk.row_index()
-            output[rows] = visible_product(softmax.weights, value, softmax.hidden).div_(softmax.total).to(call.dtype)
+            output[rows] = masked_matmul(softmax.p, value, softmax.hidden).div_(softmax.row_sum).to(call.dtype)
             lse[rows] = softmax.lse[..., 0].float()
     if key_range.invalid is not None:
         output.masked_fill_(key_range.invalid, math.nan)
@@ -82,9 +91,9 @@ def backward(
     grad_output: torch.Tensor,
     grad_lse: torch.Tensor | None,
 ) -> list[torch.Tensor | None]:
-    """One gradient for each field of `Tensors`, None unless wanted."""
-    dtype = working_dtype(call)
-    sums: Any = [
+    """One gradient for each field of `Tensors`, or None where it is not `wanted`."""
+    dtype = compute_dtype(call)
+    grads: Any = [
         torch.zeros_like(tensor, dtype=dtype) if needed and tensor is not None else None
         for tensor, needed in zip(tensors, wanted, strict=True)
     ]
@@ -93,56 +102,58 @@ def backward(
         for chunk, *operands in chunks_of(call, tensors, key_range):
             rows = chunk.row_index()
             upstream = grad_output[rows].to(dtype), None if grad_lse is None else grad_lse[rows][..., None]
-            _add_gradients(call, tensors, seed, key_range, chunk, operands, upstream, Tensors(*sums))
-    if key_range.invalid is not None and sums[0] is not None:
-        sums[0].masked_fill_(key_range.invalid, math.nan)
+            _backward_chunk(call, tensors, seed, key_range, chunk, operands, upstream, Tensors(*grads))
+    if key_range.invalid is not None and grads[0] is not None:
+        grads[0].masked_fill_(key_range.invalid, math.nan)
     return [
-        None if tensor is None or total is None else total.to(tensor.dtype)
-        for tensor, total in zip(tensors, sums, strict=True)
+        None if tensor is None or grad is None else grad.to(tensor.dtype)
+        for tensor, grad in zip(tensors, grads, strict=True)
     ]
 
 
-def _add_gradients(
+def _backward_chunk(
     call: Call,
     tensors: Tensors,
     seed: torch.Tensor | None,
     key_range: KeyRange,
-    chunk: AnyChunk,
+    chunk: Chunk,
     operands: list[torch.Tensor],
     upstream: tuple[torch.Tensor, torch.Tensor | None],
-    sums: Any,
+    grads: Any,
 ) -> None:
+    """Adds one chunk's contribution to `grads`. `upstream` is the chunk's rows of dO and dLSE."""
     query, key, value = operands
     grad_output, grad_lse = upstream
     softmax = softmax_of(call, tensors, key_range, chunk, query, key)
-    hidden_from_keys = None if softmax.hidden is None else softmax.hidden.mT
+    hidden_t = None if softmax.hidden is None else softmax.hidden.mT
 
-    def visible(values: torch.Tensor) -> torch.Tensor:
+    def zero_hidden(values: torch.Tensor) -> torch.Tensor:
+        # A hidden key's V may hold NaN, which multiplying by a P of 0 would not remove.
         return values if softmax.hidden is None else values.masked_fill_(softmax.hidden, 0)
 
-    weights = kept = visible(softmax.weights.div_(softmax.total))
-    grad_weights = visible(grad_output @ value.mT)
+    p = p_dropped = zero_hidden(softmax.p.div_(softmax.row_sum))
+    dp = zero_hidden(grad_output @ value.mT)
     if seed is not None:
-        factors = dropout_factors(call, seed, chunk, query.dtype)
-        grad_weights *= factors
-        kept = factors.mul_(weights)
-    if sums.value is not None:
-        chunk.add_to_keys(call, sums.value, visible_product(kept.mT, grad_output, hidden_from_keys))
+        keep_scale = dropout_scale(call, seed, chunk, query.dtype)
+        dp *= keep_scale
+        p_dropped = keep_scale.mul_(p)
+    if grads.value is not None:
+        chunk.add_to_keys(call, grads.value, masked_matmul(p_dropped.mT, grad_output, hidden_t))
 
-    baseline = (weights * grad_weights).sum(3, keepdim=True)
+    delta = (p * dp).sum(3, keepdim=True)
     if grad_lse is not None:
-        baseline -= grad_lse
-    grad_scores = visible(grad_weights.sub_(baseline).mul_(weights))
-    if sums.sinks is not None and softmax.sink_weight is not None:
-        chunk.add_to(sums.sinks[None, :, None, None], -softmax.sink_weight / softmax.total * baseline)
-    if sums.mask is not None:
-        chunk.add_to(sums.mask, grad_scores)
+        delta -= grad_lse
+    ds = zero_hidden(dp.sub_(delta).mul_(p))
+    if grads.sinks is not None and softmax.p_sink is not None:
+        chunk.add_to(grads.sinks[None, :, None, None], -softmax.p_sink / softmax.row_sum * delta)
+    if grads.mask is not None:
+        chunk.add_to(grads.mask, ds)
 
-    coords = ChunkCoords(tensors, key_range, chunk, query.dtype, sums)
-    for mod, scores in zip(reversed(mods_of(call)), reversed(softmax.mod_inputs), strict=True):
-        grad_scores = visible(mod.torch_dscore(grad_scores, scores, coords))
-    if sums.query is not None:
-        sums.query[chunk.row_index()] = visible_product(grad_scores, key, softmax.hidden).mul_(call.scale)
-    if sums.key is not None:
-        grad_key = visible_product(grad_scores.mT, query, hidden_from_keys).mul_(call.scale)
-        chunk.add_to_keys(call, sums.key, grad_key)
+    coords = ChunkCoords(tensors, key_range, chunk, query.dtype, grads)
+    for mod, s in zip(reversed(mods_of(call)), reversed(softmax.mod_inputs), strict=True):
+        ds = zero_hidden(mod.torch_dscore(ds, s, coords))
+    if grads.query is not None:
+        grads.query[chunk.row_index()] = masked_matmul(ds, key, softmax.hidden).mul_(call.scale)
+    if grads.key is not None:
+        grad_key = masked_matmul(ds.mT, query, hidden_t).mul_(call.scale)
+        chunk.add_to_keys(call, grads.key, grad_key)

@@ -1,4 +1,7 @@
-"""How a call is cut into chunks of bounded size. A chunk holds every key that its rows reach."""
+"""Cuts a call without block lists into chunks of bounded size: some heads, times a band of query rows.
+
+A chunk spans every key that its rows can see, and with a window or causality leaves out most of the others.
+"""
 
 from __future__ import annotations
 
@@ -7,55 +10,57 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback.key_range import KeyRange, is_limited
+from anyattn._routes.fallback.key_range import KeyRange, limits_keys
 from anyattn._spec.call import Call
 
 
-class Chunk(NamedTuple):
+class DenseChunk(NamedTuple):
+    """A box of the score matrix, which is (batch, heads, queries, keys)."""
+
     batch: slice
     heads: slice
     rows: slice
     keys: slice
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its part of a tensor that broadcasts to the scores."""
+    def select(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This chunk's part of a tensor that broadcasts to the whole score matrix."""
         return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, self, strict=True))]
 
     @property
     def hidden(self) -> None:
-        """The scores that are hidden by the way the chunk is cut."""
+        """The scores that are only padding. A `BlockChunk` has some, and a dense chunk has none."""
         return None
 
-    def row_numbers(self, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """The batch entry, head and query of its scores. Each broadcasts to those."""
+    def row_ids(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """The batch, head and query index of its scores, as three tensors that broadcast to them."""
         batch, heads, rows = (torch.arange(part.start, part.stop, device=device) for part in self[:3])
         return batch[:, None, None, None], heads[:, None, None], rows[:, None]
 
-    def key_numbers(self, device: torch.device) -> torch.Tensor:
+    def key_ids(self, device: torch.device) -> torch.Tensor:
         return torch.arange(self.keys.start, self.keys.stop, device=device)
 
     def add_to(self, total: torch.Tensor, values: torch.Tensor) -> None:
-        """The reverse of `of`."""
-        part = self.of(total)
+        """The adjoint of `select`: adds `values` to its part of `total`, summing over broadcast dimensions."""
+        part = self.select(total)
         part += values.sum_to_size(part.shape)
 
     def row_index(self) -> tuple[slice, ...]:
-        """Its rows in a tensor of (batch, heads, queries, ...)."""
+        """The index of its rows in a tensor of (batch, heads, queries, ...)."""
         return self[:3]
 
     def add_to_keys(self, call: Call, total: torch.Tensor, gradient: torch.Tensor) -> None:
-        """`gradient` has a head for each query head, and `total` may have fewer."""
+        """Adds its dK or dV to `total`. `gradient` has one head for each query head, and with GQA `total` has fewer."""
         if total.shape[1] == call.heads:
             total[self.batch, self.heads, self.keys].add_(gradient)
             return
-        # A key head at a time, since `index_add_` sums in no fixed order on a GPU.
+        # One KV head at a time, since `index_add_` sums in no fixed order on a GPU.
         group, first = call.heads // total.shape[1], self.heads.start
         for head in range(first // group, (self.heads.stop - 1) // group + 1):
             own = gradient[:, max(head * group - first, 0) : (head + 1) * group - first]
             total[self.batch, head, self.keys].add_(own.sum(1))
 
 
-def shared_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+def kv_head_ids(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     return torch.arange(heads.start, heads.stop, device=operand.device) // (call.heads // operand.shape[1])
 
 
@@ -65,44 +70,44 @@ def chunk_elements(device: torch.device) -> int:
 
 
 def head_groups(call: Call, bands: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
-    """Slices of the batch and of the heads that go through each band together."""
+    """Slices of the batch and of the heads to process together, as many as fit in a chunk."""
     scores = max((_length(rows) * _length(keys) for rows, keys in bands), default=0)
     operands = (call.keys + max((_length(rows) for rows, _ in bands), default=0)) * (call.head_dim + call.head_dim_v)
-    together = max(1, chunk_elements(call.device) // max(scores, operands, 1))
-    for batch in slices(call.batch, max(1, together // max(call.heads, 1))):
-        for heads in slices(call.heads, together):
+    heads_per_chunk = max(1, chunk_elements(call.device) // max(scores, operands, 1))
+    for batch in slices(call.batch, max(1, heads_per_chunk // max(call.heads, 1))):
+        for heads in slices(call.heads, heads_per_chunk):
             yield batch, heads
 
 
 def bands_of(call: Call, key_range: KeyRange) -> list[tuple[slice, slice]]:
-    """Slices of the queries, each with the keys that it reaches."""
+    """Slices of the queries, each with a slice of the keys that covers all that those queries see."""
     budget = chunk_elements(call.device)
-    # Low bands waste few scores beyond the diagonal.
-    tallest = (256 if call.device.type == "cpu" else 1024) if is_limited(call) else call.queries
+    # With a window or causality, a band of fewer rows computes fewer hidden scores.
+    max_rows = (256 if call.device.type == "cpu" else 1024) if limits_keys(call) else call.queries
     bands, start = [], 0
     while start < call.queries:
-        rows = slice(start, min(start + tallest, call.queries))
-        keys = _keys_reached(call, key_range, rows)
+        rows = slice(start, min(start + max_rows, call.queries))
+        keys = _visible_keys(call, key_range, rows)
         if _length(rows) * _length(keys) > budget:
             rows = slice(start, start + max(1, budget // _length(keys)))
-            keys = _keys_reached(call, key_range, rows)
+            keys = _visible_keys(call, key_range, rows)
         bands.append((rows, keys))
         start = rows.stop
     return bands
 
 
-def _keys_reached(call: Call, key_range: KeyRange, rows: slice) -> slice:
+def _visible_keys(call: Call, key_range: KeyRange, rows: slice) -> slice:
     if call.sequences is not None:
-        # Only a CPU can read the offsets without a wait. Elsewhere every band spans all the keys.
+        # Only a CPU can read the offsets without a device sync. Elsewhere every band spans all the keys.
         if call.device.type != "cpu":
             return slice(0, call.keys)
         firsts, stops = key_range.first[:, :, rows], key_range.stop[:, :, rows]
         first, stop = int(firsts.masked_fill(firsts >= stops, call.keys).min()), int(stops.max())
     else:
-        highest = call.keys - call.queries if call.bottom_right else 0
-        lowest = -call.queries if call.bottom_right and call.has_key_lengths else highest
-        first = 0 if call.window_left is None else rows.start + lowest - call.window_left
-        stop = call.keys if call.window_right is None else rows.stop + highest + call.window_right
+        max_diagonal = call.keys - call.queries if call.bottom_right else 0
+        min_diagonal = -call.queries if call.bottom_right and call.has_key_lengths else max_diagonal
+        first = 0 if call.window_left is None else rows.start + min_diagonal - call.window_left
+        stop = call.keys if call.window_right is None else rows.stop + max_diagonal + call.window_right
     first = min(max(first, 0), call.keys)
     return slice(first, min(max(stop, first), call.keys))
 

@@ -1,4 +1,4 @@
-"""Dropout as a hash of a seed and a score's place, so that backward can redo it with nothing stored or read back."""
+"""Dropout as a hash of a seed and a score's position, so that the backward pass recomputes it with no stored mask."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ def draw_seed(device: torch.device) -> torch.Tensor:
 
 
 def dropped(seed: torch.Tensor, rows: torch.Tensor, keys: torch.Tensor, probability: float) -> torch.Tensor:
-    """`rows` numbers the rows of the whole call and `keys` its keys; they broadcast against each other."""
+    """True for each dropped score. `rows` are flat indices over (batch, heads, queries), and broadcast with `keys`."""
     return _mix(_mix(_mix(rows + 1) + seed[0]) ^ _mix(keys + seed[1])) < round(probability * 2**32)
 
 
 def _mix(bits: torch.Tensor) -> torch.Tensor:
-    """Scramble the low 32 bits of int64s, in place. Both factors are below 2^31, so nothing overflows."""
+    """A 32-bit xorshift-multiply hash, in place on int64. Both factors are below 2^31, so nothing overflows."""
     bits &= _LOW_32_BITS
     for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
         bits ^= bits >> shift

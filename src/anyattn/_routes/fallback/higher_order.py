@@ -1,7 +1,7 @@
-"""Derivatives of gradients.
+"""Second and higher derivatives, for backward passes that autograd cannot differentiate.
 
-A backward pass gives its usual values, at its usual cost, also when it is recorded. Only when those gradients are
-differentiated in turn is the attention recomputed in plain operations.
+With `create_graph=True` a backward pass still runs its fast code, `compute`. Only if its gradients are differentiated
+in turn is the attention recomputed by a `reference` from `composite.py`, which costs quadratic memory.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ Values = Sequence[Any]
 """Tensors, or None."""
 Function = Callable[..., Values]
 Describe = Callable[[Tensors], Call]
-"""For a traced backward pass, which must not ask about its symbolic sizes unless it is differentiated."""
+"""Builds the `Call` on demand. That guards on symbolic sizes, which a traced backward pass must avoid if it can."""
 
 
 def gradients(
@@ -33,12 +33,12 @@ def gradients(
     upstream: Values,
     tensors: Values,
 ) -> Values:
-    """`compute(seed, grad_output, grad_lse, *tensors)`, with derivatives. It gives one for each field of `Tensors`."""
-    return _differentiable(compute, partial(_plain_gradients, call, wanted), seed, *upstream, *tensors)
+    """Runs `compute(seed, grad_output, grad_lse, *tensors)`, a gradient for each of `Tensors`, differentiably."""
+    return _differentiable(compute, partial(_composite_gradients, call, wanted), seed, *upstream, *tensors)
 
 
 def first_order_only(name: str, compute: Function, *inputs: Tensor | None) -> Values:
-    """`compute(*inputs)`, whose derivative is an error. `inputs` must be all that needs a gradient.
+    """Runs `compute(*inputs)`, and raises if it is differentiated. `inputs` must include all that needs a gradient.
 
     torch's `once_differentiable` raises only if the upstream gradient needs one, and otherwise gives a silent 0.
     """
@@ -50,13 +50,20 @@ def first_order_only(name: str, compute: Function, *inputs: Tensor | None) -> Va
 
 
 def refuse_forward_mode(name: str) -> None:
-    """For the body of a custom op in an exported program. The dispatcher has dropped its inputs' tangents by then."""
+    """Raises in a custom op of an exported program, where the dispatcher has silently dropped the inputs' tangents."""
     if is_forward_mode():
         raise RuntimeError(f"the exported operator of {name} has no forward-mode derivative")
 
 
 def twice_differentiable(runner: Runner, call: Call) -> Runner:
-    """For a runner that ends in one of torch's fused kernels, whose backward passes have no derivatives."""
+    """Adds higher derivatives to a runner that calls one of torch's fused kernels, whose backward passes have none.
+
+        inputs -> _Before -> aliases -> fused kernel -> _After -> output
+                     `------------ carrier ---------------'
+
+    The carrier is a dummy of the output's shape, through which `_After` sends dO straight to `_Before`. So `_Before`'s
+    backward has the inputs, dO and the kernel's gradients together, and can make those gradients differentiable.
+    """
 
     def run(tensors: Tensors) -> Result:
         carrier, *aliases = _Before.apply(call, *tensors[:4])  # type: ignore[no-untyped-call]
@@ -66,7 +73,7 @@ def twice_differentiable(runner: Runner, call: Call) -> Runner:
 
 
 def vmap_by_loop(function: Any, batch_size: int, axes: Sequence[Any], arguments: Values) -> tuple[Any, Any]:
-    """The `vmap` rule of an autograd function that gives a tuple."""
+    """The `vmap` rule of an autograd function that returns a tuple: it runs the samples one by one."""
 
     def sample(index: int) -> Any:
         pairs = zip(arguments, axes, strict=True)
@@ -78,8 +85,8 @@ def vmap_by_loop(function: Any, batch_size: int, axes: Sequence[Any], arguments:
 
 
 def _differentiable(compute: Function, reference: Function, *inputs: Any) -> Values:
-    """`reference` gives the same as `compute`, in operations that have every derivative and batching rule."""
-    if _needs_plain_operations(inputs):
+    """Runs `compute`, with the derivatives of `reference`: the same function in operations that autograd follows."""
+    if _needs_reference(inputs):
         return reference(*inputs)
     if not torch.is_grad_enabled() and not are_transforms_active():
         return compute(*inputs)
@@ -87,16 +94,18 @@ def _differentiable(compute: Function, reference: Function, *inputs: Any) -> Val
     return results
 
 
-def _needs_plain_operations(inputs: Values) -> bool:
-    """The upstream gradient may carry a tangent, or be a batch of `is_grads_batched`."""
+def _needs_reference(inputs: Values) -> bool:
+    """Whether the upstream gradient carries a forward-mode tangent, or is batched by `is_grads_batched`."""
     tensors = [tensor for tensor in inputs[:4] if tensor is not None]
     if any(map(is_legacy_batched, tensors)):
         return True
-    # The level belongs to the whole process, so another thread may have opened it.
+    # The forward-mode level is process-wide and another thread may have entered it, so check for real tangents.
     return is_forward_mode() and (are_transforms_active() or any(unpack_dual(x).tangent is not None for x in tensors))
 
 
 class _Gradients(torch.autograd.Function):
+    """Its forward is the fast backward pass, `compute`. Its backward differentiates `reference`."""
+
     @staticmethod
     def forward(*arguments: Any) -> Any:
         compute, _, *inputs = arguments
@@ -117,7 +126,7 @@ class _Gradients(torch.autograd.Function):
         return None, None, *_vjp(ctx.reference, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream)
 
 
-def _plain_gradients(call: Call | Describe, wanted: Sequence[bool], seed: Tensor | None, *inputs: Any) -> Values:
+def _composite_gradients(call: Call | Describe, wanted: Sequence[bool], seed: Tensor | None, *inputs: Any) -> Values:
     grad_output, grad_lse, *tensors = inputs
     described = call if isinstance(call, Call) else call(Tensors(*tensors))
     return _vjp(
@@ -128,33 +137,33 @@ def _plain_gradients(call: Call | Describe, wanted: Sequence[bool], seed: Tensor
 def _vjp(function: Function, inputs: Values, wanted: Sequence[bool], upstream: Values) -> Values:
     """The gradient of each wanted input, and None for the others. It is recorded if grad mode is on."""
     slots = [slot for slot, needed in enumerate(wanted) if needed]
-    used: list[Tensor] = []
+    cotangents: list[Tensor] = []
 
     def of_wanted(*varied: Tensor) -> list[Tensor]:
         changes = dict(zip(slots, varied, strict=True))
         outputs = function(*(changes.get(slot, tensor) for slot, tensor in enumerate(inputs)))
         pairs = [pair for pair in zip(outputs, upstream, strict=False) if pair[0] is not None and pair[1] is not None]
-        used.extend(gradient for output, gradient in pairs if output.requires_grad)
+        cotangents.extend(gradient for output, gradient in pairs if output.requires_grad)
         return [output for output, _ in pairs if output.requires_grad]
 
-    found: Values = [None] * len(slots)
+    grads: Values = [None] * len(slots)
     if is_transformed():
-        found = torch.func.vjp(of_wanted, *(inputs[slot] for slot in slots))[1](used)
+        grads = torch.func.vjp(of_wanted, *(inputs[slot] for slot in slots))[1](cotangents)
     else:
-        # `torch.func` would serve here too, but it refuses to run under checkpointing or offloading.
-        records = torch.is_grad_enabled()
+        # `torch.func.vjp` would do here too, but it refuses to run under checkpointing or offloading.
+        create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            # Aliases, since one input may be another, or be made from another.
+            # A fresh view of each input keeps their gradients apart, even if K is V or is computed from Q.
             leaves = [inputs[slot].view_as(inputs[slot]) for slot in slots]
             leaves = [leaf if leaf.requires_grad else leaf.detach().requires_grad_() for leaf in leaves]
             if outputs := of_wanted(*leaves):
-                found = torch.autograd.grad(outputs, leaves, used, create_graph=records, allow_unused=True)
-    by_slot = dict(zip(slots, found, strict=True))
+                grads = torch.autograd.grad(outputs, leaves, cotangents, create_graph=create_graph, allow_unused=True)
+    by_slot = dict(zip(slots, grads, strict=True))
     return [by_slot.get(slot) for slot in range(len(inputs))]
 
 
 class _Before(torch.autograd.Function):
-    """Passes the inputs on. The gradient of its first result, the carrier, is that of the attention's output."""
+    """Returns the carrier and aliases of the inputs. See `twice_differentiable`."""
 
     generate_vmap_rule = True
 
@@ -176,22 +185,22 @@ class _Before(torch.autograd.Function):
             )
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, *found: Tensor | None) -> Any:
-        if grad_output is None or not (torch.is_grad_enabled() or _needs_plain_operations([grad_output])):
-            return None, *found
+    def backward(ctx: Any, grad_output: Tensor | None, *grads: Tensor | None) -> Any:
+        if grad_output is None or not (torch.is_grad_enabled() or _needs_reference([grad_output])):
+            return None, *grads
         wanted = ctx.needs_input_grad[1:]
 
         def reference(*inputs: Any) -> Values:
-            return _plain_gradients(ctx.call, wanted, None, inputs[0], None, *inputs[1:5])
+            return _composite_gradients(ctx.call, wanted, None, inputs[0], None, *inputs[1:5])
 
         def compute(*inputs: Any) -> Values:
             return _detached(inputs[5:])
 
-        return None, *_differentiable(compute, reference, grad_output, *ctx.saved_tensors, *_detached(found))
+        return None, *_differentiable(compute, reference, grad_output, *ctx.saved_tensors, *_detached(grads))
 
 
 class _After(torch.autograd.Function):
-    """Passes the output on, and hands its gradient to the carrier as well."""
+    """Returns the output, and sends its gradient to both the kernel and the carrier."""
 
     generate_vmap_rule = True
 
@@ -206,7 +215,7 @@ class _After(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        return None if _needs_plain_operations([grad_output]) else grad_output, grad_output
+        return None if _needs_reference([grad_output]) else grad_output, grad_output
 
 
 def _detached(values: Values) -> Values:

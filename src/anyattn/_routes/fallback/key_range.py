@@ -1,4 +1,8 @@
-"""The range of keys that each query reaches, from windows, key lengths and packing. It is found on the device."""
+"""The range of keys that each query sees, given causality, windows, key lengths and packed sequences.
+
+It is computed on the device, so lengths and offsets cannot be checked without a sync. Rows with bad ones are marked
+`invalid`, and the passes fill them with NaN.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +10,26 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback.block_lists import Lists, lists_of
+from anyattn._routes.fallback.block_lists import BlockLists, block_lists_of
 from anyattn._spec.call import Call, Tensors
 
 
 class KeyRange(NamedTuple):
-    """Each tensor is (batch or 1, 1, queries, 1)."""
+    """A query sees the keys from `first` up to but not including `stop`. Each tensor is (batch or 1, 1, queries, 1)."""
 
     first: torch.Tensor
     stop: torch.Tensor
     diagonal: torch.Tensor
-    """The key on each row's diagonal."""
+    """The index of the key on each row's diagonal, from which windows and ALiBi are measured."""
     invalid: torch.Tensor | None
-    """The rows whose metadata is out of range. They reach nothing. With blocks they may differ by head."""
+    """The rows whose lengths, offsets or block list are out of range. They see no key. Block lists add a head axis."""
     sequence: torch.Tensor | None
-    """Each row's packed sequence; any, for a row outside all."""
-    lists: Lists | None = None
+    """Each row's packed sequence. For a row that is in no sequence, an arbitrary valid index."""
+    lists: BlockLists | None = None
 
 
-def is_limited(call: Call) -> bool:
+def limits_keys(call: Call) -> bool:
+    """Whether some query's range may be less than all the keys."""
     return (
         call.window_left is not None
         or call.window_right is not None
@@ -55,10 +60,10 @@ def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
     )
     if call.blocks is None:
         return key_range
-    lists = lists_of(call, tensors)
-    spoiled = lists.invalid[:, :, rows[0] // lists.size, None]
+    lists = block_lists_of(call, tensors)
+    bad_list = lists.invalid[:, :, rows[0] // lists.block_size, None]
     return key_range._replace(
-        invalid=spoiled if key_range.invalid is None else spoiled | key_range.invalid, lists=lists
+        invalid=bad_list if key_range.invalid is None else bad_list | key_range.invalid, lists=lists
     )
 
 
@@ -78,29 +83,36 @@ def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
     if not call.sequences:
         return KeyRange(rows, rows, rows, None, None)
     query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
-    good = _in_order(query_offsets, call.queries) & _in_order(key_offsets, call.keys)
+    valid = _valid_offsets(query_offsets, call.queries) & _valid_offsets(key_offsets, call.keys)
     lengths = key_offsets.diff()
     if tensors.key_lengths is not None:
-        good &= (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
+        valid &= (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
         lengths = tensors.key_lengths.long()
 
-    # The running maximum is sorted even when the offsets are not, and leaves a good sequence's own as they are.
+    # `searchsorted` needs sorted offsets. Their running maximum is sorted, and equals them for every valid sequence.
     found = torch.searchsorted(query_offsets.cummax(0).values, rows, right=True) - 1
     sequence = found.clamp(0, call.sequences - 1)
-    served = (found == sequence) & good[sequence]
+    in_valid_sequence = (found == sequence) & valid[sequence]
     first = key_offsets[sequence]
     stop = first + lengths[sequence]
     diagonal = rows + (stop - query_offsets[sequence + 1] if call.bottom_right else first - query_offsets[sequence])
-    return KeyRange(first * served, stop * served, diagonal, _claimed(query_offsets, call.queries) & ~served, sequence)
+    return KeyRange(
+        first * in_valid_sequence,
+        stop * in_valid_sequence,
+        diagonal,
+        _in_any_sequence(query_offsets, call.queries) & ~in_valid_sequence,
+        sequence,
+    )
 
 
-def _in_order(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+def _valid_offsets(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+    """For each sequence, whether its offsets are in bounds, ascending, and not before an earlier sequence's start."""
     starts, ends = offsets[:-1], offsets[1:]
     return (starts >= 0) & (starts == starts.cummax(0).values) & (starts <= ends) & (ends <= tokens)
 
 
-def _claimed(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The rows that lie between the start and the end of some sequence, good or bad."""
+def _in_any_sequence(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The rows that lie between the start and the end of some sequence, valid or not."""
     offsets = offsets.clamp(0, tokens)
     opens = (offsets.diff() > 0).long()
     steps = offsets.new_zeros(tokens + 1).index_add_(0, offsets[:-1], opens).index_add_(0, offsets[1:], -opens)

@@ -1,4 +1,7 @@
-"""Which of torch's fused kernels takes a call, and the two that its public function cannot be made to run."""
+"""Asks torch which fused SDPA backend takes a call, and calls two backends through their private aten ops.
+
+Those ops have options that the public function lacks: bottom-right causality and a deterministic backward pass.
+"""
 
 from __future__ import annotations
 
@@ -26,23 +29,26 @@ _TOP_LEFT, _BOTTOM_RIGHT = 1, 2  # The memory-efficient kernel's `custom_mask_ty
 def chosen(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, enable_gqa: bool
 ) -> str | None:
-    """What `scaled_dot_product_attention` would run. None is its math backend, which is quadratic, or an error."""
+    """The backend that `scaled_dot_product_attention` would run. None means its math backend, or an error."""
     try:
         if _compat.fused_sdp_choice is not None:
             backend = _compat.fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
             return _NAMES.get(backend, OTHER)
+        # A torch without that private function: predict its choice from public ones.
         if not query.is_cuda:
             simple = query.is_cpu and query.dim() == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]
             simple = simple and query.shape[3] == value.shape[3] and (mask is None or not mask.requires_grad)
             return FLASH if simple and not dropout_p and cuda.flash_sdp_enabled() else None
-        return _first_able(cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, enable_gqa), flash=True)
+        return _first_usable(cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, enable_gqa), flash=True)
     except (RuntimeError, IndexError):
         return None
 
 
-def by_name(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool, flash: bool) -> str | None:
-    """Which of `flash_bottom_right`, if that is allowed, and `efficient` can take a call on a GPU."""
-    name = _first_able(
+def private_op_for(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool, flash: bool
+) -> str | None:
+    """FLASH if `flash` is set and `flash_bottom_right` takes the call, else EFFICIENT if `efficient` does, or None."""
+    name = _first_usable(
         cuda.SDPAParams(query, key, value, None, dropout_p, False, enable_gqa),
         flash=flash and _compat.flash_forward is not None,
     )
@@ -50,14 +56,14 @@ def by_name(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_
     return None if name == EFFICIENT and not has_efficient else name
 
 
-def _first_able(parameters: Any, flash: bool) -> str | None:
+def _first_usable(parameters: Any, flash: bool) -> str | None:
     if flash and cuda.can_use_flash_attention(parameters):
         return FLASH
     return EFFICIENT if cuda.can_use_efficient_attention(parameters) else None
 
 
 def flash_bottom_right(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float) -> Tensor:
-    """The operator's diagonal ends at the bottom right, which is why torch's function keeps unequal lengths from it."""
+    """FlashAttention aligns causality to the bottom right. SDPA never passes it a causal call of unequal lengths."""
     output: Tensor = _compat.flash_forward(query, key, value, dropout_p, True, scale=scale)[0]
     return output
 
@@ -65,7 +71,7 @@ def flash_bottom_right(query: Tensor, key: Tensor, value: Tensor, dropout_p: flo
 def efficient(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float, diagonal: int | None, deterministic: bool
 ) -> Tensor:
-    """`diagonal` is None without causality, 0 for the top left, and otherwise stands for the bottom right."""
+    """The memory-efficient kernel. `diagonal` is None for no causality, 0 for top-left, and else means bottom-right."""
     causality = 0 if diagonal is None else _BOTTOM_RIGHT if diagonal else _TOP_LEFT
     tokens_first = (operand.transpose(1, 2) for operand in (query, key, value))
     output: Tensor = _Efficient.apply(dropout_p, causality, scale, deterministic, *tokens_first)  # type: ignore[no-untyped-call]
@@ -73,7 +79,10 @@ def efficient(
 
 
 class _Efficient(torch.autograd.Function):
-    """torch's own formula adds dQ with atomics, unless a flag is set that belongs to the whole process."""
+    """Makes determinism a choice of each call, by `num_splits_key=1`.
+
+    torch's own backward accumulates dQ with atomics, unless its process-wide deterministic flag is set.
+    """
 
     @staticmethod
     def forward(
@@ -92,10 +101,10 @@ class _Efficient(torch.autograd.Function):
         output, lse, seed, offset, *operands = ctx.saved_tensors
         dropout_p, causality, scale, deterministic = ctx.options
 
-        def compute(upstream: Tensor, *operands: Tensor) -> Any:
+        def compute(do: Tensor, *operands: Tensor) -> Any:
             results = (None, output, None, None, *ctx.lengths, lse, dropout_p, seed, offset, causality, False)
             return _compat.efficient_backward(
-                upstream.contiguous(),
+                do.contiguous(),
                 *operands,
                 *results,
                 scale=scale,

@@ -1,7 +1,9 @@
-"""A mask on its way into torch's fused kernels.
+"""Passes a mask to torch's fused kernels.
 
-They read only additive masks in the query's dtype, so a large mask of another kind is converted a band of rows at a
-time. Causality can join it on the way. On a GPU they also get wholly hidden rows wrong, which is mended here.
+- They read only additive masks in Q's dtype. Any other mask is converted, a band of query rows at a time if it is
+  large, so that the copy stays small.
+- Causality is folded into the mask during that conversion.
+- On a GPU they give wrong results for empty rows, so those rows are set to 0 here.
 """
 
 from __future__ import annotations
@@ -20,9 +22,9 @@ from anyattn._spec.call import Call
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _ROW_ALIGNMENT = 16
-_FEWEST_ROWS = 128
-_LARGEST_ROW_OFFSET = 1000
-_LARGEST_OFFSET = 2**31 - 1
+_MIN_BAND_ROWS = 128
+_MAX_ROW_OFFSET = 1000
+_MAX_ELEMENT_OFFSET = 2**31 - 1
 
 
 def attend(
@@ -33,28 +35,28 @@ def attend(
     value: torch.Tensor,
     mask: torch.Tensor | None,
     diagonal: int | None,
-    mends: bool,
+    fix_empty_rows: bool,
 ) -> torch.Tensor:
-    """With `diagonal`, query i also sees only the keys up to i plus that. There need be no mask then."""
-    # In training, mending writes to the mask.
+    """`diagonal` adds causality: query i sees only the keys up to `i + diagonal`. `mask` may then be None."""
+    # In training, the fix for empty rows writes to the mask, so it needs a copy.
     convert = (
         mask is None
         or diagonal is not None
-        or (mends and call.as_in_training)
-        or not _is_usable(call, mask, query.dtype)
+        or (fix_empty_rows and call.as_in_training)
+        or not _is_readable_in_place(call, mask, query.dtype)
     )
     mask = query.new_ones((1, 1, 1, 1), dtype=torch.bool) if mask is None else mask
     mask = mask if mask.shape[3] == call.keys else mask.expand(-1, -1, -1, call.keys)
     if call.mask_needs_grad and not query.requires_grad:
         # torch keeps the LSE for its backward pass only if the query, the key or the value needs a gradient.
         query = query.detach().requires_grad_()
-    attend_band = partial(_attend_band, call, kernel, convert, mends)
+    attend_band = partial(_attend_band, call, kernel, convert, fix_empty_rows)
     in_bands = convert or call.mask_needs_grad
     rows, converted_rows = _rows_in_band(call, mask, diagonal) if in_bands else (call.queries, call.queries)
     if call.queries <= rows:
         return attend_band(query, key, value, mask, diagonal)
-    learns = query.requires_grad or key.requires_grad or value.requires_grad
-    if learns and converted_rows < call.queries and not is_transformed():
+    requires_grad = query.requires_grad or key.requires_grad or value.requires_grad
+    if requires_grad and converted_rows < call.queries and not is_transformed():
         # Autograd would otherwise keep every converted band.
         attend_band = partial(checkpoint, attend_band, use_reentrant=False, preserve_rng_state=call.dropout_p > 0)
     queries = query.split(rows, 2)
@@ -65,20 +67,20 @@ def attend(
 
 
 def _rows_in_band(call: Call, mask: torch.Tensor, diagonal: int | None) -> tuple[int, int]:
-    """And the most rows that the converted mask alone would allow."""
+    """The rows in each band, and the larger number that the converted mask's size alone would allow."""
     elements, rows = dense_chunks.chunk_elements(call.device), call.queries
-    # In training, one copy of an additive mask is kept whole: bands would take longer, and the caller holds as much.
+    # In training an additive mask is converted whole: bands would be slower, and the copy is the size of the caller's.
     kept_whole = call.as_in_training and mask.is_floating_point() and call.mask is not None and call.mask.shape[3] > 1
     if diagonal is not None or (mask.shape[2] > 1 and not kept_whole):
-        rows = max(_FEWEST_ROWS, 2 * elements // (mask.shape[0] * mask.shape[1] * call.keys))
-    # The kernel holds the gradient of every score of a band, however small the mask is. With dropout the bands must be
-    # the same in the first pass of a reentrant checkpoint, where no mask needs a gradient.
+        rows = max(_MIN_BAND_ROWS, 2 * elements // (mask.shape[0] * mask.shape[1] * call.keys))
+    # For a mask's gradient the kernel allocates dS for the whole band, even if the mask broadcasts. Dropout gets the
+    # same bands, since both passes of a reentrant checkpoint must drop alike, and the first needs no gradient.
     if call.mask_needs_grad or (call.dropout_p and mask.is_floating_point()):
-        return min(rows, max(_FEWEST_ROWS, 16 * elements // (call.batch * call.heads * call.keys))), rows
+        return min(rows, max(_MIN_BAND_ROWS, 16 * elements // (call.batch * call.heads * call.keys))), rows
     return rows, rows
 
 
-def _is_usable(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> bool:
+def _is_readable_in_place(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels can read the mask in place."""
     assert call.mask is not None
     shape, strides, _, aligned = call.mask
@@ -90,7 +92,7 @@ def _is_usable(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> bool:
         mask.dtype == dtype
         and aligned
         and all(stride % 8 == 0 for stride in strides[:3])
-        and sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) <= _LARGEST_OFFSET
+        and sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) <= _MAX_ELEMENT_OFFSET
     )
 
 
@@ -98,7 +100,7 @@ def _attend_band(
     call: Call,
     kernel: Kernel,
     convert: bool,
-    mends: bool,
+    fix_empty_rows: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -108,34 +110,38 @@ def _attend_band(
     if diagonal is not None:
         rows, keys = query.shape[2], min(call.keys, query.shape[2] + diagonal)
         key, value, mask = key[:, :, :keys], value[:, :, :keys], mask[..., :keys]
-        seen = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril_(diagonal)
-        mask = mask & seen if mask.dtype == torch.bool else without_row_offsets(mask.where(seen, -math.inf))
+        causal = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril_(diagonal)
+        mask = mask & causal if mask.dtype == torch.bool else shift_very_negative_rows(mask.where(causal, -math.inf))
     dtype = torch.promote_types(mask.dtype, query.dtype) if call.device.type == "cpu" else query.dtype
     given, mask = mask, _additive(call, mask, dtype) if convert else mask
     if call.mask_needs_grad and not mask.requires_grad:
-        # A copy made outside grad mode. torch chooses its kernel by this flag.
+        # The copy was made outside grad mode and lost the flag, by which torch chooses its kernel.
         mask = mask.detach().requires_grad_()
-    if not mends:
+    if not fix_empty_rows:
         return kernel(query, key, value, mask)
-    if diagonal is None and _is_in_words(call):
+    if diagonal is None and _views_as_int64(call):
         empty = ~given.view(torch.int64).any(3, keepdim=True)
     else:
         empty = mask.detach().amax(3, keepdim=True) <= torch.finfo(mask.dtype).min
     if not call.needs_grad:
         return kernel(query, key, value, mask).masked_fill_(empty, 0)
-    # With one key opened, an empty row cannot put NaN into the gradients, and its upstream gradient is 0.
+    # Unmask the first key of each empty row, so that the backward kernel makes no NaN. `where` zeroes that row's dO.
     mask.detach()[..., :1].masked_fill_(empty, 0)
     return torch.where(empty, 0, kernel(query, key, value, mask))
 
 
-def without_row_offsets(bias: torch.Tensor) -> torch.Tensor:
-    """Causality can leave a row only keys at -1e9, as with left padding. The LSE of such a row loses its sum."""
+def shift_very_negative_rows(bias: torch.Tensor) -> torch.Tensor:
+    """Subtracts its maximum from each row whose scores are all very negative, which does not change the softmax.
+
+    With left padding, causality can leave a row only keys at -1e9. Its LSE is then -1e9 + log(row_sum), the second term
+    is lost in fp32, and the backward pass recomputes a wrong P.
+    """
     row_max = bias.detach().amax(3, keepdim=True)
-    return bias - row_max.where((row_max < -_LARGEST_ROW_OFFSET) & (row_max > torch.finfo(bias.dtype).min), 0)
+    return bias - row_max.where((row_max < -_MAX_ROW_OFFSET) & (row_max > torch.finfo(bias.dtype).min), 0)
 
 
-def _is_in_words(call: Call) -> bool:
-    """Whether the mask is bool, and can be searched eight keys at a time."""
+def _views_as_int64(call: Call) -> bool:
+    """Whether the mask is bool and can be viewed as int64, to look for empty rows eight keys at a time."""
     assert call.mask is not None
     shape, strides, dtype, aligned = call.mask
     whole = aligned and strides[3] == 1 and all(count % 8 == 0 for count in (*strides[:3], shape[3]))
@@ -143,7 +149,7 @@ def _is_in_words(call: Call) -> bool:
 
 
 def _additive(call: Call, mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A new additive mask with aligned rows. torch's own conversion hides keys by a finite value on some GPUs."""
+    """A new additive mask with aligned rows. torch's own conversion uses a finite value for -inf on some GPUs."""
     keys = mask.shape[3]
     padded = mask.new_empty((*mask.shape[:3], keys + -keys % _ROW_ALIGNMENT), dtype=dtype)
     if mask.dtype == torch.bool or padded.shape != mask.shape:

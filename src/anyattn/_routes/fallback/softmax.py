@@ -1,4 +1,4 @@
-"""The softmax of one chunk, with every feature. Forward and backward both start from it."""
+"""The scores and softmax of one chunk, with every feature. The forward and backward passes both start here."""
 
 from __future__ import annotations
 
@@ -8,81 +8,86 @@ from typing import NamedTuple
 import torch
 
 from anyattn._routes.fallback import dropout
-from anyattn._routes.fallback.block_chunks import ListedChunk
+from anyattn._routes.fallback.block_chunks import BlockChunk
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
-from anyattn._routes.fallback.dense_chunks import Chunk
-from anyattn._routes.fallback.key_range import KeyRange, is_limited
+from anyattn._routes.fallback.dense_chunks import DenseChunk
+from anyattn._routes.fallback.key_range import KeyRange, limits_keys
 from anyattn._spec.call import Call, Tensors
 
-AnyChunk = Chunk | ListedChunk
+Chunk = DenseChunk | BlockChunk
 
 
 class Softmax(NamedTuple):
-    weights: torch.Tensor
-    """Not yet divided by `total`."""
-    total: torch.Tensor
+    p: torch.Tensor
+    """exp(S - row_max), not yet divided by `row_sum`."""
+    row_sum: torch.Tensor
+    """Includes the sink. It is 1 where the sum is 0, so that an empty row's output is 0."""
     lse: torch.Tensor
     hidden: torch.Tensor | None
     mod_inputs: list[torch.Tensor]
-    """The scores as each of the call's Mods got them."""
-    sink_weight: torch.Tensor | None
+    """The input of each of the call's Mods, which its derivative needs."""
+    p_sink: torch.Tensor | None
+    """exp(sink - row_max) for each row."""
 
 
 def softmax_of(
-    call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, query: torch.Tensor, key: torch.Tensor
+    call: Call, tensors: Tensors, key_range: KeyRange, chunk: Chunk, query: torch.Tensor, key: torch.Tensor
 ) -> Softmax:
-    """`query` and `key` are the chunk's, in the dtype to work in."""
-    scores = (query @ key.mT).mul_(call.scale)
-    coords, mod_inputs = ChunkCoords(tensors, key_range, chunk, scores.dtype), []
+    """`query` and `key` are the chunk's, in the compute dtype."""
+    s = (query @ key.mT).mul_(call.scale)
+    coords, mod_inputs = ChunkCoords(tensors, key_range, chunk, s.dtype), []
     for mod in mods_of(call):
-        mod_inputs.append(scores)
-        scores = mod.torch_score(scores, coords)
+        mod_inputs.append(s)
+        s = mod.torch_score(s, coords)
     if tensors.mask is not None and tensors.mask.dtype != torch.bool:
-        scores += chunk.of(tensors.mask)
-    hidden = hidden_keys(call, tensors, key_range, chunk, scores.shape[3])
+        s += chunk.select(tensors.mask)
+    hidden = hidden_keys(call, tensors, key_range, chunk, s.shape[3])
     if hidden is not None:
-        scores.masked_fill_(hidden, -math.inf)
+        s.masked_fill_(hidden, -math.inf)
 
-    peak = scores.amax(3, keepdim=True) if scores.shape[3] else scores.new_full((*scores.shape[:3], 1), -math.inf)
-    sinks = None if tensors.sinks is None else chunk.of(tensors.sinks[None, :, None, None]).to(scores.dtype)
+    row_max = s.amax(3, keepdim=True) if s.shape[3] else s.new_full((*s.shape[:3], 1), -math.inf)
+    sinks = None if tensors.sinks is None else chunk.select(tensors.sinks[None, :, None, None]).to(s.dtype)
     if sinks is not None:
-        peak = torch.maximum(peak, sinks)
-    peak.masked_fill_(peak == -math.inf, 0)
-    weights = scores.sub_(peak).exp_()
-    total = weights.sum(3, keepdim=True)
-    sink_weight = None if sinks is None else (sinks - peak).exp_()
-    if sink_weight is not None:
-        total += sink_weight
-    lse = total.log().add_(peak)
-    return Softmax(weights, total.masked_fill_(total == 0, 1), lse, hidden, mod_inputs, sink_weight)
+        row_max = torch.maximum(row_max, sinks)
+    row_max.masked_fill_(row_max == -math.inf, 0)
+    p = s.sub_(row_max).exp_()
+    row_sum = p.sum(3, keepdim=True)
+    p_sink = None if sinks is None else (sinks - row_max).exp_()
+    if p_sink is not None:
+        row_sum += p_sink
+    lse = row_sum.log().add_(row_max)
+    return Softmax(p, row_sum.masked_fill_(row_sum == 0, 1), lse, hidden, mod_inputs, p_sink)
 
 
-def hidden_keys(call: Call, tensors: Tensors, key_range: KeyRange, chunk: AnyChunk, keys: int) -> torch.Tensor | None:
-    """It broadcasts to the chunk's scores, and has all their `keys`."""
+def hidden_keys(call: Call, tensors: Tensors, key_range: KeyRange, chunk: Chunk, keys: int) -> torch.Tensor | None:
+    """True for each hidden score, or None if none can be. It broadcasts to S, and its last dimension is `keys`."""
     hidden = chunk.hidden
-    if is_limited(call):
-        places = chunk.key_numbers(tensors.query.device)
-        beyond = (places < chunk.of(key_range.first)) | (places >= chunk.of(key_range.stop))
-        hidden = beyond if hidden is None else hidden | beyond
+    if limits_keys(call):
+        key_ids = chunk.key_ids(tensors.query.device)
+        out_of_range = (key_ids < chunk.select(key_range.first)) | (key_ids >= chunk.select(key_range.stop))
+        hidden = out_of_range if hidden is None else hidden | out_of_range
     if tensors.mask is not None:
-        mask = chunk.of(tensors.mask).expand(-1, -1, -1, keys)
+        mask = chunk.select(tensors.mask).expand(-1, -1, -1, keys)
         masked = ~mask if mask.dtype == torch.bool else mask == -math.inf
         hidden = masked if hidden is None else hidden | masked
     return hidden
 
 
-def dropout_factors(call: Call, seed: torch.Tensor, chunk: AnyChunk, dtype: torch.dtype) -> torch.Tensor:
-    """0 for each weight that is dropped, and for the others what keeps the mean."""
-    batch, heads, rows, keys = (*chunk.row_numbers(seed.device), chunk.key_numbers(seed.device))
+def dropout_scale(call: Call, seed: torch.Tensor, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+    """What dropout multiplies P by: 0 for a dropped element, and 1 / (1 - dropout_p) for the others."""
+    batch, heads, rows, keys = (*chunk.row_ids(seed.device), chunk.key_ids(seed.device))
     rows = (batch * call.heads + heads) * call.queries + rows
     kept = ~dropout.dropped(seed, rows, keys, call.dropout_p)
     return kept.to(dtype).div_(1 - call.dropout_p if call.dropout_p < 1 else 1)
 
 
-def visible_product(weights: torch.Tensor, operand: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:
-    """`weights @ operand`, where a hidden row of the operand may hold anything, although 0 times NaN is NaN."""
+def masked_matmul(p: torch.Tensor, operand: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:
+    """`p @ operand`, where a NaN or infinity in a row of `operand` spoils only the output rows that see it.
+
+    Padding may hold anything, and a plain matmul would spread it to every row, since 0 times NaN is NaN.
+    """
     if hidden is None:
-        return weights @ operand
+        return p @ operand
     finite = operand.isfinite().all(3, keepdim=True)
     clean = (hidden | finite.mT).all(3, keepdim=True)
-    return (weights @ operand.masked_fill(~finite, 0)).masked_fill_(~clean, math.nan)
+    return (p @ operand.masked_fill(~finite, 0)).masked_fill_(~clean, math.nan)
