@@ -1,4 +1,4 @@
-"""Fast attention on every NVIDIA card, from a pure-Python wheel.
+"""Fast attention on every NVIDIA GPU, from a pure-Python wheel.
 
 Importing this package does not import torch: each name is loaded at its first use.
 """
@@ -28,9 +28,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from anyattn import distributed, sparse
-    from anyattn._core.api import attention, explain, varlen_attention
+    from anyattn._core.api import attention, explain, qat_attention, varlen_attention
     from anyattn._core.audit import audit
-    from anyattn._core.qat import qat_attention
     from anyattn._spec.blocks import Blocks
     from anyattn.hosts._patch import patch
     from anyattn.hosts.stand_ins import stand_in
@@ -41,7 +40,7 @@ else:
         "audit": "_core.audit",
         "explain": "_core.api",
         "patch": "hosts._patch",
-        "qat_attention": "_core.qat",
+        "qat_attention": "_core.api",
         "stand_in": "hosts.stand_ins",
         "varlen_attention": "_core.api",
     }

@@ -1,4 +1,7 @@
-"""torch's private names. Any release may drop one, so each has a substitute that is slower, or is None."""
+"""torch's private names, and the questions about its state that need them.
+
+Any release may drop such a name, so each has a substitute that is slower, or is None.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -89,6 +95,17 @@ def is_forward_mode() -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Only torch's own operators follow those."""
     return dual._current_level >= 0 or are_transforms_active()
+
+
+def is_traced(*tensors: torch.Tensor | None) -> bool:
+    """Whether a call must be a custom op: a tracer is at work, or a tensor is meta or a subclass, as fake ones are."""
+    if is_dynamo_compiling() or dispatch_modes() or is_jit_tracing():
+        return True
+    return any(tensor is not None and (tensor.is_meta or type(tensor) not in PLAIN_TENSORS) for tensor in tensors)
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def is_functionalizing() -> bool:

@@ -32,7 +32,7 @@ class Rig:
         self.spills, self.refused, self.faults = {}, set(), {}
         self.last = None
         """The rank of the tiles that ran last."""
-        offered, plan, torch_plan = cuda.candidates, cuda.plan, fallback.plan
+        offered, plan, torch_plan = cuda.candidates, cuda.plans_for, fallback.plan
 
         def first_three(*given):
             return offered(*given)[:3]
@@ -40,12 +40,10 @@ class Rig:
         def rank_of(described, chosen):
             return first_three(described, device.card, "mma", "exact").index(chosen)
 
-        def kernel_plan(described, given, chosen):
-            real, rank = plan(described, given, chosen), rank_of(described, chosen)
+        def kernel_plans(described, given, chosen):
+            (real,), rank = plan(described, given, chosen), rank_of(described, chosen)
             spilled[config.forward(chosen)] = self.spills.get(rank, 0)
-            return SimpleNamespace(
-                **vars(real), programs=real.programs, runner=lambda device: self._runner(real, rank, device)
-            )
+            return (SimpleNamespace(**vars(real), load=lambda *where: self._load(real, described, rank, where)),)
 
         def timed_torch(described):
             run = torch_plan(described)
@@ -61,7 +59,7 @@ class Rig:
             (tuner, "_FINAL_ROUNDS", 1),
             (compiler, "spill_bytes", lambda program, target: spilled[program]),
             (cuda, "candidates", first_three),
-            (cuda, "plan", kernel_plan),
+            (cuda, "plans_for", kernel_plans),
             (fallback, "plan", timed_torch),
         ):
             monkeypatch.setattr(module, name, value)
@@ -70,14 +68,14 @@ class Rig:
         self.now += milliseconds / 1000
         return result
 
-    def _runner(self, plan, rank, device):
+    def _load(self, plan, described, rank, where):
         if rank in self.refused:
             raise KernelError("the compiler gave up")
-        run = plan.runner(device)
+        run = plan.load(*where)
 
         def timed(tensors):
             result, self.last = run(tensors), rank
-            self.faults.get(rank, lambda *given: None)(plan.call, result[0])
+            self.faults.get(rank, lambda *given: None)(described, result[0])
             return self._after(self.milliseconds[rank], result)
 
         return timed

@@ -250,8 +250,8 @@ def test_every_head_size_has_tiles(capability):
         tensors = hollow(1, 2, queries, size, dtype=F32), *(hollow(1, 2, 99, n, dtype=F32) for n in (size, value_size))
         heaviest = call_on(*tensors, hollow(1, 2, queries, 99, dtype=F32), mods=(Softcap(3.0), Alibi(1)))
         for precision in FINE_TO_COARSE[:4]:
-            plan = cuda.plan(heaviest, given, cuda.variant_for(heaviest, given, route, precision))
-            assert max(program.shared_bytes for program in plan.programs) <= given.shared_bytes
+            (plan,) = cuda.plans_for(heaviest, given, cuda.variant_for(heaviest, given, route, precision))
+            assert max(program.shared_bytes for program in cuda.programs_of([plan])) <= given.shared_bytes
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)])
@@ -261,7 +261,7 @@ def test_no_kernel_depends_on_lengths_strides_or_counts(capability, precision, d
 
     def programs(described):
         variant = cuda.variant_for(described, given, family(capability), precision)
-        return frozenset(cuda.plan(described, given, variant).programs)
+        return frozenset(cuda.programs_of(cuda.plans_for(described, given, variant)))
 
     fused_projection = hollow(3, 777, 3, 5, 128, dtype=dtype).permute(2, 0, 3, 1, 4)
     broadcast = hollow(1, 1, 500, 128, dtype=dtype).expand(4, 6, -1, -1)

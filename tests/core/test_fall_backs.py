@@ -15,6 +15,7 @@ import torch
 
 import anyattn
 from anyattn._core import dispatch, runner_cache, self_check
+from anyattn._core.ops import attention
 from anyattn._jit import devices, nvrtc
 from anyattn._jit.program import KernelError, OutOfMemory
 from anyattn._routes.cuda.config import SOURCES
@@ -257,13 +258,13 @@ def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, ca
     if machine.on_gpu and (capability == "12.0" or machine.real.card.capability < CARDS[capability].capability):
         pytest.skip("the card may lack this instruction")
     machine.restart(capability)
-    monkeypatch.setattr(self_check, "_MARGIN", self_check._MARGIN / 1.4)
+    monkeypatch.setattr(attention, "_MARGIN", attention._MARGIN / 1.4)
     target = machine.caller(arithmetic)
     arguments, keywords = KINDS[kind](target)
     with anyattn.settings(route="mma"):
         (target.varlen_attention if kind == "packed" else target.attention)(*arguments, **keywords)
-    specimen, real = machine.runs
-    assert specimen == real
+    probe, real = machine.runs
+    assert probe == real
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
@@ -367,7 +368,7 @@ def test_the_card_that_holds_the_tensors_is_the_one_that_is_asked(monkeypatch):
     monkeypatch.setattr(devices, "_devices", dict(enumerate(both)))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     described = descriptions.call(device="cuda:1", return_lse=True)
-    dispatch.runner_for(described, "exact", Settings(strict=True))
+    attention.runner_for(described, "exact", Settings(strict=True))
     assert [device.prepare.call_count for device in both] == [0, 1]
     (launch,) = both[1].prepare.call_args.args[0]
     assert launch.program.name == "forward_wgmma"
@@ -405,7 +406,7 @@ def test_a_lack_of_memory_is_tried_again(machine, call, where):
     ("route", "tokens", "warns"), [("auto", 300, True), ("auto", 200, False), ("torch", 300, False)]
 )
 def test_a_large_call_that_lands_in_the_chunks_warns_once(machine, monkeypatch, route, tokens, warns):
-    monkeypatch.setattr(dispatch, "_MOST_SCORES_IN_SILENCE", 256**2)
+    monkeypatch.setattr(attention, "_MOST_SCORES_IN_SILENCE", 256**2)
     anyattn.settings(route=route)
     with one_warning("runs in chunks, many times slower") if warns else contextlib.nullcontext():
         for count in (tokens, tokens, tokens + 1):

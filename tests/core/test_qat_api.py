@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn import Blocks, qat_attention
-from anyattn._core import qat_dispatch, qat_self_check, runner_cache
+from anyattn._core import probes, runner_cache
+from anyattn._core.ops import qat as qat_op
 from anyattn._jit.program import KernelError
 from anyattn._routes import cuda
 from anyattn._routes.fallback import qat as by_torch
@@ -109,7 +110,7 @@ def test_a_warm_call_plans_nothing_and_converts_its_own_lists():
     first, second = (Blocks(torch.tensor(tiles)[:, None], torch.ones(2).long()) for tiles in ([0, 1], [1, 0]))
     want = qat_attention(*inputs, blocks=Blocks(second.indices.int(), second.counts.int()))
     qat_attention(*inputs, blocks=first)
-    with mock.patch.object(qat_dispatch, "passes_for", side_effect=AssertionError):
+    with mock.patch.object(qat_op, "passes_for", side_effect=AssertionError):
         assert torch.equal(qat_attention(*inputs, blocks=second), want)
 
 
@@ -254,8 +255,8 @@ def test_the_checks_specimen_needs_the_calls_own_kernels(card, kind):
         runner_cache.clear()
         qat_attention(*operands, **keywords)
     (call,) = planned.call_args.args
-    calls = (call, qat_self_check.specimen(call)[0])
-    own, checked = (set(cuda.qat_plan(each, CARDS[card], "mma").programs) for each in calls)
+    calls = (call, probes.qat_probe(call)[0])
+    own, checked = (set(cuda.programs_of(cuda.qat_plans(each, CARDS[card], "mma"))) for each in calls)
     assert own == checked
 
 

@@ -7,12 +7,14 @@ import operator
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from anyattn._core import dispatch, head_shard
+from anyattn._core import dispatch, head_shard, self_check
 from anyattn._core.choice import choose
+from anyattn._core.ops import attention
 from anyattn._core.tuned import lookup, store
 from anyattn._core.tuned.table import Case, Winner, from_json, stored_tiles
 from anyattn._jit import devices
@@ -43,12 +45,19 @@ def chosen(described, given, precision, table, route=None):
     return choice.route, choice.precision, "`anyattn tune`" in choice.reason
 
 
+def variant_of(described, precision, settings):
+    """What the kernels of the call's runner are compiled for."""
+    with mock.patch.object(cuda, "plans_for", wraps=cuda.plans_for) as planned:
+        attention.runner_for(described, precision, settings)
+    return planned.call_args.args[2]
+
+
 @pytest.fixture
 def path(monkeypatch, tmp_path):
     """That of the table of an 8.9 card, which plans calls and runs none."""
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(devices, "device_for", lambda device: SimpleNamespace(card=ADA, is_capturing=lambda: False))
-    monkeypatch.setattr(dispatch, "_checked", lambda plan, *rest: plan)
+    monkeypatch.setattr(devices, "device_for", lambda device: mock.Mock(card=ADA))
+    monkeypatch.setattr(self_check, "needed", lambda card: False)
     monkeypatch.setattr(dispatch, "_warned", set())
     store.path_for(ADA).parent.mkdir()
     return store.path_for(ADA)
@@ -138,7 +147,7 @@ def test_a_share_of_the_heads_gets_the_kernels_of_the_whole(path):
     store.save(table_of(ADA, 10, mma_fp8=1), ADA, path, {})
 
     def tiles(heads):
-        return dispatch.runner_for(call(8192, batch=1, heads=heads), "fp8", Settings()).variant.tiles
+        return variant_of(call(8192, batch=1, heads=heads), "fp8", Settings()).tiles
 
     assert tiles(16) == last_tiles(ADA, "mma", "fp8") != tiles(2)
     with head_shard.working_on(head_shard.HeadShard(2, 2, 16, 16, False)):
@@ -149,13 +158,13 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
     path.write_text(SAMPLE)
     strict = Settings(strict=True)
     for precision, keys in (("exact", 32), ("int8", 64)):
-        assert "`anyattn tune` found it" in dispatch.choice_for(call(), precision, strict).reason
-        tiles = dispatch.runner_for(call(), precision, strict).variant.tiles
+        assert "`anyattn tune` found it" in attention.choice_for(call(), precision, strict).reason
+        tiles = variant_of(call(), precision, strict).tiles
         assert (tiles.block_m, tiles.block_n, tiles.stages) == (64, keys, 1)
-    assert dispatch.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None).choice
-    assert dispatch.runner_for(call(), "fp8", strict).variant == cuda.variant_for(call(), ADA, "mma", "fp8")
+    assert attention.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None).choice
+    assert variant_of(call(), "fp8", strict) == cuda.variant_for(call(), ADA, "mma", "fp8")
     routes = [
-        dispatch.choice_for(call(n, size=64, dtype=torch.float32, window_right=0), "exact", strict)
+        attention.choice_for(call(n, size=64, dtype=torch.float32, window_right=0), "exact", strict)
         for n in (1535, 1536)
     ]
     assert [choice.route for choice in routes] == ["torch", "mma"]
@@ -212,13 +221,13 @@ def test_a_damaged_or_foreign_table_is_ignored_with_one_warning(path, name):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        variants = {dispatch.runner_for(call(tokens), "int8", Settings()).variant for tokens in (9000, 32768)}
+        variants = {variant_of(call(tokens), "int8", Settings()) for tokens in (9000, 32768)}
     assert variants == {cuda.variant_for(call(), ADA, "mma", "int8")}
     (message,) = (str(warning.message) for warning in caught)
     assert all(words in message for words in (str(path), why, "anyattn tune --reset"))
     with pytest.raises(RuntimeError, match="strict is set: the tuning table"):
-        dispatch.runner_for(call(), "int8", Settings(strict=True))
-    dispatch.runner_for(call(), "int8", Settings(route="torch", strict=True))
+        attention.runner_for(call(), "int8", Settings(strict=True))
+    attention.runner_for(call(), "int8", Settings(route="torch", strict=True))
 
 
 def test_cards_keep_their_tables_side_by_side(path):

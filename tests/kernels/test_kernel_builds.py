@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from anyattn._jit import compiler
-from anyattn._routes.sparse_ops import programs
 from tools import kernel_set
 
 CASES = list(kernel_set.covering_cases())
@@ -42,6 +41,5 @@ def test_the_oldest_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
 
 @pytest.mark.parametrize("found", OLDEST, ids=name)
 def test_the_oldest_nvrtc_compiles_the_steps_around_sparse_attention(found):
-    movers = [programs.mover(step, programs.Pieces(torch.bfloat16, True)) for step in programs.IN_FLIGHT]
-    for program in (*movers, programs.SELECT_TOP, programs.SELECT_ABOVE):
+    for program in kernel_set.sparse_programs(torch.bfloat16, aligned=True):
         assert compiler.compile_program(program, "sm_89", found).spill_bytes == 0, program

@@ -9,7 +9,7 @@ import torch
 
 from anyattn import Blocks
 from anyattn._routes import cuda
-from anyattn._routes.cuda import passes
+from anyattn._routes.cuda import backward
 from support import gradients, limits, reference, targets
 from support.caller import Sweep
 from support.layouts import laid_out
@@ -195,16 +195,16 @@ def test_mma_with_the_copy_engine(target, stages, overlap, monkeypatch):
 
 @pytest.fixture
 def read_as_bits(monkeypatch):
-    """For each backward pass over keys that is planned, whether it reads its mask turned."""
-    found, survey = [], passes.Pass._survey
+    """For each backward pass over keys that is planned, whether it reads its mask by columns."""
+    found, classify = [], backward.classify_mask_tiles
 
-    def noting(self):
-        fields, seen = survey(self)
-        if self._problem.transposed:
-            found.append(fields["mask_columns_aligned"])
-        return fields, seen
+    def noting(builder, loop, tile_lists):
+        mask = classify(builder, loop, tile_lists)
+        if loop.problem.transposed:
+            found.append(mask.params["mask_columns_aligned"])
+        return mask
 
-    monkeypatch.setattr(passes.Pass, "_survey", noting)
+    monkeypatch.setattr(backward, "classify_mask_tiles", noting)
     return found
 
 
@@ -233,5 +233,5 @@ def test_every_candidate_has_boxes_that_the_copy_engine_takes(family):
         case = kernel_set.Case(*family, precision, torch.bfloat16, size, size, kernel_set.Features())
         call, card = case.call(), case.card_with((13, 0))
         for variant in cuda.candidates(call, card, case.route, precision):
-            launches = cuda.plan(call, card, variant).launches
+            launches = cuda.plans_for(call, card, variant)[0].launches
             assert all(max(tensor_map.box) <= 256 for launch in launches for _, tensor_map in launch.maps), variant

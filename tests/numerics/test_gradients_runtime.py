@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._core import runner_cache
-from anyattn._core.ops import gradients as op_gradients
+from anyattn._core.library import gradients as op_gradients
 from anyattn._jit import nvrtc
 from anyattn._jit.program import KernelError
 from core.test_compile import compiled
@@ -149,7 +149,7 @@ def test_a_wrong_backward_kernel_gives_the_right_gradients_and_one_warning(machi
     [("plain", "f16"), *((kind, "bf16") for kind in ("plain", "packed", "bool mask", "blocks", "softcap", "size 5"))],
 )
 def test_right_backward_kernels_pass_with_room_to_spare(machine, monkeypatch, kind, dtype):
-    monkeypatch.setattr("anyattn._core.self_check._MARGIN", 1.5 / 1.2)
+    monkeypatch.setattr("anyattn._core.ops.attention._MARGIN", 1.5 / 1.2)
     target = machine.caller(f"exact-{dtype}")
     arguments, keywords = KINDS[kind](target)
     with anyattn.settings(route="mma"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._routes.cuda import plans
 from anyattn._routes.fallback import dense_chunks, nvfp4
+from anyattn._routes.cuda import builder
 from support import limits, nvfp4_reference, reference, targets, watch
 from support.caller import poisoned_allocations
 from support.targets import on
@@ -249,7 +249,7 @@ def test_the_torch_route_in_small_chunks(target, recipe, monkeypatch):
 @each_recipe
 @on(FEW, where=lambda target: target.place.route == "wgmma")
 def test_the_kernels_in_slices_of_heads(target, recipe, monkeypatch):
-    monkeypatch.setattr(plans, "SCRATCH_LIMIT", 1000)
+    monkeypatch.setattr(builder, "SCRATCH_LIMIT", 1000)
     check(target, off_centre(target, target.inputs(70, 90, heads=4, key_heads=2)), recipe=recipe)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from anyattn._core import runner_cache
 from anyattn._routes import cuda
-from anyattn._routes.cuda import geometry, tiles
+from anyattn._routes.cuda import builder, geometry, tiles
 from anyattn._routes.cuda.geometry import Extent
 from anyattn._spec.call import BlockShape
 from support import descriptions, limits
@@ -58,9 +58,9 @@ def test_slices_give_the_same_bits(target, monkeypatch, make):
     arguments, keywords = make(target)
     call = target.varlen_attention if make is packed_call else target.attention
     made, steps = [], []
-    real_plan = cuda.plan
-    monkeypatch.setattr(cuda, "plan", lambda *given: made.append(given) or real_plan(*given))
-    monkeypatch.setattr(cuda.plans, "slices", lambda whole, step: steps.append(step) or geometry.slices(whole, step))
+    real_plans = cuda.plans_for
+    monkeypatch.setattr(cuda, "plans_for", lambda *given: made.append(given) or real_plans(*given))
+    monkeypatch.setattr(builder, "slices", lambda whole, step: steps.append(step) or geometry.slices(whole, step))
     whole = call(*arguments, return_lse=True, **keywords)
     target.judge(whole, *arguments, pooled=False, **keywords)
 
@@ -68,11 +68,11 @@ def test_slices_give_the_same_bits(target, monkeypatch, make):
     wanted = {Extent(2, KEY_HEADS, GROUP), Extent(1, 2, GROUP), Extent(1, 1, 2), Extent(1, 1, 1)}
     if make is packed_call:
         wanted.remove(Extent(2, KEY_HEADS, GROUP))
-    plan = real_plan(*made[0])
+    (plan,) = real_plans(*made[0])
     while steps[-1] != Extent(1, 1, 1):
         limit = plan.scratch_bytes - 1
-        monkeypatch.setattr(cuda.plans, "SCRATCH_LIMIT", limit)
-        plan = real_plan(*made[0])
+        monkeypatch.setattr(builder, "SCRATCH_LIMIT", limit)
+        (plan,) = real_plans(*made[0])
         assert plan.scratch_bytes <= limit
         if steps[-1] in wanted:
             wanted.remove(steps[-1])
@@ -89,9 +89,10 @@ def test_keys_and_values_may_differ_in_heads(target, key_heads, value_heads):
     target.check(query, key, target.randn(2, value_heads, 140, 64), enable_gqa=True)
 
 
-def planned(described, capability, precision):
+def scratch_bytes(described, capability, precision):
     card, route = descriptions.card(capability), "wgmma" if capability == "9.0" else "mma"
-    return cuda.plan(described, card, cuda.variant_for(described, card, route, precision))
+    plans = cuda.plans_for(described, card, cuda.variant_for(described, card, route, precision))
+    return sum(plan.scratch_bytes for plan in plans)
 
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "12.0"])
@@ -101,13 +102,13 @@ def test_scratch_memory_of_a_long_video_stays_within_512_mib(capability, key_hea
     for precision in ("exact", "fp16", "int8", "fp8"):
         for dtype in (torch.bfloat16, torch.float32):
             described = descriptions.call(75600, batch=1, heads=40, key_heads=key_heads, dtype=dtype, mask=mask)
-            assert planned(described, capability, precision).scratch_bytes <= 512 * MIB
+            assert scratch_bytes(described, capability, precision) <= 512 * MIB
 
 
 def test_a_head_that_passes_the_limit_runs_alone():
     tokens = 2**21
-    one, three = (planned(descriptions.call(tokens, batch=1, heads=heads), "9.0", "fp8") for heads in (1, 3))
-    assert 512 * MIB < one.scratch_bytes == three.scratch_bytes < 1.1 * 3 * tokens * 128
+    one, three = (scratch_bytes(descriptions.call(tokens, batch=1, heads=heads), "9.0", "fp8") for heads in (1, 3))
+    assert 512 * MIB < one == three < 1.1 * 3 * tokens * 128
 
 
 @pytest.mark.parametrize("capability", ["8.9", "9.0"])
@@ -117,14 +118,13 @@ def test_scratch_memory_of_training_is_linear_in_the_length(capability, padded, 
     def scratch(tokens):
         mask = descriptions.hollow(2, 1, 1, tokens, dtype=torch.bool) if padded else None
         blocks = size and BlockShape(size, 2, 16, 8, has_key_sizes=True, has_query_sizes=True)
-        plan = planned(descriptions.call(tokens, mask=mask, blocks=blocks, needs_grad=True), capability, "exact")
-        return plan.scratch_bytes + plan.backward_scratch_bytes
+        return scratch_bytes(descriptions.call(tokens, mask=mask, blocks=blocks, needs_grad=True), capability, "exact")
 
     assert 1.99 * scratch(2**20) < scratch(2**21) <= 2 * scratch(2**20)
 
 
 def test_an_exact_16_bit_call_needs_no_scratch_memory():
-    assert planned(descriptions.call(75600, batch=1, heads=40), "9.0", "exact").scratch_bytes == 0
+    assert scratch_bytes(descriptions.call(75600, batch=1, heads=40), "9.0", "exact") == 0
 
 
 @on([*EMULATED_90.targets("exact-bf16", "fp8-bf16"), *GPU_WGMMA.targets("exact-bf16", "int8-f16", "fp8-bf16")])

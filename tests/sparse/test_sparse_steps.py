@@ -10,9 +10,10 @@ import torch
 
 import anyattn
 from anyattn._core import dispatch, runner_cache, self_check
+from anyattn._core.args.normalize import order_of
 from anyattn._jit import compiler, devices, nvrtc
 from anyattn._jit.program import KernelError
-from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE, programs
+from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE
 from anyattn.sparse import TileGrid, _steps
 from emulator import CARDS, emulate
 from support import limits, sparse_formulas
@@ -20,6 +21,7 @@ from support.caller import poisoned_allocations
 from support.layouts import LAYOUTS, laid_out
 from support.planting import Fault
 from support.targets import CPU_TORCH, EMULATED_86, GPU_MMA, GPU_TORCH, PosedDevice, gpu_kernels, kernels, on
+from tools import kernel_set
 
 PLACES = (CPU_TORCH, EMULATED_86, GPU_TORCH, GPU_MMA)
 EACH_PLACE = [target for place in PLACES for target in place.targets("exact-bf16")]
@@ -91,7 +93,7 @@ def test_each_layout(target, layout):
         return laid_out(target.randn(2, 2, tokens, size), layout)
 
     check_tiling(target, [operand(TOKENS), operand(TOKENS, 16), operand(TOKENS)[:1].expand(2, -1, -1, -1)], 3, 3)
-    order = _steps.order_of(operand(TOKENS))
+    order = order_of(operand(TOKENS))
     check_untiling(target, operand(64 * len(TILES)), operand(TOKENS), operand(len(TILES)), order)
     check_joining(target, operand(TOKENS), operand(TOKENS))
 
@@ -188,8 +190,7 @@ def test_the_kernels_compile_with_no_spill(architecture, found):
     if architecture == "sm_120a" and found.version < (12, 8):
         pytest.skip("this NVRTC is older than the card")
     kinds = [(torch.bfloat16, True), (torch.float32, True), (torch.float16, False)]
-    movers = [programs.mover(name, programs.Pieces(*kind)) for name in programs.IN_FLIGHT for kind in kinds]
-    for program in (*movers, programs.SELECT_TOP, programs.SELECT_ABOVE):
+    for program in {program for kind in kinds for program in kernel_set.sparse_programs(*kind)}:
         compiled = compiler.compile_program(program, architecture, found)
         assert (compiled.spill_bytes, compiled.stack_bytes) == (0, 0), program
 

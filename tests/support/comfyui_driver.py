@@ -31,7 +31,7 @@ from comfy_config.config_parser import extract_node_configuration
 
 import anyattn
 from anyattn._core import runner_cache
-from anyattn._core import describe
+from anyattn._core.ops import attention
 
 STEPS = 5
 
@@ -62,14 +62,14 @@ class TinyModel:
 @contextlib.contextmanager
 def precisions():
     """The precision that each call asks for. On the CPU they all run exact, so no result would show it."""
-    asked, real = [], describe.runner_for
+    asked, real = [], attention.runner_for
 
     def runner_for(call, precision, settings):
         runner = real(call, precision, settings)
         return lambda tensors: asked.append(precision) or runner(tensors)
 
     runner_cache.clear()
-    with mock.patch.object(describe, "runner_for", runner_for):
+    with mock.patch.object(attention, "runner_for", runner_for):
         yield asked
     runner_cache.clear()
 

@@ -6,7 +6,6 @@ from unittest import mock
 import torch
 
 from anyattn._jit import devices
-from anyattn._routes.cuda.arrays import SLOTS
 from support.nvfp4_reference import KEY_TILE, Operands, Quantized
 
 
@@ -68,7 +67,7 @@ def _quantizing_launch(target, *arguments, **keywords):
 
         def run(tensors):
             launcher(tensors)
-            found.append((quantizing, tensors[SLOTS["scratch"]].cpu()))
+            found.append((quantizing, tensors[-1].cpu()))
 
         return run
 

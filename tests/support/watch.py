@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._core import dispatch, runner_cache
+from anyattn._core import runner_cache
+from anyattn._core.ops import attention
 from anyattn._routes import fallback
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -38,7 +39,7 @@ def routes():
 
     runner_cache.clear()
     try:
-        with mock.patch.object(dispatch, "runner_for", runner_for):
+        with mock.patch.object(attention, "runner_for", runner_for):
             yield seen
     finally:
         runner_cache.clear()

@@ -14,9 +14,12 @@ from typing import NamedTuple
 
 import torch
 
+from anyattn._core.ops.sparse import SparseCall
 from anyattn._jit import compiler, discovery, nvrtc
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
+from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE
+from anyattn._routes.sparse_ops.base import SparseProbe
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
 
@@ -99,6 +102,12 @@ def compilers():
     return [*nvrtc.find_all(), *apart]
 
 
+def sparse_programs(dtype, aligned):
+    for op in (TILE, UNTILE, JOIN, SELECT_TOP, SELECT_ABOVE):
+        call = SparseCall.of(*op.probe(SparseProbe(dtype, aligned)))
+        yield from cuda.programs_of([op.plan(*call.layouts, **call.options)])
+
+
 def faults(case, found, done):
     """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
@@ -107,10 +116,10 @@ def faults(case, found, done):
     if card.target is None or (case.precision == "fp4" and cuda.refusal(call, card, case.route, "fp4")):
         return  # the NVRTC is too old for the card
     if call.recipe:
-        plan = cuda.qat_plan(call, card, case.route)
+        plans = cuda.qat_plans(call, card, case.route)
     else:
-        plan = cuda.plan(packed, card, case.variant(found.version))
-    for program in plan.programs:
+        plans = cuda.plans_for(packed, card, case.variant(found.version))
+    for program in cuda.programs_of(plans):
         if (program, card.target, found.version) in done:
             continue
         done.add((program, card.target, found.version))

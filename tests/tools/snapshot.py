@@ -29,7 +29,7 @@ import torch
 import anyattn
 from anyattn import cli
 from anyattn._core import choice, runner_cache
-from anyattn._core.tuned import lookup, table
+from anyattn._core.tuned import table
 from anyattn._jit import cache, compiler, devices, nvrtc
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
@@ -64,8 +64,12 @@ class Recorder:
             for launch in launches:
                 program, grid, parameters, addresses, maps = vars(launch).values()
                 slots = {address.slot for _, address in addresses} | {each.address.slot for _, each in maps}
-                layouts = [None if tensors[slot] is None else Layout.of(tensors[slot])[:3] for slot in sorted(slots)]
-                places = json.dumps([sorted(addresses), sorted(maps)])
+                # A slot's number means nothing outside its plan. It only tells tensors of one layout apart.
+                layouts = {slot: str(tensors[slot] is not None and Layout.of(tensors[slot])[:3]) for slot in slots}
+                order = sorted(slots, key=lambda slot: (layouts[slot], slot))
+                layouts = sorted(layouts.values())
+                places = [(at, order.index(address.slot), address.offset) for at, address in sorted(addresses)]
+                places += [(at, order.index(each[0].slot), each[0].offset, *each[1:]) for at, each in sorted(maps)]
                 self.programs.append(program)
                 self.notes.append(
                     digest(grid, program.threads, program.shared_bytes, bytes(parameters), places, layouts)
@@ -261,8 +265,8 @@ def chosen(call, card, precision, route, tuning):
         return str(error)
     if found.route == "torch":
         return dataclasses.astuple(found.choice)
-    tiles = [lookup.variant_for(call, card, found.route, found.precision, lookup.case_for(call, tuning)).tiles]
-    tiles += [variant.tiles for variant in cuda.candidates(call, card, found.route, found.precision)]
+    tiles = [variant.tiles for variant in cuda.candidates(call, card, found.route, found.precision)]
+    tiles.insert(0, found.tiles or tiles[0])
     return dataclasses.astuple(found.choice), [tuple(vars(each).values()) for each in tiles]
 
 

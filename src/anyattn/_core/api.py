@@ -1,4 +1,4 @@
-"""The public calls."""
+"""The public calls. They hand their arguments, unchecked, to `fast_path.py`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from anyattn._compat import constant_when_compiled
-from anyattn._core.args.scalars import Keywords, unpack_blocks
-from anyattn._core.fast_path import run_plain
-from anyattn._core.pipeline import choice_for, run
+from anyattn._compat import constant_when_compiled, is_forward_mode, is_traced, is_transformed
+from anyattn._core import pipeline
+from anyattn._core.args.scalars import Keywords, block_fields, unpack_blocks
+from anyattn._core.fast_path import run, run_plain
 from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks
 from anyattn._spec.call import Tensors
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Window = Sequence[int | None]
+RECIPES = ("nvfp4-v1", "fastvideo")
 
 
 class _SharedKeywords(TypedDict, total=False):
@@ -105,15 +106,15 @@ def attention(
     Beyond torch, the arguments combine: a mask with `is_causal`, a window with either. A row that sees no key is 0.
 
     Args:
-        query: (batch, heads, queries, size), with any strides. As in torch, it may have two dimensions or more,
+        query: (batch, heads, queries, head dim), with any strides. As in torch, it may have two dimensions or more,
             and the leading ones of query, key and value broadcast.
-        key: (batch, key heads, keys, size).
-        value: (batch, value heads, keys, value size).
+        key: (batch, key heads, keys, head dim).
+        value: (batch, value heads, keys, value head dim).
         attn_mask: Bool, where True lets a query see a key, or added to the scores. It broadcasts to
             (batch, heads, queries, keys). torch's `CausalBias` objects work too.
         dropout_p: The probability of dropping each weight. It applies whenever it is above 0.
         is_causal: Hide the keys after the diagonal.
-        scale: The factor of the scores; None is `size ** -0.5`.
+        scale: The factor of the scores; None is `head_dim ** -0.5`.
         enable_gqa: Let groups of query heads share a key head and a value head.
         precision: The coarsest arithmetic allowed: "exact", "fp16", "int8", "fp8" or "fp4". None takes the setting.
         window: (left, right) keys around the diagonal, inclusive; None for an open side.
@@ -128,11 +129,26 @@ def attention(
         return_lse: Also return the natural log-sum-exp: fp32, (batch, heads, queries), and -inf for an empty row.
 
     Returns:
-        (batch, heads, queries, value size), in the query's memory order; with `return_lse`, that and the LSE.
+        (batch, heads, queries, value head dim), in the query's memory order; with `return_lse`, that and the LSE.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value, or a forced route cannot take the call.
+        RuntimeError: A kernel of a forced route fails, or the settings are strict and anyattn would warn.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query, key, value = torch.randn(3, 2, 8, 256, 64)
+        >>> anyattn.attention(query, key, value, is_causal=True).shape
+        torch.Size([2, 8, 256, 64])
+        >>> output, lse = anyattn.attention(query, key, value, window=(128, 0), precision="fp8", return_lse=True)
+        >>> lse.shape
+        torch.Size([2, 8, 256])
     """
     no_others = attn_mask is None and key_lengths is None and alibi_slopes is None and sinks is None and blocks is None
     if no_others and window is None and align is None and softcap is None and return_lse is False:
         return run_plain(query, key, value, dropout_p, is_causal, scale, enable_gqa, precision)
+    # Plain tuples with the fields of `Tensors` and `Keywords`, as the warm path takes them.
     given: tuple[Any, ...] = (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None)
     tiling = None
     if blocks is not None:
@@ -211,16 +227,26 @@ def varlen_attention(
     are 0. A sequence whose offsets are negative, decrease, start below an earlier one or pass the tokens is NaN.
 
     Args:
-        query: (query tokens, heads, size).
-        key: (key tokens, key heads, size).
-        value: (key tokens, value heads, value size).
+        query: (query tokens, heads, head dim).
+        key: (key tokens, key heads, head dim).
+        value: (key tokens, value heads, value head dim).
         cu_seqlens_q: (sequences + 1,) integers on the device: where each sequence starts, and where the last ends.
         cu_seqlens_k: The same for key and value.
         max_seqlen_q: The most queries in a sequence. It is a hint for speed; no result depends on it.
         max_seqlen_k: The same for keys.
 
     Returns:
-        (query tokens, heads, value size); with `return_lse`, that and the LSE, (heads, query tokens).
+        (query tokens, heads, value head dim); with `return_lse`, that and the LSE, (heads, query tokens).
+
+    Raises:
+        TypeError, ValueError, RuntimeError: As `attention` does.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query, key, value = torch.randn(3, 100 + 28, 8, 64)
+        >>> offsets = torch.tensor([0, 100, 128], dtype=torch.int32)
+        >>> anyattn.varlen_attention(query, key, value, offsets, offsets, 100, 100, is_causal=True).shape
+        torch.Size([128, 8, 64])
     """
     longest = (max_seqlen_q, max_seqlen_k)
     return run(
@@ -249,13 +275,70 @@ def explain(
     blocks: Blocks | None = None,
     return_lse: bool = False,
 ) -> Choice:
-    """Say where `attention` would run with these arguments, in which precision, and why, without running it."""
-    lists, tiling = ((), None) if blocks is None else unpack_blocks(blocks)
-    return choice_for(
-        Tensors(query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None, *lists),
-        Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None),
-        settings.read(),
+    """Say where `attention` would run with these arguments, in which precision, and why, without running it.
+
+    Raises:
+        TypeError, ValueError: As `attention` does.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query, key, value = torch.randn(3, 1, 8, 256, 64)
+        >>> choice = anyattn.explain(query, key, value, precision="fp8")
+        >>> choice.route, choice.precision  # The tensors are on the CPU.
+        ('torch', 'exact')
+    """
+    lists, tiling = block_fields(blocks)
+    tables = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    keywords = Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse)
+    return pipeline.choice_for(Tensors(query, key, value, attn_mask, **tables, **lists), keywords, settings.read())
+
+
+def qat_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    blocks: Blocks | None = None,
+    recipe: str = "nvfp4-v1",
+) -> Tensor:
+    """Attention with the roundings of `precision="fp4"`, on any device, and gradients that pass straight through them.
+
+    A model that is fine-tuned with it learns to tolerate those roundings. The setting `precision` has no effect on it.
+
+    Args:
+        query: (batch, heads, queries, head dim), with any strides. Head dims are at most 128.
+        key: (batch, key heads, keys, head dim). The key heads divide the heads.
+        value: (batch, key heads, keys, value head dim).
+        is_causal: Hide the keys after the diagonal, which starts at the top left.
+        scale: The factor of the scores; None is `head_dim ** -0.5`.
+        blocks: The key tiles that each query tile sees.
+        recipe: "nvfp4-v1", which `precision="fp4"` serves, or "fastvideo", the roundings of FastVideo's Attn-QAT.
+
+    Returns:
+        (batch, heads, queries, value head dim), in the query's memory order.
+
+    Raises:
+        TypeError, ValueError: As `attention` does.
+        RuntimeError: Under `torch.func` or forward-mode differentiation.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query, key, value = (torch.randn(1, 2, 128, 64, requires_grad=True) for _ in range(3))
+        >>> anyattn.qat_attention(query, key, value, is_causal=True).sum().backward()
+        >>> query.grad.shape
+        torch.Size([1, 2, 128, 64])
+    """
+    lists, tiling = block_fields(blocks)
+    if is_forward_mode() or (is_transformed() and not is_traced()):
+        raise RuntimeError("qat_attention does not work under torch.func or forward-mode AD; use torch.autograd")
+    settings.check_one_of("recipe", recipe, RECIPES)
+    keywords = Keywords(
+        is_causal=is_causal, scale=scale, enable_gqa=True, precision="exact", tiling=tiling, recipe=recipe
     )
+    output: Tensor = run(Tensors(query, key, value, **lists), keywords)
+    return output
 
 
 def deterministic_attention(

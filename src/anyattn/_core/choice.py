@@ -12,6 +12,7 @@ from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import cuda, fallback
+from anyattn._routes.cuda.tiles import Tiles
 from anyattn._routes.fallback.sdpa_backends import EFFICIENT
 from anyattn._spec import precisions
 from anyattn._spec.archs import ARCHS, Card, dotted
@@ -37,8 +38,10 @@ class Decision:
     reason: str
     tuned: bool = False
     """Whether the tuning table decided."""
-    lacks_compiler: bool = False
-    """Whether a kernel would have served, but no NVRTC at hand can compile for this GPU."""
+    tiles: Tiles | None = None
+    """Those that `anyattn tune` found, or None for the first that fit."""
+    warnings: tuple[str, ...] = ()
+    """What to tell the user if the call runs, and is not merely explained."""
 
     @property
     def choice(self) -> Choice:
@@ -77,7 +80,10 @@ def kernels_unless(
     if why := why_no_kernels(card) or refusal:
         if forced is not None:
             raise ValueError(f'route is "{forced}", which cannot take this call: {why}. route="auto" can')
-        return Decision("torch", precision, why, lacks_compiler=bool(card and card.supported and not card.target))
+        lacks_compiler = card is not None and card.supported and card.target is None
+        return Decision(
+            "torch", precision, why, warnings=(f"{why}. Calls run through torch",) if lacks_compiler else ()
+        )
     assert card is not None
     return Decision(
         forced or card.arch.routes[0], precision, f'the settings say route="{forced}"' if forced else reason
@@ -95,9 +101,10 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None, tab
         found = _fastest(call, card, "exact" if call.needs_grad else precision, case)
         if found.route != "torch" and card.target is None:
             return kernels_unless(None, card, None, "exact")
-    if not found.tuned and lookup.timed(case, call, card, found.route, found.precision):
-        return replace(found, reason=f"{found.reason}; the tiles are those that `anyattn tune` found")
-    return found
+    if (timed := lookup.timed(case, call, card, found.route, found.precision)) is None:
+        return found
+    remark = "" if found.tuned else "; the tiles are those that `anyattn tune` found"
+    return replace(found, reason=found.reason + remark, tiles=timed.tiles)
 
 
 def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decision:

@@ -1,4 +1,4 @@
-"""From normalized tensors and checked options to a `Call`, and from there to its route."""
+"""From normalized tensors and checked options to a `Call`."""
 
 from __future__ import annotations
 
@@ -6,27 +6,18 @@ import dataclasses
 
 import torch
 
-from anyattn._compat import is_forward_mode, is_transformed, requires_grad
-from anyattn._core import dispatch
+from anyattn._compat import PLAIN_TENSORS, is_forward_mode, is_transformed, requires_grad
 from anyattn._core.args.scalars import Options
-from anyattn._core.observe import watched
 from anyattn._mods import Alibi, Mod, Softcap
 from anyattn._routes import fallback
-from anyattn._spec.call import BlockShape, Call, Layout, Runner, Tensors
-from anyattn._spec.choice import Choice
-from anyattn._spec.memory import PLAIN_TENSORS
-from anyattn._spec.settings import Settings
-
-
-def needs_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+from anyattn._spec.call import BlockShape, Call, Layout, Tensors
 
 
 def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tuple[bool, bool] | None = None) -> Call:
     """`learning` says whether the mask and the slopes need gradients, inside an op, where `requires_grad` does not."""
     call = for_plain_operations(tensors, options)
     if call.dropout_p and learning is None and tensors.mask is not None and requires_grad(tensors.mask):
-        # It decides the kernel, and so what is dropped, also in the first pass of a reentrant checkpoint.
+        # It decides torch's kernel, and so what is dropped. A reentrant checkpoint must drop alike in both passes.
         call = dataclasses.replace(call, mask_needs_grad=True)
     if needs_grad:
         mask_learns, slopes_learn = learning or [
@@ -47,7 +38,7 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tup
 def for_plain_operations(tensors: Tensors, options: Options) -> Call:
     """What the call computes, without what only a choice of route needs."""
     query, key, value = (_operand_layout(operand, tensors.sources) for operand in tensors[:3])
-    queries, size, keys = query.shape[2], query.shape[3], key.shape[2]
+    queries, head_dim, keys = query.shape[2], query.shape[3], key.shape[2]
     offsets = tensors.cu_seqlens_q
     longest = (_at_most(options.max_seqlen_q, queries), _at_most(options.max_seqlen_k, keys))
     return Call(
@@ -55,7 +46,7 @@ def for_plain_operations(tensors: Tensors, options: Options) -> Call:
         query=query,
         key=key,
         value=value,
-        scale=max(size, 1) ** -0.5 if options.scale is None else options.scale,
+        scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
         mask=None if tensors.mask is None else _layout(tensors.mask),
         window_left=_side(options.window_left, queries + keys),
         window_right=_side(options.window_right, queries + keys),
@@ -69,23 +60,8 @@ def for_plain_operations(tensors: Tensors, options: Options) -> Call:
         return_lse=options.return_lse,
         blocks=_block_shape(tensors, options.block_size),
         gathered=tensors.sources is not None,
+        recipe=options.recipe,
     )
-
-
-def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
-    if is_empty(call):
-        return Choice("torch", "exact", "the call is empty")
-    return dispatch.choice_for(call, precision, settings)
-
-
-def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
-    if is_empty(call):
-        return watched(fallback.plan(call), call, choice_for(call, precision, settings))
-    return dispatch.runner_for(call, precision, settings)
-
-
-def is_empty(call: Call) -> bool:
-    return call.empty or call.sequences == 0
 
 
 def _mods(tensors: Tensors, options: Options) -> tuple[Mod, ...]:

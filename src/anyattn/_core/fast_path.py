@@ -1,8 +1,7 @@
-"""A quicker way to the plan of a plain call: one with torch's arguments but no mask, and perhaps a precision.
+"""The warm call: it finds the runner that an earlier call has left, and runs it. A miss goes on to `pipeline.py`.
 
-Such a call may cost the host little more than torch's own, and reading three layouts in Python would be most of that.
-The guard of torch's compiler compares them in C++ instead. It sees a tensor's type, sizes, strides, dtype, device,
-`requires_grad` and dispatch keys. All else that a plan's key holds is compared here.
+A short call's host time counts, so here alone arguments travel as plain tuples in the order of `Tensors` and
+`Keywords`. They are unchecked: a runner is found only under arguments that have passed the checks before.
 """
 
 from __future__ import annotations
@@ -14,21 +13,46 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from anyattn._compat import dispatch_modes, is_jit_tracing, tensor_guards
-from anyattn._core import runner_cache
-from anyattn._core.pipeline import run
+from anyattn._core import pipeline, runner_cache
+from anyattn._core.args.scalars import Keywords
+from anyattn._core.replay import Replay
+from anyattn._spec.call import Tensors
 from anyattn._spec.settings import Settings
 from anyattn._spec.settings import read as read_settings
 
 Guard = Callable[[Tensor, Tensor, Tensor], bool]
 
+_LONGEST = Keywords._fields.index("longest")
 _MOST_OF_ONE_SIZE = 16
 # By the elements of the query and of the key. Comparing the rest costs less than hashing it.
-_shortcuts: dict[Hashable, tuple[tuple[object, Guard, runner_cache.Plan], ...]] = runner_cache.new_table()
+_guarded: dict[Hashable, tuple[tuple[object, Guard, Replay], ...]] = runner_cache.new_table()
+
+
+def run(given: tuple[Any, ...], keywords: tuple[Any, ...], settings: Settings | None = None) -> Any:
+    """Any call. The tuples may stop short, so that a dense call's key does not pay for the fields of blocks."""
+    settings = settings or read_settings()
+    key = None
+    if not (is_dynamo_compiling() or dispatch_modes() or is_jit_tracing()):
+        try:
+            scalars = keywords if keywords[0] is None is keywords[_LONGEST] else _with_pairs_spread(keywords)
+            key = runner_cache.key_of(given, scalars, settings)
+            replay = runner_cache.find(key)
+        except TypeError:  # An argument cannot be hashed. The checks will say which.
+            key = replay = None
+        if replay is not None:
+            return replay(given)
+    return pipeline.run(Tensors(*given), Keywords(*keywords), settings, key, run)
 
 
 def run_plain(
     query: Any, key: Any, value: Any, dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any, precision: Any
 ) -> Any:
+    """A quicker way for a call with torch's arguments but no mask, and perhaps a precision.
+
+    Such a call may cost the host little more than torch's own, and reading three layouts in Python would be most of
+    that. A `TensorGuards` of torch's compiler compares them in C++ instead: type, sizes, strides, dtype, device,
+    `requires_grad` and dispatch keys. All else that a key of `runner_cache` holds is compared here.
+    """
     given = (query, key, value, None, None, None, None, None, None)
     sizes, settings = None, read_settings()
     if not (
@@ -49,13 +73,22 @@ def run_plain(
             type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(precision),
             dropout_p, is_causal, scale, enable_gqa, precision, runner_cache.state(query, settings),
         )  # fmt: skip
-        for known, fits, plan in _shortcuts.get(sizes, ()):
+        for known, fits, replay in _guarded.get(sizes, ()):
             if known == rest and fits(query, key, value):
-                return plan(given)
+                return replay(given)
     keywords = (None, dropout_p, is_causal, scale, enable_gqa, precision, None, None, None, False, None)
-    if sizes and (found := _add(sizes, rest, given, keywords, settings)):
+    if sizes and (found := _add_guard(sizes, rest, given, keywords, settings)):
         return found(given)
     return run(given, keywords, settings)
+
+
+def _with_pairs_spread(keywords: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`window` and `longest` laid out flat, so that the key sees the types of their items, and a list can be hashed."""
+    window, longest = keywords[0], keywords[_LONGEST]
+    sides = window if isinstance(window, (tuple, list)) else ()
+    # A tensor's value is never read, and the key must not keep it alive.
+    hints = [(hint.shape, hint.dtype) if isinstance(hint, Tensor) else hint for hint in longest or ()]
+    return (type(window), len(sides), *sides, *keywords[1:_LONGEST], *keywords[_LONGEST + 1 :], len(hints), *hints)
 
 
 def _are_dense_and_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -68,19 +101,19 @@ def _are_dense_and_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
         return False
 
 
-def _add(
+def _add_guard(
     sizes: Hashable, rest: tuple[Any, ...], given: tuple[Any, ...], keywords: tuple[Any, ...], settings: Settings
-) -> runner_cache.Plan | None:
-    """The plan of an earlier call, if there is one. It gets a shortcut."""
+) -> Replay | None:
+    """What an earlier call has left in `runner_cache`, if anything. It gets a guard for the next time."""
     try:
         key: Any = runner_cache.key_of(given, keywords, settings)
-        plan = runner_cache.find(key)
-    except TypeError:  # The checks will say which argument it was.
+        replay: Replay | None = runner_cache.find(key)
+    except TypeError:  # An argument cannot be hashed. The checks will say which.
         return None
-    if plan and key[0] == rest[-1] and (fits := _guard_for(given[:3])):
-        others = _shortcuts.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
-        runner_cache.put(_shortcuts, sizes, ((rest, fits, plan), *others))
-    return plan
+    if replay and key[0] == rest[-1] and (fits := _guard_for(given[:3])):
+        others = _guarded.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
+        runner_cache.put(_guarded, sizes, ((rest, fits, replay), *others))
+    return replay
 
 
 def _guard_for(operands: tuple[Tensor, ...]) -> Guard | None:

@@ -25,7 +25,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-"""Plans are keyed on its shard."""
+"""Runners are keyed on its shard."""
 
 
 @contextmanager

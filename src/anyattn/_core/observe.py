@@ -1,4 +1,4 @@
-"""The point at which an audit sees calls. Plans are keyed on `watcher`, so an unwatched plan holds no trace of it."""
+"""Where an audit sees calls. Runners are keyed on `watcher`, so one made outside an audit pays nothing for it."""
 
 from __future__ import annotations
 

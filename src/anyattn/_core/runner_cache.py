@@ -1,14 +1,15 @@
-"""The plans of earlier calls, by a key that is cheap to build. A warm call does little but build it."""
+"""The runners of earlier calls, by a key that is cheap to build. A warm call does little but build it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from anyattn._compat import (
+    PLAIN_TENSORS,
     are_transforms_active,
     dual,
     is_any_autocast_enabled,
@@ -17,25 +18,21 @@ from anyattn._compat import (
     is_flash_enabled,
 )
 from anyattn._core import head_shard, observe
-from anyattn._spec.memory import PLAIN_TENSORS
 from anyattn._spec.settings import Settings
-
-Plan = Callable[[Any], Any]
-"""Takes the tensors that its key was made from."""
 
 CAPACITY = 1024
 
-_plans: dict[Hashable, Plan] = {}
-_tables: list[dict[Hashable, Any]] = [_plans]
+_runners: dict[Hashable, Any] = {}
+_tables: list[dict[Hashable, Any]] = [_runners]
 _writing = threading.Lock()
 _is_grad_enabled = torch.is_grad_enabled
 
-find = _plans.get
+find = _runners.get
 """Raises TypeError for a key that holds an unhashable argument."""
 
 
 def state(first: torch.Tensor | None, settings: Settings) -> tuple[Any, ...] | None:
-    """All but its arguments that a call's plan depends on, or None if no plan may serve. `first` tells its device."""
+    """What a runner depends on besides the arguments, or None if no runner may serve. `first` tells the device."""
     if dual._current_level >= 0 or are_transforms_active():  # `is_transformed`, less the cost of a call
         return None
     autocast = None
@@ -49,9 +46,9 @@ def state(first: torch.Tensor | None, settings: Settings) -> tuple[Any, ...] | N
 
 
 def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...], settings: Settings) -> Hashable:
-    """All that a call's checks and plan depend on, or None for tensors that no plan may serve.
+    """All that a call's checks and runner depend on, or None for tensors that no runner may serve.
 
-    The plan must be made from these same `settings`, since another thread may change the current ones meanwhile.
+    The runner must be made from these same `settings`, since another thread may change the current ones meanwhile.
     """
     # The types tell True from 1 and 1.0, which compare equal and are not equally valid.
     key = [*scalars, *map(type, scalars)]
@@ -72,17 +69,17 @@ def key_of(tensors: tuple[Any, ...], scalars: tuple[Any, ...], settings: Setting
     return now and (now, *key)
 
 
-def keep(key: Any, plan: Plan, device: torch.device) -> None:
+def keep(key: Any, runner: object, device: torch.device) -> None:
     # The key knows the autocast state of these two kinds of device only.
     if key is None or device.type not in ("cuda", "cpu"):
         return
-    # Another thread may have started an audit, or switched one of torch's kernels, while the plan was made.
+    # Another thread may have started an audit, or switched one of torch's kernels, while the runner was made.
     if key[0][:4] == (observe.watcher, is_flash_enabled(), is_cudnn_enabled(), is_efficient_enabled()):
-        put(_plans, key, plan)
+        put(_runners, key, runner)
 
 
 def new_table() -> dict[Hashable, Any]:
-    """For what leads to plans, and so must be cleared with them."""
+    """For what leads to runners, and so must be cleared with them."""
     _tables.append({})
     return _tables[-1]
 

@@ -25,7 +25,12 @@ class Layout(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Layout:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
 
-    def turned(self) -> Layout:
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        """That of a new contiguous tensor."""
+        return cls(shape, strides_in_order_of((0,) * len(shape), shape), dtype, aligned=True)
+
+    def transposed(self) -> Layout:
         """With the last two dimensions swapped."""
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
@@ -186,8 +191,12 @@ class Call:
         return 0 in (*self.query.shape, *self.key.shape, *self.value.shape)
 
     @property
+    def has_no_scores(self) -> bool:
+        return self.empty or self.sequences == 0
+
+    @property
     def as_in_training(self) -> bool:
-        """Whether to cut and route it as for gradients. Both passes of a reentrant checkpoint must drop alike."""
+        """Whether to route it as if it needed gradients. Both passes of a reentrant checkpoint must drop alike."""
         return self.needs_grad or self.dropout_p > 0
 
     @property
@@ -238,9 +247,9 @@ class QatPasses(NamedTuple):
     forward: Callable[[Tensors], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
     """Gives the output, laid out as `Call.output`, and two contiguous tensors for the backward pass.
 
-    `smooth` is the output that unrounded weights give, in bf16. `lse` is fp32, (2, batch, heads, queries): the natural
-    logarithm of the sum of the unrounded weights, and of the sum that the output was divided by. Both are of the
-    recipe's scores, which lack what centring the keys took, and -inf for an empty row.
+    `out_unrounded` is the output that unrounded P gives, in bf16. `lse` is fp32, (2, batch, heads, queries): the
+    natural logarithm of the `row_sum` of unrounded P, and of the sum that the output was divided by. Both are of the
+    recipe's scores, from whose K the mean was subtracted, and both are -inf for an empty row.
     """
     backward: Callable[[Tensors, torch.Tensor, torch.Tensor, torch.Tensor], list[torch.Tensor]]
-    """From the inputs, `smooth`, `lse` and the output's gradient, to the gradients of the query, key and value."""
+    """Takes the inputs, `out_unrounded`, `lse` and the output's gradient. Gives the gradients of Q, K and V."""

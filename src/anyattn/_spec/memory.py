@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+from anyattn._compat import PLAIN_TENSORS
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._core import backward
 from anyattn._core.api import attention
 from anyattn._core.args.normalize import empty_in_order_of
 from anyattn._core.args.scalars import Keywords, check_options
 from anyattn._core.describe import describe
+from anyattn._core.ops import backward
 from anyattn._routes.fallback.higher_order import first_order_only
 from anyattn._routes.fallback.ring_backward import gradients as merged_gradients
 from anyattn._spec.call import Tensors

@@ -7,10 +7,9 @@ import math
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._core.args.scalars import check_flag
+from anyattn._core.args.scalars import check_flag, check_number
 from anyattn.sparse import adaptive_attention
-from anyattn.sparse._operands import check_number
-from anyattn.sparse._steps import needs_grad
+from anyattn.sparse._steps import is_differentiated
 
 LEAST_TOKENS = 12288
 
@@ -34,7 +33,11 @@ def attend(
     # `tau` is tested first, so that a model compiled without it gets no guard on its sequence length.
     if tau is not None and tau != -math.inf:
         plain = mask is None and dropout_p == 0 and not check_flag("is_causal", is_causal)
-        if plain and _is_long_self_attention(query, key, value, enable_gqa) and not needs_grad(query, key, value):
+        if (
+            plain
+            and _is_long_self_attention(query, key, value, enable_gqa)
+            and not is_differentiated(query, key, value)
+        ):
             return adaptive_attention(query, key, value, tau=tau, scale=scale, precision=precision)
     return attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision

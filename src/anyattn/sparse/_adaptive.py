@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from anyattn._compat import is_traced
 from anyattn._core import checkpoints, flops, observe
 from anyattn._core.api import attention
+from anyattn._core.args.normalize import order_of
+from anyattn._core.args.scalars import as_integer, check_number, is_integer
 from anyattn._core.audit import recorder
 from anyattn._core.dispatch import warn_once
 from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, TILE
@@ -54,9 +57,18 @@ def adaptive_attention(
 
     Returns:
         (batch, heads, queries, value size), in the query's memory order.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid. The message names it and says what is allowed.
+
+    Example:
+        >>> import torch, anyattn
+        >>> query, key, value = torch.randn(3, 1, 2, 1024, 64)
+        >>> anyattn.sparse.adaptive_attention(query, key, value, tau=1.0, dense_keys=(0, 77)).shape
+        torch.Size([1, 2, 1024, 64])
     """
     query, key, value, scale, precision, _ = _operands.check_operands(query, key, value, scale, precision)
-    tau = _operands.check_number("tau", tau, -math.inf, math.inf, "a number or an infinity")
+    tau = check_number("tau", tau, -math.inf, math.inf, "a number or an infinity")
     keys = _tiles_of_range("dense_keys", dense_keys, key.shape[2])
     queries = _tiles_of_range("dense_queries", dense_queries, query.shape[2])
     if query.numel() == 0 or value.numel() == 0:
@@ -69,9 +81,9 @@ def _tiles_of_range(name: str, given: Any, tokens: int) -> list[int]:
     if given is None:
         return [0, 0]
     listed = isinstance(given, (tuple, list)) and len(given) == 2
-    if not listed or not all(_operands.is_integer(end) for end in given):
+    if not listed or not all(is_integer(end) for end in given):
         raise TypeError(f"{name} is {given!r}; it must be a pair of integers (start, stop), or None")
-    start, stop = _operands.as_integer(given[0]), _operands.as_integer(given[1])
+    start, stop = as_integer(given[0]), as_integer(given[1])
     if not 0 <= start <= stop <= tokens:
         raise ValueError(f"{name} is {given!r}; it must have 0 <= start <= stop <= {tokens}")
     return [start // _SIZE, tiles_in(stop, _SIZE)] if start < stop else [0, 0]
@@ -92,7 +104,7 @@ def _attend(
         return _approximate(query, key, value, tau, dense_keys, dense_queries, scale, precision)
     checkpoints.note("tau", partial(warn_once, settings=settings.read()))
     run = partial(_approximate, query, key, value, tau, dense_keys, dense_queries, scale, precision)
-    if observe.watcher is None or _steps.is_traced(query, key, value):
+    if observe.watcher is None or is_traced(query, key, value):
         return run()
     return recorder.watch_approximation("adaptive", run, Tensors(query, key, value), scale)
 
@@ -124,15 +136,15 @@ def _approximate(
         kept = attention(
             query, key, value, scale=scale, enable_gqa=True, precision=precision, blocks=blocks, return_lse=True
         )
-        return _steps.run(JOIN, *kept, skipped[:, :, rows], skipped_lse[:, :, rows], order=_steps.order_of(query))[0]
+        return _steps.run(JOIN, *kept, skipped[:, :, rows], skipped_lse[:, :, rows], order=order_of(query))[0]
 
 
 def _scores_and_thresholds(query_means: Tensor, key_means: Tensor, tau: float, scale: float | None) -> list[Tensor]:
     queries, keys = _operands.for_scores(query_means, key_means, scale)
-    variance, centre = torch.var_mean(keys, dim=2, correction=0, keepdim=True)
+    variance, mean = torch.var_mean(keys, dim=2, correction=0, keepdim=True)
     # As in Sol-Attn's default, the keys' channels are taken to be uncorrelated.
     deviations = (_operands.products(queries.square(), variance) + _LEAST_VARIANCE).sqrt()
-    return [_operands.products(queries, keys), _operands.products(queries, centre) + tau * deviations]
+    return [_operands.products(queries, keys), _operands.products(queries, mean) + tau * deviations]
 
 
 def _attend_to_means(
@@ -149,7 +161,9 @@ def _attend_to_means(
         value_means.view(groups, 1, tiles, -1),
         biases.view(groups, -1, 1, tiles),
         scale=scale,
-        precision="exact" if precision == "exact" or _steps.needs_grad(padded, key_means, value_means) else "fp16",
+        precision="exact"
+        if precision == "exact" or _steps.is_differentiated(padded, key_means, value_means)
+        else "fp16",
         blocks=Blocks(everything, everything.new_full((1,), count), size=_SIZE),
         return_lse=True,
     )

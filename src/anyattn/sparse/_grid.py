@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._compat import is_transformed
+from anyattn._compat import is_traced, is_transformed
+from anyattn._core.args.normalize import order_of
+from anyattn._core.args.scalars import as_integer, is_integer
 from anyattn._routes.sparse_ops import TILE, UNTILE
 from anyattn.sparse import _steps, _tiling
-from anyattn.sparse._operands import as_integer, is_integer
 from anyattn.sparse._tiling import Tables
 
 _MOST_SLOTS = 2**29
@@ -133,7 +134,7 @@ class TileGrid:
         """
         operand = _with_four_dimensions(x, self._tiles * self._size, "slots")
         if _tiling.has_own_backward(x):
-            tables, order = self._tables(x.device), _steps.order_of(operand)
+            tables, order = self._tables(x.device), order_of(operand)
             return _like(x, _tiling.untile(tables, operand, gate=None, coarse=None, size=self._size, order=order))
         untile = _untile_op if _steps.needs_op(x) else _untile
         return _like(x, untile(operand, self._tables(x.device).slots))
@@ -151,7 +152,7 @@ class TileGrid:
         return f"<TileGrid of {self._tokens} tokens in {self._tiles} tiles of {self._size} slots>"
 
     def _tables(self, device: torch.device) -> Tables:
-        if _steps.is_traced() or is_transformed():
+        if is_traced() or is_transformed():
             return self._new_tables(device)
         if (kept := self._kept.get(device)) is not None:
             return kept.for_this_stream()
@@ -253,7 +254,7 @@ def _tile(x: Tensor, sources: Tensor, size: int) -> Tensor:
 
 def _untile(x: Tensor, slots: Tensor) -> Tensor:
     gate = coarse = None
-    return _steps.run(UNTILE, x, slots, gate, coarse, size=1, order=_steps.order_of(x))[0]
+    return _steps.run(UNTILE, x, slots, gate, coarse, size=1, order=order_of(x))[0]
 
 
 _tile_op = _steps.custom_op("tile", _tile)
@@ -266,7 +267,7 @@ def _tile_fake(x: Tensor, sources: Tensor, size: int) -> Tensor:
 
 def _untile_fake(x: Tensor, slots: Tensor) -> Tensor:
     shape = (*x.shape[:2], slots.shape[0], x.shape[3])
-    return torch.empty_permuted(shape, _steps.order_of(x), dtype=x.dtype, device=x.device)
+    return torch.empty_permuted(shape, order_of(x), dtype=x.dtype, device=x.device)
 
 
 _tile_op.register_fake(_tile_fake)

@@ -6,6 +6,8 @@ may differ between queries and keys.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -46,6 +48,6 @@ def _is_valid(sizes: Tensor, size: int) -> Tensor:
     return (torch.arange(size, device=sizes.device) < sizes[:, None]).flatten()
 
 
-def _means(valid: Tensor, size: int, *operands: Tensor) -> list[Tensor]:
+def _means(valid: Tensor, size: int, *operands: Tensor) -> Sequence[Tensor]:
     sources = torch.where(valid, torch.arange(valid.shape[0], dtype=torch.int32, device=valid.device), -1)
     return _steps.run(TILE, sources, *operands, size=size, copied=0, pooled=len(operands))

@@ -1,4 +1,4 @@
-"""Tiling and untiling with gradients. Each step is the other's transpose, so their kernels serve both passes."""
+"""Tiling and untiling with gradients. Each is the other's transpose, so their kernels serve both passes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._compat import is_transformed
+from anyattn._compat import is_traced, is_transformed
+from anyattn._core.args.normalize import order_of
 from anyattn._routes.sparse_ops import TILE, UNTILE
 from anyattn._spec import settings
 from anyattn.sparse import _steps
@@ -26,12 +27,12 @@ class Tables(NamedTuple):
 
 def has_own_backward(*tensors: Tensor | None) -> bool:
     """Otherwise autograd follows the torch forms, which a compiler can fuse and `torch.func` can transform."""
-    if not _steps.needs_grad(*tensors) or _steps.is_traced(*tensors):
+    if not _steps.is_differentiated(*tensors) or is_traced(*tensors):
         return False
     return not is_transformed() and settings.read().route != "torch"
 
 
-def tile(tables: Tables, operands: Sequence[Tensor], size: int, copied: int, pooled: int) -> list[Tensor]:
+def tile(tables: Tables, operands: Sequence[Tensor], size: int, copied: int, pooled: int) -> Sequence[Tensor]:
     if copied == len(operands) and has_own_backward(*operands):
         return list(_Tile.apply(tables, size, pooled, *operands))  # type: ignore[no-untyped-call]
     return _steps.run(TILE, tables.sources, *operands, size=size, copied=copied, pooled=pooled)
@@ -53,7 +54,7 @@ def _in_every_row(value: float, like: Tensor, tokens: int) -> Tensor:
 class _Tile(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tables: Tables, size: int, pooled: int, *operands: Tensor) -> Any:
-        ctx.tables, ctx.size, ctx.orders = tables, size, [_steps.order_of(operand) for operand in operands]
+        ctx.tables, ctx.size, ctx.orders = tables, size, [order_of(operand) for operand in operands]
         ctx.set_materialize_grads(False)
         return tuple(tile(tables, operands, size, len(operands), pooled))
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._core import flops
+from anyattn._core import fast_path, flops
 from anyattn._core.api import attention
-from anyattn._core.args.scalars import Keywords, unpack_blocks
+from anyattn._core.args.normalize import order_of
+from anyattn._core.args.scalars import Keywords, block_fields, check_number
 from anyattn._core.args.tensors import cast_dtype
-from anyattn._core.pipeline import run
 from anyattn._routes.sparse_ops import SELECT_TOP
 from anyattn._spec.blocks import TILE_SIZES, Blocks
 from anyattn._spec.call import Tensors
@@ -47,10 +48,20 @@ def video_sparse_attention(
 
     Returns:
         (batch, heads, tokens, value size), in the query's memory order.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid. The message names it and says what is allowed.
+
+    Example:
+        >>> import torch, anyattn
+        >>> grid = anyattn.sparse.TileGrid((8, 16, 16))  # Frames, rows and columns of tokens.
+        >>> query, key, value = torch.randn(3, 1, 2, 8 * 16 * 16, 64)
+        >>> anyattn.sparse.video_sparse_attention(query, key, value, grid, sparsity=0.9).shape
+        torch.Size([1, 2, 2048, 64])
     """
     query, key, value, scale, precision, autocast = _operands.check_operands(query, key, value, scale, precision)
     _check_grid(grid, query, key)
-    sparsity = _operands.check_number("sparsity", sparsity, 0, 1, "from 0 to 1")
+    sparsity = check_number("sparsity", sparsity, 0, 1, "from 0 to 1")
     if gate is not None:
         gate = _checked_gate(gate, query, value, autocast)
     if query.numel() == 0 or value.numel() == 0:
@@ -102,7 +113,7 @@ def _attend(
 ) -> Tensor:
     # Where the kernels convert their operands anyway, they can gather them on the way.
     converts = precision not in ("exact", "fp16") or query.dtype == torch.float32
-    copied = 0 if converts and not _steps.needs_grad(query, key, value) else 3
+    copied = 0 if converts and not _steps.is_differentiated(query, key, value) else 3
     tables = _tiling.Tables(slots, sources, sizes)
     with _operands.without_autocast(query):
         tiled = _tiling.tile(tables, (query, key, value), size, copied, pooled=2 if gate is None else 3)
@@ -122,7 +133,7 @@ def _attend(
             coarse = attention(means[0], means[1], means[2], filled, scale=scale, enable_gqa=True, precision="exact")
         # The copies are as large as the inputs, and the output can have their memory.
         del tiled
-        return _tiling.untile(tables, fine, gate, coarse, size, _steps.order_of(query))
+        return _tiling.untile(tables, fine, gate, coarse, size, order_of(query))
 
 
 def _kept_tiles(sparsity: float, tiles: int) -> int:
@@ -136,7 +147,7 @@ def _flops(query: Tensor, key: Tensor, value: Tensor, filled_tiles: int, sparsit
 
 def _select(
     query_means: Tensor, key_means: Tensor, filled: Tensor | None, scale: float | None, kept: int
-) -> list[Tensor]:
+) -> Sequence[Tensor]:
     scores = _operands.products(*_operands.for_scores(query_means, key_means, scale))
     return _steps.run(SELECT_TOP, scores if filled is None else scores.masked_fill(~filled, -math.inf), kept=kept)
 
@@ -145,9 +156,9 @@ def _gathered_attention(
     query: Tensor, key: Tensor, value: Tensor, sources: Tensor, blocks: Blocks, scale: float | None, precision: str
 ) -> Tensor:
     """Operands in raster order, and the output in tile order."""
-    lists, tiling = unpack_blocks(blocks)
-    given = Tensors._make((query, key, value, None, None, None, None, None, None, *lists, sources))
-    output: Tensor = run(given, Keywords(None, 0.0, False, scale, True, precision, None, None, tiling, False, None))
+    lists, tiling = block_fields(blocks)
+    keywords = Keywords(scale=scale, enable_gqa=True, precision=precision, tiling=tiling)
+    output: Tensor = fast_path.run(Tensors(query, key, value, **lists, sources=sources), keywords)
     return output
 
 

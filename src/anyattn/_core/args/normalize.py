@@ -1,17 +1,18 @@
 """From checked tensors to the form that routes take, and from a route's result back to the caller's form.
 
-Each conversion returns its argument itself when nothing needs doing, which is how a plan learns to skip it.
+Each conversion returns its argument itself when nothing needs doing, which is how `replay.py` learns to skip it.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from anyattn._core.args.tensors import BroadcastShape, cast_dtype
-from anyattn._spec.call import Tensors, memory_order
+from anyattn._spec.call import Result, Tensors, memory_order
 
 _INT32_MAX = 2**31 - 1
 
@@ -21,8 +22,13 @@ def normalize(given: Tensors, broadcast: BroadcastShape) -> Tensors:
     return Tensors(*converted)  # type: ignore[arg-type]
 
 
-def restore_output(output: torch.Tensor, query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    """`query` is as the caller gave it."""
+def restore(result: Result, query: torch.Tensor, broadcast: BroadcastShape) -> Any:
+    """What the public call returns. `query` is as the caller gave it."""
+    output = _restore_output(result[0], query, broadcast)
+    return output if result[1] is None else (output, _restore_batch(result[1], broadcast))
+
+
+def _restore_output(output: torch.Tensor, query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     if broadcast.packed:
         return output.squeeze(0).transpose(0, 1)
     output = _restore_batch(output, broadcast)
@@ -31,20 +37,21 @@ def restore_output(output: torch.Tensor, query: torch.Tensor, broadcast: Broadca
     return output
 
 
-def restore_lse(lse: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    return _restore_batch(lse, broadcast)
-
-
 def in_order_of(query: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """A copy of `output` in the query's memory order."""
     return empty_in_order_of(query, tuple(output.shape), output.dtype).copy_(output)
 
 
 def empty_in_order_of(query: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
-    sizes = tuple([size if isinstance(size, int) else 2 for size in shape])
-    order = memory_order(query.expand(*shape[:-1], -1).stride(), sizes)
+    order = order_of(query.expand(*shape[:-1], -1), shape)
     return torch.empty_permuted(shape, order, dtype=dtype, device=query.device)
+
+
+def order_of(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Its axes from the outermost in memory to the innermost, for its own shape or a like one. It can be traced."""
+    # Tracing takes a symbolic size to be 2 or more; asking it would add a guard.
+    sizes = tuple([size if isinstance(size, int) else 2 for size in (tensor.shape if shape is None else shape)])
+    return tuple(memory_order(tensor.stride(), sizes))
 
 
 def would_copy_mask(mask: torch.Tensor | None, broadcast: BroadcastShape) -> bool:
@@ -69,12 +76,10 @@ def first_dimension_at(given: Tensors, index: int, broadcast: BroadcastShape) ->
         None if given.key_lengths is None else part(given.key_lengths, broadcast.rank - 3),
         None if given.alibi_slopes is None else part(given.alibi_slopes, broadcast.rank - 2),
         given.sinks,
-        None,
-        None,
-        None if given.block_indices is None else part(given.block_indices, broadcast.rank),
-        None if given.block_counts is None else part(given.block_counts, broadcast.rank - 1),
-        given.key_sizes,
-        given.query_sizes,
+        block_indices=None if given.block_indices is None else part(given.block_indices, broadcast.rank),
+        block_counts=None if given.block_counts is None else part(given.block_counts, broadcast.rank - 1),
+        key_sizes=given.key_sizes,
+        query_sizes=given.query_sizes,
     )
 
 

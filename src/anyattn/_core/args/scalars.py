@@ -34,12 +34,14 @@ class Keywords(NamedTuple):
     """`(max_seqlen_q, max_seqlen_k)` in a packed call."""
     deterministic: Any = False
     """Whether the gradients must repeat bit for bit, also where torch computes them."""
+    recipe: str | None = None
+    """Set by `qat_attention` alone."""
     mods: tuple[Mod, ...] | None = None
     """Score functions that have no keyword of their own. They apply after those that have."""
 
 
 class Options(NamedTuple):
-    """Checked, and in the order of the custom ops' schemas. `Call` says what they mean."""
+    """Checked. `Call` says what they mean. Up to `deterministic` they are in the order of the custom ops' schemas."""
 
     scale: float | None = None
     window_left: int | None = None
@@ -53,6 +55,7 @@ class Options(NamedTuple):
     return_lse: bool = False
     block_size: int | None = None
     deterministic: bool = False
+    recipe: str | None = None
     mods: tuple[Mod, ...] | None = None
 
 
@@ -72,10 +75,21 @@ def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]
     return (blocks.indices, blocks.counts, blocks.key_sizes, blocks.query_sizes), (blocks.size, blocks._key_tiles)
 
 
-def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool, settings: Settings) -> Options:
-    precision = settings.precision if keywords.precision is None else keywords.precision
-    check_one_of("precision", precision, PRECISIONS)
+def block_fields(blocks: Any) -> tuple[dict[str, Any], tuple[int, int | None] | None]:
+    """The same by name, and nothing for None."""
+    if blocks is None:
+        return {}, None
+    (indices, counts, key_sizes, query_sizes), tiling = unpack_blocks(blocks)
+    return {
+        "block_indices": indices,
+        "block_counts": counts,
+        "key_sizes": key_sizes,
+        "query_sizes": query_sizes,
+    }, tiling
 
+
+def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool, settings: Settings) -> Options:
+    precision = check_precision(keywords.precision, settings)
     left, right = _check_window(keywords.window)
     if keywords.align is not None:
         check_one_of("align", keywords.align, ("top_left", "bottom_right"))
@@ -88,16 +102,16 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool,
         right = 0
 
     # Models write `self.training and self.dropout`.
-    dropout_p = 0.0 if keywords.dropout_p is False else _check_number("dropout_p", keywords.dropout_p)
+    dropout_p = 0.0 if keywords.dropout_p is False else check_number("dropout_p", keywords.dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
-    softcap = None if keywords.softcap is None else _check_number("softcap", keywords.softcap)
+    softcap = None if keywords.softcap is None else check_number("softcap", keywords.softcap)
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap is {softcap}; it must be above 0, or None for no cap")
 
     packed = keywords.longest is not None
     return Options(
-        None if keywords.scale is None else _check_number("scale", keywords.scale),
+        None if keywords.scale is None else check_number("scale", keywords.scale),
         left,
         right,
         keywords.align == "bottom_right",
@@ -109,8 +123,15 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool,
         check_flag("return_lse", keywords.return_lse),
         None if keywords.tiling is None else check_tile_size(keywords.tiling[0]),
         keywords.deterministic,
+        keywords.recipe,
         keywords.mods,
     )
+
+
+def check_precision(given: Any, settings: Settings) -> str:
+    precision: str = settings.precision if given is None else given
+    check_one_of("precision", precision, PRECISIONS)
+    return precision
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -122,20 +143,32 @@ def check_flag(name: str, value: Any) -> bool:
     return False
 
 
-def _check_number(name: str, value: Any) -> float:
+def check_number(
+    name: str, value: Any, low: float = -_LARGEST_FP32, high: float = _LARGEST_FP32, allowed: str = "finite in fp32"
+) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; it must be a Python number")
     number: Any = value
-    if not -_LARGEST_FP32 <= number <= _LARGEST_FP32:
-        raise ValueError(f"{name} is {value}; it must be finite in fp32")
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {value}; it must be {allowed}")
     return float(number)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def as_integer(value: Any) -> int:
+    """A symbolic one stays so."""
+    integer: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    return integer  # type: ignore[no-any-return]
 
 
 def _check_count(name: str, value: Any, remedy: str) -> int | None:
     """A count of tokens, or None if it is more than any sequence has."""
-    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
+    if not is_integer(value):
         raise TypeError(f"{name} is {value!r}; it must be {remedy}")
-    count: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    count = as_integer(value)
     if count < 0:
         raise ValueError(f"{name} is {value}; it must be {remedy}")
     return count if count < _OPEN_SIDE else None

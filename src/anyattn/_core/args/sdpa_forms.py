@@ -24,7 +24,7 @@ def has_boxed_scalar(keywords: Keywords) -> bool:
 
 
 def with_plain_scalars(keywords: Keywords) -> Keywords:
-    """As in torch, a tensor is read at each call, with a wait if it is on a GPU. No plan is keyed on one."""
+    """As in torch, a tensor is read at each call, with a wait if it is on a GPU. No runner is keyed on one."""
     boxed = [name for name in _TORCH_SCALARS if _is_boxed(getattr(keywords, name))]
     return _replaced(keywords, {name: getattr(keywords, name).item() for name in boxed})
 

@@ -60,6 +60,24 @@ def check_blocks(given: Tensors, broadcast: BroadcastShape, size: int, made_for:
         _check_table("blocks.query_sizes", given.query_sizes, INTEGERS, [(query_tiles,)], "one for each query tile")
 
 
+def check_four_dimensions(given: Tensors, max_head_dim: int | None = None) -> None:
+    """For the calls that do not broadcast. It comes after `check_tensors`."""
+    for name, tensor in (("query", given.query), ("key", given.key), ("value", given.value)):
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be (batch, heads, tokens, size)")
+        if tensor.shape[0] != given.query.shape[0]:
+            raise ValueError(
+                f"{name} has a batch of {tensor.shape[0]}; it must have the query's, {given.query.shape[0]}"
+            )
+        if max_head_dim is not None and tensor.shape[3] > max_head_dim:
+            raise ValueError(
+                f"{name} has head size {tensor.shape[3]}; the recipes have sizes up to {max_head_dim}. "
+                "anyattn.attention takes larger ones"
+            )
+    if given.value.shape[1] != given.key.shape[1]:
+        raise ValueError(f"value has {given.value.shape[1]} heads; it must have as many as key, {given.key.shape[1]}")
+
+
 def cast_dtype(tensor: torch.Tensor, autocast: torch.dtype | None) -> torch.dtype:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return autocast if autocast is not None and eligible else tensor.dtype
@@ -116,7 +134,7 @@ def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torc
 
 
 def _padded_shape(name: str, tensor: torch.Tensor, rank: int, packed: bool) -> tuple[int, ...]:
-    """(..., heads, tokens, size), with ones for the dimensions that it lacks."""
+    """(..., heads, tokens, head dim), with ones for the dimensions that it lacks."""
     shape = tuple(tensor.shape)
     if packed:
         if len(shape) != 3:

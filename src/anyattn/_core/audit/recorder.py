@@ -65,9 +65,7 @@ def settle(wait: bool) -> None:
 def watch_approximation(feature: str, run: Callable[[], Tensor], tensors: Tensors, scale: float | None) -> Tensor:
     """Enters several calls as the one dense call that they stand for. The last one's route and blocks are shown."""
     ledgers, parts = _ledgers, list[Part]()
-    dense = describe.for_plain_operations(
-        tensors, Options(scale, None, None, False, 0, None, None, None, "exact", False)
-    )
+    dense = describe.for_plain_operations(tensors, Options(scale))
     measurement = Measurement(any(ledger.measures_error for ledger in ledgers))
     _thread.parts = parts
     try:

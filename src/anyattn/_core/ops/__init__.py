@@ -1,0 +1,1 @@
+"""Each `Op` that `dispatch.resolve` takes."""

@@ -1,219 +1,131 @@
-"""The custom ops that stand for a call in a traced program.
-
-Exported programs store these schemas. A change that is not a new last argument with a default needs a new version.
-"""
+"""Attention as an `Op`, with its gradients if it needs them."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import functools
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
-from anyattn._compat import below_autograd, constant_when_compiled, is_forward_mode, is_transformed
-from anyattn._core import describe, dispatch, flops, runner_cache
-from anyattn._core.args import normalize
-from anyattn._core.args.scalars import Options
+from anyattn._compat import with_autograd
+from anyattn._core import checkpoints, choice, head_shard, probes, self_check
+from anyattn._core.choice import Decision
+from anyattn._core.dispatch import Op, card_for, resolve, warn_once
 from anyattn._core.observe import watched
-from anyattn._core.ops import gradients as op_gradients
-from anyattn._routes import fallback
-from anyattn._routes.fallback import composite, higher_order, sdpa_traced_dropout
-from anyattn._spec.call import Result, Tensors
+from anyattn._core.tuned import store
+from anyattn._jit.launch import Device
+from anyattn._routes import cuda, fallback
+from anyattn._routes.cuda.plan import LoadedPlan, Plan
+from anyattn._spec.archs import Card
+from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
+from anyattn._spec.precisions import PRECISIONS, in_effect
 from anyattn._spec.settings import Settings
-from anyattn._spec.settings import read as read_settings
 
-# The fields of `Tensors` but `sources`, the seed of dropout, and the fields of `Options` but the last.
-_ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, Tensor? sinks, "
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
-    "Tensor? query_sizes, Tensor? seed, float? scale, SymInt? left, SymInt? right, "
-    "bool bottom_right, float dropout_p, float? softcap, SymInt? max_seqlen_q, SymInt? max_seqlen_k, str precision, "
-    "bool return_lse, int? block_size"
-)
-_SEED = Tensors._fields.index("sources")
-_END_OF_OPTIONS = _SEED + len(Options._fields) - 1
-_BEFORE_ARGUMENTS = "Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted"
-_DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs in chunks")
-
-# The output's strides follow the query's, so a compiler must not reorder those.
-_TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
-_library = torch.library.Library("anyattn", "DEF")
-_library.define(
-    f"attention_v1({_ARGUMENTS}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False) "
-    "-> (Tensor, Tensor)",
-    tags=_TAGS,
-)
-_library.define(
-    f"attention_backward_v1({_BEFORE_ARGUMENTS}, {_ARGUMENTS}, bool deterministic=False) -> Tensor[]", tags=_TAGS
-)
-_attention = torch.ops.anyattn.attention_v1.default
-_attention_backward = torch.ops.anyattn.attention_backward_v1.default
+_MOST_SCORES_IN_SILENCE = 2**24
+_EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
+_MARGIN = 1.5  # The error limits are for larger samples than the self-check's, and a fault is seldom subtle.
+_RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
 
 
-def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
-    flops.register()
-    tensors = fallback.in_slots(tensors)
-    if options.dropout_p > 0 and _is_torchs_dropout(tensors, options, settings):
-        exact = ("exact", "fp16") if tensors.query.dtype.itemsize == 2 else ("exact",)
-        if options.precision not in exact and settings.route is None and describe.needs_grad(tensors):
-            _report_lossy_training(options.precision)
-        diagonal = tensors.key.shape[2] - tensors.query.shape[2] if options.bottom_right else 0
-        output = sdpa_traced_dropout.attend(
-            tensors, options.dropout_p, None if options.window_right is None else diagonal, options.scale
-        )
-        return normalize.in_order_of(tensors.query, output), None
-    # With its randomness as an input the op is pure: a compiler may merge or repeat it, and backward can redo it.
-    seed = fallback.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
-    # torch 2.7 cannot trace a slice of a named tuple.
-    arguments = (*list(tensors)[:_SEED], seed, *list(options)[:-2])
-    output, lse = _attention(*arguments, False, is_forward_mode(), options.deterministic)
-    return output, lse if options.return_lse else None
+def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
+    return resolve(Attention(precision), call, settings)
 
 
-def _is_torchs_dropout(tensors: Tensors, options: Options, settings: Settings) -> bool:
-    """Whether a call with dropout may be traced as torch's own, with nothing to add or refuse."""
-    if options.dropout_p == 1 or options.softcap is not None or options.return_lse or options.deterministic:
-        return False
-    if (settings.strict and options.precision != "exact") or settings.route not in (None, "torch"):
-        return False
-    return not is_forward_mode() and sdpa_traced_dropout.takes(
-        tensors, options.window_left, options.window_right, options.bottom_right
-    )
+def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
+    decision = Attention(precision).choose(call, card_for(call), settings)
+    return on_torch(call, decision) if decision.route == "torch" else decision.choice
 
 
-@constant_when_compiled
-def _report_lossy_training(precision: str) -> None:
-    """While tracing, since no op of ours will run."""
-    dispatch.report_lossy_training(precision, Settings())
+@dataclass(frozen=True)
+class Attention(Op[Call, Runner]):
+    precision: str
+    """The coarsest that the caller allows."""
+
+    def choose(self, call: Call, card: Card | None, settings: Settings) -> Decision:
+        if call.has_no_scores:
+            return choice.to_torch("the call is empty")
+        table, fault = store.Found() if card is None or settings.route == "torch" else store.load(card)
+        decision = choice.choose(head_shard.whole(call), card, self.precision, settings.route, table)
+        warnings = [fault] if fault else []
+        if call.needs_grad and settings.route is None and in_effect(self.precision, call.dtype.itemsize) != "exact":
+            warnings.append(lossy_training_warning(self.precision))
+        return replace(decision, warnings=(*warnings, *warnings_on_torch(call, card, decision, settings)))
+
+    def plans(self, call: Call, card: Card, decision: Decision) -> tuple[Plan, ...]:
+        return cuda.plans_for(call, card, _variant(call, card, decision))
+
+    def runner(self, call: Call, decision: Decision, loaded: Sequence[LoadedPlan], settings: Settings) -> Runner:
+        runner = cuda.runner_for(call, *loaded)
+        if decision.precision != "exact":
+            runner = _noted_in_checkpoints(runner, decision.precision, settings)
+        return watched(runner, call, decision.choice)
+
+    def fallback(self, call: Call, decision: Decision) -> Runner:
+        return watched(fallback.plan(call), call, on_torch(call, decision))
+
+    def self_check(self, call: Call, device: Device, decision: Decision) -> str | None:
+        variant = _variant(call, device.card, decision)
+        small, tensors = probes.attention_probe(call, variant)
+        loaded = [plan.load(device, small.device) for plan in cuda.plans_for(small, device.card, variant)]
+        found = _results(cuda.runner_for(small, *loaded), tensors, call.needs_grad)
+        wide, wide_tensors = probes.in_float64(small, tensors)
+        truths = _results(fallback.plan(wide), wide_tensors, call.needs_grad)
+        limit = _MARGIN * (PRECISIONS[decision.precision].error_limit or _EXACT_LIMITS[call.dtype])
+        return self_check.compare(f"{decision.route} in {decision.precision}", _RESULTS, found, truths, limit)
 
 
-def _parse(arguments: Sequence[Any], deterministic: bool = False) -> tuple[Tensors, torch.Tensor | None, Options]:
-    options = Options._make((*arguments[_SEED + 1 : _END_OF_OPTIONS], deterministic, None))
-    return Tensors(*arguments[:_SEED]), arguments[_SEED], options
+def _variant(call: Call, card: Card, decision: Decision) -> cuda.Variant:
+    variant = cuda.variant_for(call, card, decision.route, decision.precision)
+    return variant if decision.tiles is None else replace(variant, tiles=decision.tiles)
 
 
-def _is_deterministic(arguments: Sequence[Any], place: int = _END_OF_OPTIONS + 2) -> bool:
-    """The dispatcher leaves out a last argument that has its default."""
-    return len(arguments) > place and arguments[place]
+def on_torch(call: Call, decision: Decision) -> Choice:
+    """A choice of the `torch` route, with the way in which that will run the call."""
+    if call.has_no_scores:
+        return decision.choice
+    kernel = fallback.fused_kernel(call)
+    way = f"torch's fused kernel ({kernel})" if kernel else "chunks"
+    return Choice("torch", decision.precision, f"{decision.reason}; it runs in {way}")
 
 
-def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    query = arguments[0]
-    if torch.is_autocast_enabled(query.device.type):
-        # The casts were traced, and the result's dtype with them.
-        with torch.autocast(query.device.type, enabled=False):
-            return _forward(*arguments)
-    tensors, seed, options = _parse(arguments, _is_deterministic(arguments))
-    needs_grad, needs_torchs_grad = arguments[_END_OF_OPTIONS : _END_OF_OPTIONS + 2]
-    settings = read_settings()
-    key = runner_cache.key_of(tensors, ("op", *arguments[_SEED + 1 :]), settings)
-    runner = runner_cache.find(key)
-    if runner is None:
-        # Only the backward pass needs the mask's gradient, and it plans for itself.
-        call = describe.describe(tensors, options, needs_grad, learning=(False, needs_torchs_grad))
-        if seed is not None:
-            call = dataclasses.replace(call, torch_kernel=None)
-        if needs_grad and seed is None and not needs_torchs_grad:
-            runner = op_gradients.forward_runner(call, tensors, options, settings)
-        else:
-            runner = describe.runner_for(call, options.precision, settings)
-        runner_cache.keep(key, runner, query.device)
-    if seed is None:
-        output, lse = runner(tensors)
-    else:
-        call = describe.describe(tensors, options, False)
-        output, lse = watched(partial(fallback.attend_seeded, call, seed=seed), call, _DROPOUT_CHOICE)(tensors)
-    return output, _blank_lse(query, options, needs_grad) if lse is None else lse
+def lossy_training_warning(precision: str) -> str:
+    return f'precision="{precision}" has no gradients, so calls that need them run exact'
 
 
-def _blank_lse(query: torch.Tensor, options: Options, needs_grad: bool) -> torch.Tensor:
-    """The backward kernels need the LSE, and a graph's shapes cannot depend on whether they will run."""
-    return query.new_zeros(query.shape[:3] if options.return_lse or needs_grad else (0,), dtype=torch.float32)
+def warnings_on_torch(call: Call, card: Card | None, decision: Decision, settings: Settings) -> tuple[str, ...]:
+    """The decision's own, or else one for a large call on a GPU that the `torch` route serves slowly."""
+    if decision.warnings or decision.route != "torch" or card is None or settings.route is not None:
+        return decision.warnings
+    if call.batch * call.heads * call.queries * call.keys <= _MOST_SCORES_IN_SILENCE:
+        return ()
+    if not fallback.fused_kernel(call):
+        return (f"a large call runs in chunks, many times slower than in a kernel: {decision.reason}",)
+    if call.deterministic and call.needs_grad:
+        remedy = "torch.use_deterministic_algorithms(True) lets torch's fastest kernel serve it"
+        return (f"deterministic=True is several times slower in this call: {decision.reason}. {remedy}",)
+    return ()
 
 
-def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    tensors, _, options = _parse(arguments)
-    query = tensors.query
-    output = normalize.empty_in_order_of(query, (*query.shape[:3], tensors.value.shape[3]), query.dtype)
-    return output, _blank_lse(query, options, arguments[_END_OF_OPTIONS])
+def _noted_in_checkpoints(runner: Runner, precision: str, settings: Settings) -> Runner:
+    """A reentrant checkpoint would run this call lossy at first, and exact when it recomputes it for gradients."""
+    loss, warn = f'precision="{precision}"', functools.partial(warn_once, settings=settings)
+
+    def run(tensors: Tensors) -> Result:
+        checkpoints.note(loss, warn)
+        return runner(tensors)
+
+    return run
 
 
-def _backward(*given: Any) -> list[torch.Tensor]:
-    grad_output, grad_lse, output, lse, wanted, *arguments = given
-    tensors, seed, options = _parse(arguments, _is_deterministic(arguments, _END_OF_OPTIONS))
-    upstream = (grad_output, grad_lse)
-    with torch.autocast(output.device.type, enabled=False):
-        gradients = op_gradients.gradients(tensors, seed, options, [*wanted, False], (output, lse), upstream)
-    return [_like(tensors[slot], gradient) for slot, gradient in enumerate(gradients) if gradient is not None]
-
-
-def _like(tensor: Any, gradient: torch.Tensor) -> torch.Tensor:
-    """The gradient with the strides that the fake promises."""
-    promised = torch.empty_like(tensor)
-    fits = gradient.stride() == promised.stride() and gradient.storage_offset() == 0
-    return gradient if fits else promised.copy_(gradient)
-
-
-def _backward_fake(*given: Any) -> list[torch.Tensor]:
-    wanted, *arguments = given[4:]
-    return [torch.empty_like(arguments[slot]) for slot in range(_SEED) if wanted[slot]]
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, deterministic: bool, *arguments: Any) -> Any:
-        _, _, ctx.options = _parse(arguments, deterministic)
-        with below_autograd():
-            output, lse = _attention(
-                *arguments, True, op_gradients.needs_torch(ctx.needs_input_grad[1:]), deterministic
-            )
-        ctx.save_for_backward(output, lse, *arguments[: _SEED + 1])
-        if not ctx.options.return_lse:
-            ctx.mark_non_differentiable(lse)
-        return output, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor, grad_lse: torch.Tensor) -> Any:
-        wanted, options = list(ctx.needs_input_grad[1 : _SEED + 1]), ctx.options
-        upstream = (grad_output, grad_lse if options.return_lse else None)
-        output, lse, *tensors, seed = ctx.saved_tensors
-
-        def compute(seed: torch.Tensor | None, grad_output: Any, grad_lse: Any, *tensors: Any) -> Any:
-            found = iter(_attention_backward(grad_output, grad_lse, output, lse, wanted, *tensors, seed, *options[:-1]))
-            return [next(found) if needed else None for needed in wanted]
-
-        call = partial(describe.for_plain_operations, options=options)
-        found = higher_order.gradients(compute, call, wanted, seed, upstream, tensors)
-        return None, *found, *[None] * (_END_OF_OPTIONS - _SEED)
-
-
-def _autograd(*arguments: Any) -> Any:
-    flops.register()
-    tensors, seed, options = _parse(arguments)
-    # `needs_grad` is set here and not while tracing, so that a program exported with gradients enabled still gets
-    # the inference kernels when it runs without them.
-    needs_grad = describe.needs_grad(tensors)
-    # A graph enters forward mode where Python cannot see it, so `attend` says so by `needs_torchs_grad` alone.
-    traced_with_tangents = arguments[_END_OF_OPTIONS + 1] and not arguments[_END_OF_OPTIONS]
-    if traced_with_tangents or is_forward_mode() or (needs_grad and is_transformed()):
-        # The op would drop a tangent in silence, and `torch.func` cannot call an autograd function from here.
-        output, lse = composite.attend(describe.for_plain_operations(tensors, options), tensors, seed)
-        return output, lse if options.return_lse else _blank_lse(tensors.query, options, arguments[_END_OF_OPTIONS])
-    if needs_grad:
-        return _Differentiable.apply(_is_deterministic(arguments), *arguments[:_END_OF_OPTIONS])  # type: ignore[no-untyped-call]
-    with below_autograd():
-        return _attention(*arguments)
-
-
-torch.library.impl("anyattn::attention_v1", "CompositeExplicitAutograd", _forward, lib=_library)
-torch.library.impl("anyattn::attention_v1", "Autograd", _autograd, lib=_library)
-torch.library.register_fake("anyattn::attention_v1", _forward_fake, lib=_library)
-torch.library.impl("anyattn::attention_backward_v1", "CompositeExplicitAutograd", _backward, lib=_library)
-torch.library.register_fake("anyattn::attention_backward_v1", _backward_fake, lib=_library)
-flops.define(torch.ops.anyattn.attention_v1, flops.names_in(_ARGUMENTS), flops.forward)
-flops.define(
-    torch.ops.anyattn.attention_backward_v1, flops.names_in(f"{_BEFORE_ARGUMENTS}, {_ARGUMENTS}"), flops.backward
-)
+def _results(runner: Runner, tensors: Tensors, with_gradients: bool) -> list[torch.Tensor]:
+    # The check may run inside a custom op, where autograd is off, or under checkpointing, which counts what is saved.
+    own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with with_autograd(), own_saving if with_gradients else contextlib.nullcontext():
+        leaves = [operand.detach().requires_grad_(with_gradients) for operand in tensors[:3]]
+        output, lse = runner(tensors._replace(query=leaves[0], key=leaves[1], value=leaves[2]))
+        assert lse is not None
+        gradients = torch.autograd.grad(output, leaves, probes.upstream_for(output)) if with_gradients else ()
+    return [output.detach(), lse.detach(), *gradients]

@@ -1,119 +1,102 @@
-"""The custom ops that stand for `qat_attention` in a traced program. Each chooses its own route.
-
-Exported programs store these schemas. A change that is not a new last argument with a default needs a new version.
-"""
+"""`qat_attention` as an `Op`. It takes the kernels wherever they can run, since torch has none for a recipe."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._core import flops, qat_dispatch, runner_cache
-from anyattn._core.args import normalize
-from anyattn._core.args.scalars import Options
-from anyattn._routes.fallback.higher_order import first_order_only, refuse_forward_mode
-from anyattn._spec import settings
-from anyattn._spec.call import QatPasses, Tensors
+from anyattn._core import choice, probes, self_check
+from anyattn._core.choice import Decision
+from anyattn._core.dispatch import Op, resolve
+from anyattn._core.observe import watched
+from anyattn._core.ops.attention import on_torch, warnings_on_torch
+from anyattn._jit.launch import Device
+from anyattn._routes import cuda
+from anyattn._routes.cuda.plan import LoadedPlan, Plan
+from anyattn._routes.fallback import qat as by_torch
+from anyattn._routes.fallback.higher_order import first_order_only
+from anyattn._spec.archs import Card
+from anyattn._spec.call import Call, QatPasses, Runner, Tensors
+from anyattn._spec.choice import Choice
+from anyattn._spec.settings import Settings
 
-_ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
-    "Tensor? query_sizes, float? scale, bool is_causal, int? block_size, str recipe"
-)
-_TENSORS = _ARGUMENTS.count("Tensor")
-
-# The output's strides follow the query's, so a compiler must not reorder those.
-_TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
-_library = torch.library.Library("anyattn", "FRAGMENT")
-_library.define(f"qat_attention_v1({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
-_library.define(
-    f"qat_attention_backward_v1(Tensor grad_output, Tensor smooth, Tensor lse, {_ARGUMENTS}) "
-    "-> (Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
-_attention = torch.ops.anyattn.qat_attention_v1.default
-_attention_backward = torch.ops.anyattn.qat_attention_backward_v1.default
+# Both routes round the operands alike. They differ by the kernels' bf16, and where a last bit flips the rounding of P.
+_LIMIT = 0.02
+_RESULTS = ("output", "unrounded output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
 
 
-def attend(tensors: Tensors, options: Options, recipe: str) -> Tensor:
-    flops.register()
-    lists = (tensors.block_indices, tensors.block_counts, tensors.key_sizes, tensors.query_sizes)
-    scalars = (options.scale, options.window_right is not None, options.block_size, recipe)
-    output: Tensor = _attention(tensors.query, tensors.key, tensors.value, *lists, *scalars)[0]
-    return output
+def passes_for(call: Call, settings: Settings) -> QatPasses:
+    return resolve(Qat(), call, settings)
 
 
-def _planned(arguments: Sequence[Any], needs_grad: bool) -> tuple[QatPasses, Tensors]:
-    tensors = Tensors._make((*arguments[:3], *[None] * 6, *arguments[3:_TENSORS], None))
-    current = settings.read()
-    key = runner_cache.key_of(tensors, ("qat op", needs_grad, *arguments[_TENSORS:]), current)
-    passes: Any = runner_cache.find(key)
-    if passes is None:
-        scale, is_causal, block_size, recipe = arguments[_TENSORS:]
-        options = Options(scale, None, 0 if is_causal else None, False, 0, None, None, None, "exact", False, block_size)
-        passes, lasting = qat_dispatch.passes_for(tensors, options, recipe, needs_grad, current)
-        if lasting:
-            runner_cache.keep(key, passes, tensors.query.device)
-    return passes, tensors
+def runner_for(call: Call, settings: Settings) -> Runner:
+    """Both passes, joined in autograd."""
+    passes = passes_for(call, settings)
+    if call.needs_grad:
+        return lambda tensors: (_Differentiable.apply(passes, *tensors), None)  # type: ignore[no-untyped-call]
+    return lambda tensors: (passes.forward(tensors)[0], None)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    refuse_forward_mode("qat_attention")
-    passes, tensors = _planned(arguments, needs_grad=False)
-    return passes.forward(tensors)
+class Qat(Op[Call, QatPasses]):
+    def choose(self, call: Call, card: Card | None, settings: Settings) -> Decision:
+        if call.has_no_scores:
+            return choice.to_torch("the call is empty", "fp4")
+        refusal = cuda.refusal(call, card, settings.route or card.arch.routes[0], "exact") if card else None
+        decision = choice.kernels_unless(refusal, card, settings.route, "fp4", "torch has no kernel for a recipe")
+        return replace(decision, warnings=warnings_on_torch(call, card, decision, settings))
+
+    def plans(self, call: Call, card: Card, decision: Decision) -> tuple[Plan, ...]:
+        return cuda.qat_plans(call, card, decision.route)
+
+    def runner(self, call: Call, decision: Decision, loaded: Sequence[LoadedPlan], settings: Settings) -> QatPasses:
+        return _watched(cuda.qat_passes(call, *loaded), call, decision.choice)
+
+    def fallback(self, call: Call, decision: Decision) -> QatPasses:
+        return _watched(by_torch.passes(call), call, on_torch(call, replace(decision, precision="fp4")))
+
+    def self_check(self, call: Call, device: Device, decision: Decision) -> str | None:
+        small, tensors = probes.qat_probe(call)
+        loaded = [plan.load(device, small.device) for plan in self.plans(small, device.card, decision)]
+        found = _results(cuda.qat_passes(small, *loaded), tensors)
+        wide, wide_tensors = probes.in_float64(small, tensors)
+        truths = _results(by_torch.passes(wide), wide_tensors)
+        return self_check.compare(f"{decision.route} for {call.recipe}", _RESULTS, found, truths, _LIMIT)
+
+    def deferred(self, current: Callable[[], QatPasses]) -> QatPasses:
+        return QatPasses(lambda tensors: current().forward(tensors), lambda *saved: current().backward(*saved))
 
 
-def _forward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    shape = (*query.shape[:3], value.shape[3])
-    return (
-        normalize.empty_in_order_of(query, shape, query.dtype),
-        query.new_empty(shape, dtype=torch.bfloat16),
-        query.new_empty((2, *shape[:3]), dtype=torch.float32),
-    )
+def _watched(passes: QatPasses, call: Call, made: Choice) -> QatPasses:
+    # An audit reads the first of the results, and hands them all on.
+    forward: Any = passes.forward
+    forward = watched(forward, call, made)
+    return QatPasses(forward, passes.backward)
 
 
-def _backward(grad_output: Tensor, smooth: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    passes, tensors = _planned(arguments, needs_grad=True)
-    return tuple(map(_laid_out_like, arguments[:3], passes.backward(tensors, smooth, lse, grad_output)))
+def _results(passes: QatPasses, tensors: Tensors) -> list[Tensor]:
+    output, out_unrounded, lse = passes.forward(tensors)
+    gradients = passes.backward(tensors, out_unrounded, lse, probes.upstream_for(output))
+    # An error in the LSE is a relative one in `row_sum`, which is 0 and not -inf for an empty row.
+    return [output, out_unrounded, lse.exp(), *gradients]
 
 
-def _laid_out_like(operand: Tensor, gradient: Tensor) -> Tensor:
-    """With the strides that the fake promises."""
-    fits = gradient.stride() == torch.empty_like(operand, device="meta").stride() and gradient.storage_offset() == 0
-    return gradient if fits else torch.empty_like(operand).copy_(gradient)
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: QatPasses, *tensors: Any) -> Tensor:
+        output, out_unrounded, lse = passes.forward(Tensors(*tensors))
+        ctx.run_backward = passes.backward
+        ctx.save_for_backward(out_unrounded, lse, *tensors)
+        return output
 
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        out_unrounded, lse, *saved = ctx.saved_tensors
 
-def _backward_fake(grad_output: Tensor, smooth: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(torch.empty_like(operand) for operand in arguments[:3])
+        def compute(upstream: Tensor, *tensors: Any) -> Tensors:
+            return Tensors(*ctx.run_backward(Tensors(*tensors), out_unrounded, lse, upstream))
 
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.scalars = inputs[_TENSORS:]
-    ctx.save_for_backward(*output[1:], *inputs[:_TENSORS])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad_output: Tensor | None, *unused: Any) -> Any:
-    def compute(*tensors: Any) -> Any:
-        return _attention_backward(*tensors, *ctx.scalars)
-
-    gradients = (
-        () if grad_output is None else first_order_only("qat_attention", compute, grad_output, *ctx.saved_tensors)
-    )
-    return *gradients, *[None] * (_TENSORS + len(ctx.scalars) - len(gradients))
-
-
-torch.library.impl("anyattn::qat_attention_v1", "CompositeExplicitAutograd", _forward, lib=_library)
-torch.library.register_fake("anyattn::qat_attention_v1", _forward_fake, lib=_library)
-torch.library.register_autograd("anyattn::qat_attention_v1", _differentiate, setup_context=_save, lib=_library)
-torch.library.impl("anyattn::qat_attention_backward_v1", "CompositeExplicitAutograd", _backward, lib=_library)
-torch.library.register_fake("anyattn::qat_attention_backward_v1", _backward_fake, lib=_library)
-flops.define(torch.ops.anyattn.qat_attention_v1, flops.names_in(_ARGUMENTS), flops.forward)
-flops.define(
-    torch.ops.anyattn.qat_attention_backward_v1,
-    ["grad_output", "smooth", "lse", *flops.names_in(_ARGUMENTS)],
-    flops.backward,
-)
+        return None, *first_order_only("qat_attention", compute, grad_output, *saved)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from anyattn._core.tuned.table import INPUTS, Case, Table, stored_tiles
 from anyattn._routes import cuda
-from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
@@ -55,12 +53,6 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
                 if all(winner.tiles[name] == offered[name] for name in SHAPE if name in winner.tiles):
                     return Timed(variant.tiles, winner.milliseconds)
     return None
-
-
-def variant_for(call: Call, card: Card, route: str, precision: str, case: Case | None) -> Variant:
-    variant = cuda.variant_for(call, card, route, precision)
-    winner = timed(case, call, card, route, precision)
-    return variant if winner is None else replace(variant, tiles=winner.tiles)
 
 
 def _runs_the_timed_kernels(call: Call) -> bool:

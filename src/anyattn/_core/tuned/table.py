@@ -28,7 +28,7 @@ _TILE_FIELDS = {
     "teams": "pipelines",
     "channels": "pv_width",
     "overlap": "overlap_pv",
-    "sum_by_product": "sum_by_product",
+    "sum_by_product": "row_sum_by_gemm",
     "fenced": "sched_barriers",
     "at_once": "kv_tiles_per_step",
     "copy_engine": "tma",

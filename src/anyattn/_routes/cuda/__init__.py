@@ -1,18 +1,27 @@
-"""The `wgmma` and `mma` routes. They share all but their tiles and their forward kernel."""
+"""The `wgmma` and `mma` routes. They differ only in their tile tables and their main loops.
 
-from __future__ import annotations
+`support.py` says which calls they take, `config.py` what their kernels are compiled for, and `forward.py`,
+`backward.py` and `qat.py` which launches a call needs. Planning touches neither a tensor nor the GPU.
+"""
 
-from anyattn._routes.cuda import plans
-from anyattn._routes.cuda.autograd import training_plan
+from anyattn._routes.cuda.autograd import backward_runner, plans_for, runner_for
 from anyattn._routes.cuda.config import Variant, candidates, is_decoding, variant_for
-from anyattn._routes.cuda.plans import Plan
-from anyattn._routes.cuda.qat import qat_plan
+from anyattn._routes.cuda.plan import Plan, programs_of
+from anyattn._routes.cuda.qat import qat_passes, qat_plans
 from anyattn._routes.cuda.support import MAX_HEAD_DIM, refusal
-from anyattn._spec.archs import Card
-from anyattn._spec.call import Call
 
-__all__ = ["MAX_HEAD_DIM", "Plan", "candidates", "is_decoding", "plan", "qat_plan", "refusal", "variant_for"]
-
-
-def plan(call: Call, card: Card, variant: Variant) -> Plan:
-    return (training_plan if call.needs_grad else plans.plan)(call, card, variant)
+__all__ = [
+    "MAX_HEAD_DIM",
+    "Plan",
+    "Variant",
+    "backward_runner",
+    "candidates",
+    "is_decoding",
+    "plans_for",
+    "programs_of",
+    "qat_passes",
+    "qat_plans",
+    "refusal",
+    "runner_for",
+    "variant_for",
+]

@@ -1,127 +1,129 @@
-"""The launches that take a call's output and its gradient to the gradients of its inputs."""
+"""The backward pass as a list of steps.
+
+One loop runs twice: over K and V for dQ, and then transposed, over Q and dO, for dK and dV. That computes S twice, but
+needs no atomics, so gradients repeat bit for bit.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from anyattn._jit.launch import Address, Launch
-from anyattn._routes.cuda import config as programs
-from anyattn._routes.cuda.arrays import Array, Scratch, is_16b_aligned
-from anyattn._routes.cuda.config import Variant
-from anyattn._routes.cuda.formats import ceil_div, round_up
-from anyattn._routes.cuda.geometry import Extent, Slice
-from anyattn._routes.cuda.passes import Pass, index_sequences, nested
-from anyattn._routes.cuda.tma import Operand, map_of_columns, map_of_rows, map_of_tiles
+from anyattn._routes.cuda import config, tma
+from anyattn._routes.cuda.arrays import QKV, Array, View, gradient_layout, is_16b_aligned
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.formats import round_up
+from anyattn._routes.cuda.loop import Loop, schedule
+from anyattn._routes.cuda.plan import Plan
+from anyattn._routes.cuda.steps.align import aligned
+from anyattn._routes.cuda.steps.block_lists import Chains, empty_chains, list_tiles
+from anyattn._routes.cuda.steps.mask_tiles import classify_mask_tiles
+from anyattn._routes.cuda.steps.varlen import index_sequences
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
 
-_CHAINS_BYTES = 4 * 32
+GRADIENTS = ("grad_query", "grad_key", "grad_value")
+SLOTS = ("output", "lse", "grad_output", "grad_lse", *GRADIENTS)
+"""What a backward plan has after `Tensors`: four more inputs, and its outputs."""
 
 
-def backward_launches(call: Call, card: Card, by_query: Variant, by_key: Variant) -> tuple[list[Launch], int]:
-    """With the bytes of scratch memory that they need."""
-    scratch, launches, spans = Scratch(), [], None
-    if call.sequences is not None:
-        launch, spans = index_sequences(call, call.sequences, scratch)
-        launches.append(launch)
-    launches += slice_backward(call, card, (by_query, by_key), Slice(0, 0, Extent.of(call)), spans, scratch)
-    return launches, scratch.used
+class QatArrays(NamedTuple):
+    """What only QAT's backward loops have. `FwdParams` and `BwdParams` say what they hold."""
+
+    key_bias: Array | None = None
+    grad_key_bias: Array | None = None
+    running_max: Array | None = None
 
 
-def slice_backward(
-    call: Call,
-    card: Card,
-    variants: tuple[Variant, Variant],
-    part: Slice,
-    spans: Address | None,
-    scratch: Scratch,
-    places: dict[str, Array] | None = None,
-) -> list[Launch]:
-    """The variants are those with queries and with keys for rows. The slice is of whole groups."""
-    first = _BackwardPass(call, card, variants[0], part, spans, scratch, places)
-    second = _BackwardPass(call, card, variants[1], part, spans, scratch, places, transposed=True)
-    row_stats_tile = variants[1].tiles.block_n
-    operands, chains = first.prepare(row_stats_tile)
-    for each in (first, second):
-        each.run(operands, chains, row_stats_tile)
-    return first.launches + second.launches
+def backward_plan(call: Call, card: Card, route: str) -> Plan:
+    """Its scratch memory is small beside the gradients, so it takes all the heads at once."""
+    b = index_sequences(PlanBuilder.start(call, card, *SLOTS))
+    layouts = [gradient_layout(layout) for layout in (call.query, call.key, call.value)]
+    dq, dk, dv = (b.view(name, layout).array for name, layout in zip(GRADIENTS, layouts, strict=True))
+    backward(b, route, b.qkv(), dq, dk, dv, QatArrays())
+    # No CTA takes the keys past a sequence's length.
+    has_gaps = call.has_key_lengths or call.sequences is not None
+    return b.finish(*layouts, zeroed=(1, 2) if has_gaps else ())
 
 
-class _BackwardPass(Pass):
-    def prepare(self, row_stats_tile: int) -> tuple[dict[str, Array], dict[str, Any]]:
-        """What both passes read, and room for what the first finds listed."""
-        call, problem, formats = self._call, self._problem, self._variant.formats
-        tiles = problem.tile_slots(call.queries, row_stats_tile)
-        extent = self._part.extent
-        row_stats = self._scratch.array(extent.batch, extent.heads, tiles, 8 * row_stats_tile)
-        self._add(
-            programs.bwd_preprocess(formats.input, formats.head_dim_v, row_stats_tile),
-            extent.batch * extent.heads * tiles,
-            "BwdPreprocessParams",
-            problem=problem,
-            out=self._given("output"),
-            grad_out=self._given("grad_output"),
-            lse=self._lse(),
-            grad_lse=self._lse("grad_lse"),
-            row_stats=row_stats,
-            query_tiles=tiles,
-            aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
+def backward(
+    b: PlanBuilder, route: str, qkv: QKV, grad_query: Array, grad_key: Array, grad_value: Array, qat: QatArrays
+) -> None:
+    """For a slice of whole groups of heads."""
+    call, extent = b.call, b.part.extent
+    dq_loop, dkv_loop = (
+        Loop.of(b, config.backward_variant(call, b.card, route, transposed), transposed=transposed)
+        for transposed in (False, True)
+    )
+    grad_output, stats_tile = b.view("grad_output", call.output), dkv_loop.variant.tiles.block_n
+    row_stats = _preprocess(b, dq_loop, grad_output, stats_tile)
+
+    def operand(view: View, heads: int) -> tma.Operand:
+        head_dim = view.layout.shape[3]
+        return tma.Operand(aligned(b, view, heads), heads, 2, head_dim, 2 * round_up(head_dim, 32))
+
+    q, k, v = operand(qkv.query, extent.heads), operand(qkv.key, extent.key_heads), operand(qkv.value, extent.key_heads)
+    do = operand(grad_output, extent.heads)
+    chains = empty_chains(b)
+
+    fwd = {"lse": b.per_query("lse"), "key_bias": qat.key_bias}
+    bwd = {
+        "grad_value": grad_value,
+        "row_stats": row_stats,
+        "row_stats_tile": stats_tile,
+        "grad_key_bias": qat.grad_key_bias,
+        "running_max": qat.running_max,
+    }
+    _main_loop(b, dq_loop, (q, do), (k, v), chains, fwd | {"out": grad_query}, bwd)
+    _main_loop(b, dkv_loop, (k, v), (q, do), chains, fwd | {"out": grad_key}, bwd)
+
+
+def _preprocess(b: PlanBuilder, loop: Loop, grad_output: View, tile: int) -> Array:
+    """Each query's LSE and its delta, `rowsum(dO * O)`, in tiles that the dK/dV loop loads whole."""
+    call, extent, formats = b.call, b.part.extent, loop.variant.formats
+    tiles = loop.problem.tile_slots(call.queries, tile)
+    row_stats = b.scratch(extent.batch, extent.heads, tiles, 8 * tile)
+    constants: dict[str, Any] = {"Input": formats.input, "HEAD_DIM_V": formats.head_dim_v, "BLOCK_N": tile}
+    b.launch(
+        config.program_for("prepare/bwd_preprocess", 4 * tile, **constants),
+        extent.batch * extent.heads * tiles,
+        "BwdPreprocessParams",
+        problem=loop.problem,
+        out=b.view("output", call.output).array,
+        grad_out=grad_output.array,
+        lse=b.per_query("lse"),
+        grad_lse=b.per_query("grad_lse"),
+        row_stats=row_stats,
+        query_tiles=tiles,
+        aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
+    )
+    return row_stats
+
+
+def _main_loop(
+    b: PlanBuilder,
+    loop: Loop,
+    resident: tuple[tma.Operand, tma.Operand],
+    streamed: tuple[tma.Operand, tma.Operand],
+    chains: Chains | None,
+    fwd: dict[str, Any],
+    bwd: dict[str, Any],
+) -> None:
+    """A CTA keeps a tile of `resident` in shared memory while `streamed` passes. The dicts are fields of the params."""
+    transposed = bool(loop.problem.transposed)
+    tile_lists, _ = list_tiles(b, loop, chains=chains)
+    mask = classify_mask_tiles(b, loop, tile_lists)
+    if transposed:  # A tile of keys meets all the query heads of its group in turn.
+        loop = loop._replace(tiling=loop.tiling._replace(group_tiles=1))
+    grid, fields = schedule(b, loop)
+    operands = {"query": resident[0].array, "key": streamed[0].array, "value": streamed[1].array}
+    params = bwd | {
+        "grad_out": resident[1].array,
+        "fwd": fields | operands | fwd | mask.params | {"tile_lists": tile_lists},
+    }
+    program = config.backward(loop.variant, transposed)
+    if loop.variant.route == "mma":
+        b.launch(program, grid, "BwdParams", **params)
+    else:
+        b.launch(
+            program, grid, "BwdTmaParams", **tma.backward_maps(loop, resident, streamed, bwd["row_stats"]), bwd=params
         )
-        operands = {name: self._in_packets(name) for name in ("query", "key", "value", "grad_output")}
-        return operands | {"row_stats": row_stats}, self._empty_chains()
-
-    def _empty_chains(self) -> dict[str, Any]:
-        call, blocks = self._call, self._call.blocks
-        if blocks is None:
-            return {}
-        extent = self._part.extent
-        batch, heads = (
-            extent.batch if call.has_key_lengths else min(extent.batch, blocks.batch),
-            min(extent.heads, blocks.heads),
-        )
-        rows, columns = (ceil_div(tokens, blocks.size) for tokens in (call.queries, call.keys))
-        links = self._scratch.array(batch, heads, rows, 4 * blocks.width)
-        size = batch * heads * columns * _CHAINS_BYTES
-        cleared = self._scratch.take(size + 8)
-        self._clear(cleared, size + 8)
-        chains = Array.dense(cleared, batch, heads, columns, _CHAINS_BYTES, 4)
-        return {"chains": chains, "links": links, "entries_used": cleared.plus(size)}
-
-    def run(self, operands: dict[str, Array], chains: dict[str, Any], row_stats_tile: int) -> None:
-        problem, variant, transposed = self._problem, self._variant, self._problem.transposed
-        self._chains = chains
-        walk, _ = self._survey()
-        sides = [("query", "grad_output"), ("key", "value")]
-        rows, columns = reversed(sides) if transposed else sides
-        # A tile of keys meets all the query heads of its group in turn.
-        tiling = self._tiling._replace(group_tiles=1) if transposed else self._tiling
-        blocks, fields = self._grid(tiling)
-        fields |= walk | {"query": operands[rows[0]], "key": operands[columns[0]], "value": operands[columns[1]]}
-        backward = {
-            "fwd": nested(fields | {"out": self._given(f"grad_{rows[0]}"), "lse": self._lse()}),
-            "grad_out": operands[rows[1]],
-            "grad_value": self._given("grad_value"),
-            "grad_key_bias": self._places.get("grad_key_bias"),
-            "running_max": self._places.get("running_max"),
-            "row_stats": operands["row_stats"],
-            "row_stats_tile": row_stats_tile,
-        }
-        program = programs.backward(variant, transposed)
-        if variant.route == "mma":
-            self._add(program, blocks, "BwdParams", **backward)
-            return
-
-        def operand(name: str) -> Operand:
-            size = self._layout(name).shape[3]
-            heads = problem.key_heads * (1 if name in ("key", "value") else problem.group)
-            return Operand(operands[name], heads, 2, size, 2 * round_up(size, 32))
-
-        tiles, heads = variant.tiles, self._part.extent.heads
-        maps: dict[str, Any] = {
-            "query": map_of_rows(operand(rows[0]), problem, tiling, tiles.block_m),
-            "grad_out": map_of_rows(operand(rows[1]), problem, tiling, tiles.block_m),
-            "key": map_of_columns(operand(columns[0]), problem, tiles.block_n),
-            "value": map_of_columns(operand(columns[1]), problem, tiles.block_n),
-            "row_stats": map_of_tiles(operands["row_stats"], heads, problem, 8, tiles.block_n) if transposed else None,
-        }
-        self._add(program, blocks, "BwdTmaParams", **maps, bwd=nested(backward))

@@ -1,4 +1,4 @@
-"""The arithmetic that each card uses for each precision. `parts/formats.cuh` is the kernels' side of this."""
+"""The operand types and padded head dims of a call, and the sizes that follow from them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from anyattn._spec.precisions import INPUT, NVFP4, PRECISIONS, Arithmetic, Preci
 
 TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float", torch.bool: "bool"}
 TYPE_BITS = {"e2m1": 4, "i8": 8, "e4m3": 8, "f16": 16, "bf16": 16, "float": 32}
-FP4_KEYS = 64
-"""The key tile of nvfp4-v1."""
-FASTVIDEO_KEYS = 32
+FP4_BLOCK_N = 64
+"""The KV tile of nvfp4-v1."""
+FASTVIDEO_BLOCK_N = 32
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -27,53 +27,51 @@ def round_up(count: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Formats:
-    """Types have their names in the kernels."""
+    """An `Arithmetic`, which says what most fields mean, for one call's dtype and head dims."""
 
     input: str
     head_dim: int
-    """Padded to a multiple of 32, like `head_dim_v`."""
+    """Padded, like `head_dim_v`."""
     head_dim_v: int
-    key: str
-    """What the tensor cores read of queries and keys."""
-    value: str
-    tile_sum: str | None = None
-    """The type in which a tile of prepared values is summed, or None if the caller's values are read as they are."""
+    qk: str
+    pv: str
+    pv_accum: str | None = None
     f16_splits: int = 1
-    """2 where a number is an f16 and its remainder."""
     unit_scaled: bool = False
-    """Whether e4m3 products take the block-scaled instruction."""
     recipe: str | None = None
-    """In training for fp4, which rounding it is that bf16 stands for."""
+    """In QAT, the rounding that its bf16 operands have been through."""
 
     @property
     def fp4(self) -> bool:
-        return self.key == "e2m1"
+        return self.qk == "e2m1"
 
     @property
-    def prepares_keys(self) -> bool:
-        return self.key != self.input
+    def quantizes_qk(self) -> bool:
+        return self.qk != self.input
 
     @property
-    def prepares_values(self) -> bool:
-        return self.tile_sum is not None
+    def quantizes_v(self) -> bool:
+        return self.pv_accum is not None
 
     @property
-    def values_by_channel(self) -> bool:
-        return TYPE_BITS[self.value] <= 8
+    def transposes_v(self) -> bool:
+        """The MMAs of 8 bits and fewer cannot transpose an operand, so V is stored by channel."""
+        return TYPE_BITS[self.pv] <= 8
 
     @property
-    def key_row_bytes(self) -> int:
-        return self.f16_splits * self.head_dim * TYPE_BITS[self.key] // 8
+    def qk_row_bytes(self) -> int:
+        return self.f16_splits * self.head_dim * TYPE_BITS[self.qk] // 8
 
     def with_block_scales(self, rows: int) -> int:
+        """NVFP4's scales, a byte for 16 values, take an eighth as much room as its values."""
         return rows + rows // 8 if self.fp4 else rows
 
-    def value_tile(self, keys: int) -> tuple[int, int]:
-        """The rows in a tile of values, and the bytes in a row."""
-        if not self.values_by_channel:
-            return keys, self.f16_splits * self.head_dim_v * 2
-        scale_rows = round_up(ceil_div(4 * self.head_dim_v, keys), 8) if self.value == "i8" else 0
-        return self.with_block_scales(self.head_dim_v) + scale_rows, keys * TYPE_BITS[self.value] // 8
+    def v_tile(self, block_n: int) -> tuple[int, int]:
+        """The rows in a tile of V, and the bytes in a row. In int8, further rows hold an fp32 scale a channel."""
+        if not self.transposes_v:
+            return block_n, self.f16_splits * self.head_dim_v * 2
+        scale_rows = round_up(ceil_div(4 * self.head_dim_v, block_n), 8) if self.pv == "i8" else 0
+        return self.with_block_scales(self.head_dim_v) + scale_rows, block_n * TYPE_BITS[self.pv] // 8
 
 
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:

@@ -47,7 +47,7 @@ def slices(whole: Extent, step: Extent) -> Iterator[Slice]:
 
 
 class Problem(NamedTuple):
-    """The kernels' structure of this name."""
+    """The kernels' struct of this name."""
 
     spans: Address | None
     key_lengths: Address | None
@@ -64,7 +64,8 @@ class Problem(NamedTuple):
     bottom_right: bool
     transposed: bool = False
 
-    def turned(self) -> Problem:
+    def swapped(self) -> Problem:
+        """With keys for queries and queries for keys, as the dK/dV loop sees it."""
         swapped = self._replace(
             queries=self.keys, keys=self.queries, window_left=self.window_right, window_right=self.window_left
         )
@@ -76,7 +77,7 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The kernels' structure of this name."""
+    """The kernels' struct of this name."""
 
     query_tiles: int
     query_bits: int
@@ -87,11 +88,11 @@ class Tiling(NamedTuple):
     split_keys: int
 
 
-def tiling_for(problem: Problem, rows: int, decoding: bool) -> Tiling:
+def tiling_for(problem: Problem, block_m: int, decoding: bool) -> Tiling:
     if not decoding:
-        return Tiling(problem.tile_slots(problem.queries, rows), 8, rows, problem.group, 1, 1, problem.keys)
-    bits = max(_ceil_log2(problem.queries), _ceil_log2(rows) - _ceil_log2(problem.group))
-    tile_heads = rows >> bits
+        return Tiling(problem.tile_slots(problem.queries, block_m), 8, block_m, problem.group, 1, 1, problem.keys)
+    bits = max(_ceil_log2(problem.queries), _ceil_log2(block_m) - _ceil_log2(problem.group))
+    tile_heads = block_m >> bits
     # The number of keys alone decides, so that a row's result does not depend on the batch that it is in.
     split_keys = max(_LEAST_SPLIT_KEYS, round_up(ceil_div(problem.keys, _MOST_SPLITS), 128))
     splits = ceil_div(problem.keys, split_keys)

@@ -1,164 +1,137 @@
-"""Training for fp4. Each pass rounds the inputs to NVFP4, held in bf16, and runs the exact loops on those.
+"""Quantization-aware training for fp4. Each pass rounds Q, K and V to NVFP4, held in bf16, and runs the exact loops.
 
-The loops are compiled with the recipe, and so add the keys' bias and round the weights.
+Those loops are compiled with the recipe, so they also add the key bias and round P.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
-from anyattn._jit.launch import Device, Launch
-from anyattn._jit.program import Program
-from anyattn._routes.cuda import config as programs
-from anyattn._routes.cuda.arrays import Array, Buffers, Scratch, gradient_layout
-from anyattn._routes.cuda.autograd import allocated, dense, laid_out
-from anyattn._routes.cuda.backward import slice_backward
-from anyattn._routes.cuda.formats import FASTVIDEO_KEYS, FP4_KEYS, Formats, ceil_div, qat_formats
-from anyattn._routes.cuda.forward import ForwardPass
-from anyattn._routes.cuda.geometry import Extent, Slice
-from anyattn._routes.cuda.plans import in_slices
-from anyattn._routes.cuda.preparation import PreparingPass
+from anyattn._routes.cuda import backward, config
+from anyattn._routes.cuda.arrays import QKV, Array, View, gradient_layout
+from anyattn._routes.cuda.autograd import dense, laid_out
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.formats import FASTVIDEO_BLOCK_N, FP4_BLOCK_N, ceil_div, qat_formats
+from anyattn._routes.cuda.forward import main_loop
+from anyattn._routes.cuda.geometry import Extent
+from anyattn._routes.cuda.loop import Loop
+from anyattn._routes.cuda.plan import LoadedPlan, Plan
+from anyattn._routes.cuda.steps.block_lists import list_tiles
+from anyattn._routes.cuda.steps.quantize import Quantized, quantize
 from anyattn._spec.archs import Card
-from anyattn._spec.call import Call, Layout, QatPasses, Tensors, strides_in_order_of
-
-_OPERANDS = ("query", "key", "value")
+from anyattn._spec.call import Call, Layout, QatPasses, Tensors
 
 
-@dataclasses.dataclass(frozen=True)
-class QatPlan:
-    call: Call
-    forward: tuple[Sequence[Launch], int]
-    """The launches, and the bytes of scratch memory that they need."""
-    backward: tuple[Sequence[Launch], int]
-
-    @property
-    def programs(self) -> tuple[Program, ...]:
-        return tuple(dict.fromkeys(launch.program for launch in (*self.forward[0], *self.backward[0])))
-
-    def passes(self, device: Device) -> QatPasses:
-        """Compiles what is new, or raises `KernelError`."""
-        launch_forward, launch_backward = (device.prepare(each[0]) for each in (self.forward, self.backward))
-        call, where, smooth_layout = self.call, self.call.device, _dense_bf16(self.call.output.shape)
-        layouts = (call.query, call.key, call.value)
-
-        def scratch(size: int) -> torch.Tensor:
-            return torch.empty(size, dtype=torch.uint8, device=where)
-
-        def forward(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-            output, smooth = allocated(call.output, where), allocated(smooth_layout, where)
-            lse = torch.empty((2, *output.shape[:3]), dtype=torch.float32, device=where)
-            launch_forward((*tensors, *Buffers(output, lse, scratch(self.forward[1]), out_unrounded=smooth)))
-            return output, smooth, lse
-
-        def backward(
-            tensors: Tensors, smooth: torch.Tensor, lse: torch.Tensor, grad_output: torch.Tensor
-        ) -> list[torch.Tensor]:
-            operands = map(laid_out, tensors[:3], layouts)
-            results = (laid_out(smooth, smooth_layout), dense(lse))
-            upstream = (laid_out(grad_output.bfloat16(), smooth_layout), None)
-            gradients = [allocated(gradient_layout(layout), where) for layout in layouts]
-            launch_backward((*operands, *tensors[3:], *results, scratch(self.backward[1]), *upstream, *gradients))
-            return gradients
-
-        return QatPasses(forward, backward)
-
-
-def qat_plan(call: Call, card: Card, route: str) -> QatPlan:
-    rounded = _rounded_call(call)
-    variant = dataclasses.replace(
-        programs.variant_for(rounded, card, route, "exact"),
+def qat_plans(call: Call, card: Card, route: str) -> tuple[Plan, Plan]:
+    """The forward and the backward pass."""
+    variant = replace(
+        config.variant_for(_rounded(call), card, route, "exact"),
         output=qat_formats(call).input,
         wide_stores=call.head_dim_v % 4 == 0 and call.output.strides[3] == 1,
     )
-    by_query, by_key = (programs.backward_variant(rounded, card, route, transposed) for transposed in (False, True))
-
-    def forward(part: Slice) -> tuple[list[Launch], int]:
-        scratch = Scratch()
-        rounding = _Rounding(call, card, variant, part, None, scratch)
-        places = rounding.round_operands() | rounding.results()
-        loop = ForwardPass(rounded, card, variant, _ungrouped(part), None, scratch, places)
-        return rounding.launches + loop.launches, scratch.used
-
-    def backward(part: Slice) -> tuple[list[Launch], int]:
-        scratch = Scratch()
-        rounding = _Rounding(call, card, variant, part, None, scratch)
-        places = rounding.round_operands() | rounding.room_for_gradients()
-        launches = rounding.launches + slice_backward(
-            rounded, card, (by_query, by_key), _ungrouped(part), None, scratch, places
-        )
-        return launches + rounding.restore_gradients(places), scratch.used
-
-    return QatPlan(call, *(in_slices(call, steps, cut_groups=False) for steps in (forward, backward)))
+    forward = PlanBuilder.start(call, card, "output", "out_unrounded", "lse")
+    forward.in_slices(lambda b: _forward(b, variant), cut_groups=False)
+    lse = Layout.dense((2, *call.output.shape[:3]), torch.float32)
+    gradients = PlanBuilder.start(call, card, *backward.SLOTS)
+    gradients.in_slices(lambda b: _backward(b, variant), cut_groups=False)
+    return (
+        forward.finish(call.output, _rounded(call).output, lse),
+        gradients.finish(*map(gradient_layout, (call.query, call.key, call.value))),
+    )
 
 
-def _dense_bf16(shape: tuple[int, ...]) -> Layout:
-    return Layout(shape, strides_in_order_of((0,) * len(shape), shape), torch.bfloat16, aligned=True)
+def qat_passes(call: Call, forward: LoadedPlan, launch_backward: LoadedPlan) -> QatPasses:
+    layouts, output_layout = (call.query, call.key, call.value), _rounded(call).output
+
+    def run_backward(
+        tensors: Tensors, out_unrounded: torch.Tensor, lse: torch.Tensor, grad_output: torch.Tensor
+    ) -> list[torch.Tensor]:
+        inputs = (*map(laid_out, tensors[:3], layouts), *tensors[3:])
+        results = (laid_out(out_unrounded, output_layout), dense(lse))
+        return list(launch_backward((*inputs, *results, laid_out(grad_output.bfloat16(), output_layout), None)))
+
+    return QatPasses(forward, run_backward)
 
 
-def _rounded_call(call: Call) -> Call:
-    """What the loops see. The rotation has made products `size` times as large."""
-    size = qat_formats(call).head_dim
-    shapes = ((call.queries, size), (call.keys, size), (call.keys, call.head_dim_v))
-    query, key, value = (_dense_bf16((call.batch, call.heads, *shape)) for shape in shapes)
-    scale = call.scale if call.recipe == "fastvideo" else call.scale / size
-    return dataclasses.replace(call, query=query, key=key, value=value, scale=scale, return_lse=True)
+def _rounded(call: Call) -> Call:
+    """The call that the loops see: dense bf16, with a K and V head for each query head."""
+    head_dim = qat_formats(call).head_dim
+    shapes = ((call.queries, head_dim), (call.keys, head_dim), (call.keys, call.head_dim_v))
+    query, key, value = (Layout.dense((call.batch, call.heads, *shape), torch.bfloat16) for shape in shapes)
+    # The Hadamard rotation of nvfp4-v1 is not normalized, so it makes QK `head_dim` times as large.
+    scale = call.scale if call.recipe == "fastvideo" else call.scale / head_dim
+    return replace(call, query=query, key=key, value=value, scale=scale, return_lse=True)
 
 
-def _ungrouped(part: Slice) -> Slice:
-    return part._replace(extent=Extent(part.extent.batch, part.extent.heads, 1))
+def _round_operands(b: PlanBuilder, variant: config.Variant) -> tuple[Quantized, PlanBuilder]:
+    """Also gives the builder for the loops, which adds to the same plan."""
+    _, visible_keys = list_tiles(b, Loop.of(b, variant), mark_visible=True)
+    rounded = quantize(b, b.qkv(), qat_formats(b.call), FP4_BLOCK_N, visible_keys)
+    ungrouped = b.part._replace(extent=Extent(b.part.extent.batch, b.part.extent.heads, 1))
+    return rounded, replace(b, call=_rounded(b.call), part=ungrouped)
 
 
-class _Rounding(PreparingPass):
-    """The launches on either side of the loops, for the caller's own tensors."""
+def _forward(b: PlanBuilder, variant: config.Variant) -> None:
+    rounded, inner = _round_operands(b, variant)
+    loop = Loop.of(inner, variant)
+    main_loop(
+        inner,
+        loop,
+        query=rounded.query,
+        key=rounded.key,
+        value=rounded.value,
+        key_bias=rounded.key_bias,
+        tile_lists=list_tiles(inner, loop).lists,
+        out=b.view("output", b.call.output).array,
+        out_unrounded=inner.view("out_unrounded", inner.call.output).array,
+        lse=inner.per_query("lse"),
+    )
 
-    @property
-    def _formats(self) -> Formats:
-        return qat_formats(self._call)
 
-    def round_operands(self) -> dict[str, Array]:
-        return self._quantize(self._formats, FP4_KEYS, self._list_tiles(mark_seen=True)[1])
+def _backward(b: PlanBuilder, variant: config.Variant) -> None:
+    call, formats, heads = b.call, qat_formats(b.call), (b.part.extent.batch, b.part.extent.heads)
+    rounded, inner = _round_operands(b, variant)
+    assert rounded.value is not None
+    grad_query = b.scratch(*heads, call.queries, 2 * formats.head_dim, 2)
+    grad_key = b.scratch(*heads, call.keys, 2 * formats.head_dim, 2)
+    grad_value = b.scratch(*heads, call.keys, 2 * formats.head_dim_v, 2)
+    if call.recipe == "fastvideo":
+        running_max = b.scratch(*heads, ceil_div(call.keys, FASTVIDEO_BLOCK_N), 4 * call.queries, 4).transposed()
+        arrays = backward.QatArrays(rounded.key_bias, running_max=running_max)
+    else:
+        arrays = backward.QatArrays(rounded.key_bias, grad_key_bias=b.scratch(*heads, call.keys, 4))
 
-    def results(self) -> dict[str, Array]:
-        smooth = Array.of("out_unrounded", _dense_bf16(self._call.output.shape))
-        return {"output": self._given("output"), "out_unrounded": smooth.starting_at(*self._part[:2])}
+    seen = inner.call
+    qkv = QKV(View(rounded.query, seen.query), View(rounded.key, seen.key), View(rounded.value, seen.value))
+    backward.backward(inner, variant.route, qkv, grad_query, grad_key, grad_value, arrays)
 
-    def room_for_gradients(self) -> dict[str, Array]:
-        call, formats, heads = self._call, self._formats, (self._part.extent.batch, self._part.extent.heads)
-        room = {
-            "grad_query": self._scratch.array(*heads, call.queries, 2 * formats.head_dim, 2),
-            "grad_key": self._scratch.array(*heads, call.keys, 2 * formats.head_dim, 2),
-            "grad_value": self._scratch.array(*heads, call.keys, 2 * formats.head_dim_v, 2),
-        }
-        if call.recipe == "fastvideo":
-            peaks = self._scratch.array(*heads, ceil_div(call.keys, FASTVIDEO_KEYS), 4 * call.queries, 4)
-            room["running_max"] = peaks._replace(token=peaks.channel, channel=peaks.token)
-        else:
-            room["grad_key_bias"] = self._scratch.array(*heads, call.keys, 4)
-        return room
+    _postprocess(b, "query", grad_query, arrays.grad_key_bias)
+    _postprocess(b, "key", grad_key, arrays.grad_key_bias, rounded.query_means)
+    _postprocess(b, "value", grad_value, arrays.grad_key_bias)
 
-    def restore_gradients(self, places: dict[str, Array]) -> list[Launch]:
-        self.launches = []
-        extent = self._part.extent
-        for name in _OPERANDS:
-            tokens, size = self._layout(name).shape[2:]
-            heads = extent.heads if name == "query" else extent.key_heads
-            padded = self._formats.head_dim_v if name == "value" else self._formats.head_dim
-            program = programs.qat_bwd_postprocess(self._formats.input, padded)
-            self._add(
-                program,
-                extent.batch * heads * ceil_div(tokens, program.threads // 4),
-                "QatBwdPostprocessParams",
-                **{"from": places[f"grad_{name}"], "to": self._given(f"grad_{name}")},
-                grad_key_bias=places.get("grad_key_bias"),
-                query_means=places.get("query_means") if name == "key" else None,
-                scale=self._call.scale,
-                heads=heads,
-                group=extent.heads // heads,
-                tokens=tokens,
-                head_dim=size,
-                rotated=name != "value" and self._call.recipe != "fastvideo",
-            )
-        return self.launches
+
+def _postprocess(
+    b: PlanBuilder, name: str, gradient: Array, grad_key_bias: Array | None, query_means: Array | None = None
+) -> None:
+    """From a rounded operand's gradient to the caller's: it undoes the rotation, and sums over a group of heads."""
+    call, extent, formats = b.call, b.part.extent, qat_formats(b.call)
+    layout: Layout = getattr(call, name)
+    heads, (tokens, head_dim) = extent.heads if name == "query" else extent.key_heads, layout.shape[2:]
+    padded = formats.head_dim_v if name == "value" else formats.head_dim
+    program = config.program_for("prepare/qat_bwd_postprocess", 256, Input=formats.input, HEAD_DIM=padded)
+    b.launch(
+        program,
+        extent.batch * heads * ceil_div(tokens, program.threads // 4),
+        "QatBwdPostprocessParams",
+        **{"from": gradient, "to": b.view(f"grad_{name}", gradient_layout(layout)).array},
+        grad_key_bias=grad_key_bias,
+        query_means=query_means,
+        scale=call.scale,
+        heads=heads,
+        group=extent.heads // heads,
+        tokens=tokens,
+        head_dim=head_dim,
+        rotated=name != "value" and call.recipe != "fastvideo",
+    )

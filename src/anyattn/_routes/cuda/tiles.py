@@ -1,4 +1,7 @@
-"""The shape of a block's work in each family: the first of a table that fits the card's registers and memory."""
+"""The tile shapes of the four main loops. A call gets the first of its table that fits the GPU.
+
+The tables count the registers of a thread's large arrays. Their limits are where ptxas starts to spill.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anyattn._routes.cuda.formats import FASTVIDEO_KEYS, FP4_KEYS, TYPE_BITS, Formats, round_up
+from anyattn._routes.cuda.formats import FASTVIDEO_BLOCK_N, FP4_BLOCK_N, TYPE_BITS, Formats, round_up
 from anyattn._spec.archs import Card
 
-DECODING_ROWS = 64
-_MOST_COPIED_ROWS = 256  # in one box of the copy engine
-_BLOCK_RESERVE = 1024  # of shared memory, which the driver keeps for each block
-_BOOKKEEPING = {"wgmma": 512, "mma": 120}
-# Warps, strips, keys and blocks. Two strips halve the reads of shared memory, and eight warps on a multiprocessor hide
-# each other's softmax.
-_MMA_SHAPES = (
-    *((4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)),
-    *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
-)
+DECODING_BLOCK_M = 64
+_MAX_TMA_BOX_ROWS = 256
+_DRIVER_SMEM = 1024  # The driver keeps so many bytes of an SM's shared memory for each CTA.
+_BARRIER_SMEM = {"wgmma": 512, "mma": 120}  # For a pipeline's mbarriers and what its stages say of their tiles.
 
 
 @dataclass(frozen=True)
@@ -30,178 +27,190 @@ class Tiles:
     threads: int
     stages: int
     ctas_per_sm: int = 1
-    """How many share a multiprocessor."""
     pipelines: int = 1
-    """The tiles that a block of `wgmma` works on at once."""
+    """The query tiles that a CTA of `wgmma` works on at once, each with its own stages."""
     pv_width: int = 128
-    """In one `wgmma` with the values."""
+    """The channels of V in one `wgmma`."""
     overlap_pv: bool = False
-    """Whether weighing overlaps the product with the values: in `wgmma`, that of the step before."""
-    sum_by_product: bool = False
-    """Whether rows of ones among the values sum the weights."""
+    """Whether the softmax overlaps a PV: in `wgmma`, that of the step before."""
+    row_sum_by_gemm: bool = False
+    """Whether V has extra channels of ones, so that PV also gives `row_sum`."""
     sched_barriers: bool = True
-    """Whether branches keep the assembler from starting loads and products so early that it spills."""
+    """Whether branches keep ptxas from hoisting loads and MMAs so far that it spills."""
     kv_tiles_per_step: int = 1
-    """The key tiles in a step of `wgmma`."""
     tma: bool = False
-    """Whether keys and values come by the copy engine, as they always do in `wgmma`."""
+    """Whether K and V are loaded by TMA, as they always are in `wgmma`, and not by `cp.async`."""
 
     @classmethod
-    def of_warpgroups(cls, groups: int, keys: int, stages: int, pipelines: int = 1, **options: Any) -> Tiles:
-        """The producer is a warpgroup where it must give its registers away, and otherwise a warp."""
+    def of_warpgroups(cls, groups: int, block_n: int, stages: int, pipelines: int = 1, **options: Any) -> Tiles:
+        """The producer is a warpgroup where it must give its registers away by `setmaxnreg`, and otherwise a warp."""
         consumers = groups * pipelines
         threads = 160 if consumers == 1 else 128 * (consumers + 1)
-        return cls(64 * groups, keys, threads, stages, pipelines=pipelines, tma=True, **options)
-
-    @classmethod
-    def of_warps(cls, warps: int, strips: int, keys: int, stages: int, blocks: int, **options: Any) -> Tiles:
-        return cls(16 * warps * strips, keys, 32 * warps, stages, blocks, **options)
+        return cls(64 * groups, block_n, threads, stages, pipelines=pipelines, tma=True, **options)
 
 
-class Hooks(NamedTuple):
-    """The features that need registers beside the scores."""
+class _MmaShape(NamedTuple):
+    warps: int
+    m_tiles_per_warp: int
+    """Of 16 rows. With two, a warp reads each K and V fragment from shared memory half as often."""
+    block_n: int
+    ctas_per_sm: int
 
-    mask_bytes: int
+    def tiles(self, stages: int, **options: Any) -> Tiles:
+        block_m = 16 * self.warps * self.m_tiles_per_warp
+        return Tiles(block_m, self.block_n, 32 * self.warps, stages, self.ctas_per_sm, **options)
+
+
+# Those with eight warps on an SM come first, since one warp's softmax then overlaps another's MMAs.
+_MMA_SHAPES = [
+    _MmaShape(*shape)
+    for shape in (
+        *((4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)),
+        *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
+    )
+]
+
+
+class Extras(NamedTuple):
+    """What a call's mask and Mods need beside `acc_s`."""
+
+    mask_bytes: int = 0
     """Of an element of a mask that differs between rows, or 0."""
-    mod_registers: int
+    mod_registers: int = 0
 
-    def registers(self, keys: int) -> int:
-        return keys * self.mask_bytes // 8 + self.mod_registers
-
-
-def shared_bytes(route: str, formats: Formats, tiles: Tiles) -> int:
-    value_rows, value_row_bytes = formats.value_tile(tiles.block_n)
-    value_rows += 8 * tiles.sum_by_product
-    queries, keys = (
-        round_up(formats.with_block_scales(rows) * formats.key_row_bytes, 1024)
-        for rows in (tiles.block_m, tiles.kv_tiles_per_step * tiles.block_n)
-    )
-    return _block_bytes(
-        route, tiles, queries, keys + round_up(tiles.kv_tiles_per_step * value_rows * value_row_bytes, 1024)
-    )
-
-
-def _block_bytes(route: str, tiles: Tiles, own_rows: int, stage: int) -> int:
-    team = own_rows + tiles.stages * stage + _BOOKKEEPING[route]
-    return (tiles.pipelines - 1) * round_up(team, 1024) + team
+    def registers(self, block_n: int) -> int:
+        return block_n * self.mask_bytes // 8 + self.mod_registers
 
 
 @functools.cache
 def forward_tiles(
-    route: str, formats: Formats, hooks: Hooks, card: Card, decoding: bool, block: int | None
+    route: str, formats: Formats, extras: Extras, card: Card, decoding: bool, block_size: int | None
 ) -> tuple[Tiles, ...]:
-    """All that fit, the likely fastest first. A tile lies within one `block` of a sparse call."""
-    keys = FASTVIDEO_KEYS if formats.recipe == "fastvideo" else FP4_KEYS if formats.fp4 or formats.recipe else None
-    table = _wgmma_table(formats, hooks, block) if route == "wgmma" else _mma_table(formats, hooks, card)
+    """All that fit, the likely fastest first. `block_size` is that of the call's `Blocks`."""
+    recipe_block_n = FASTVIDEO_BLOCK_N if formats.recipe == "fastvideo" else FP4_BLOCK_N
+    table = _forward_wgmma(formats, extras, block_size) if route == "wgmma" else _forward_mma(formats, extras, card)
     return tuple(
         tiles
         for tiles in table
-        if (tiles.block_m == DECODING_ROWS or not decoding)
-        and keys in (None, tiles.block_n)
-        and _fits(tiles, shared_bytes(route, formats, tiles), card, block)
+        if (tiles.block_m == DECODING_BLOCK_M or not decoding)
+        and (tiles.block_n == recipe_block_n or not (formats.fp4 or formats.recipe))
+        and _fits(tiles, forward_smem(route, formats, tiles), card, block_size)
     )
-
-
-def _fits(tiles: Tiles, shared: int, card: Card, block: int | None) -> bool:
-    within_block = block is None or block % tiles.block_m == block % tiles.block_n == 0
-    return within_block and tiles.ctas_per_sm * (shared + _BLOCK_RESERVE) <= card.shared_bytes + _BLOCK_RESERVE
-
-
-# The counts of registers below are of a thread's large arrays. Their limits are where the assembler starts to spill.
-
-
-def _wgmma_table(formats: Formats, hooks: Hooks, block: int | None) -> Iterator[Tiles]:
-    """Three warpgroups hide each other's softmax. With fewer, each overlaps its own with its products if it can."""
-    outputs = 2 if formats.recipe else 1
-    out, prepared = outputs * formats.head_dim_v // 2, formats.prepares_values
-    sum_by_product = formats.value == "e4m3"
-    roomy = not prepared or (sum_by_product and not any(hooks))
-    channels = 128 if not prepared else 64 if out <= 64 or roomy else 32
-    light = outputs == 1 and out <= 64 and not any(hooks) and (not prepared or formats.values_by_channel)
-    # No block has rows for three warpgroups, so each of the three follows a list of its own.
-    if block and light and prepared:
-        keys = min(block, 128)
-        if block == 64 and formats.head_dim in (64, 128):
-            yield Tiles.of_warpgroups(
-                1, 64, 2, 3, pv_width=64, sum_by_product=True, kv_tiles_per_step=2, sched_barriers=False
-            )
-        for stages in (3, 2, 1):
-            yield Tiles.of_warpgroups(1, keys, stages, 3, pv_width=128 * 64 // keys, sum_by_product=True)
-    elif block == 64 and light:
-        yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, overlap_pv=True)
-        yield Tiles.of_warpgroups(1, 64, 1, ctas_per_sm=3)
-    for groups, keys in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
-        scores = keys // 2 + hooks.registers(keys)
-        weights = outputs * formats.f16_splits * keys * TYPE_BITS[formats.value] // 64
-        values = weights + prepared * min(channels, out) // (2 if sum_by_product and out > 64 else 1)
-        if groups == 3:
-            fits = light and out > 16
-        else:
-            fits = out + max(scores, values) <= (192 if roomy else 160) or groups * keys == 32
-        overlap = (
-            groups < 3 and out + scores + values <= (160 if prepared else 192) and out <= (64 if prepared else 128)
-        )
-        options = {
-            "pv_width": channels,
-            "overlap_pv": overlap,
-            "sum_by_product": sum_by_product,
-            "sched_barriers": groups < 3,
-        }
-        yield from (Tiles.of_warpgroups(groups, keys, stages, **options) for stages in (4, 2) if fits)
-
-
-def _mma_table(formats: Formats, hooks: Hooks, card: Card) -> Iterator[Tiles]:
-    outputs = 2 if formats.recipe else 1
-    # The copy engine is the faster on Hopper. On 12.x it has never run, so only `anyattn tune` chooses it there.
-    has_engine = "tma" in card.has and formats.f16_splits == outputs == 1 and not (formats.fp4 or any(hooks))
-    engines = (card.arch.tma_default, not card.arch.tma_default) if has_engine else (False,)
-    # In 99 KiB, two blocks of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
-    raw = formats.key == formats.value == formats.input and outputs == 1 and not any(hooks)
-    if raw and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
-        yield Tiles.of_warps(8, 1, 128, 1, 1, sched_barriers=False, overlap_pv=True)
-    for tma, (warps, strips, keys, blocks) in itertools.product(engines, _MMA_SHAPES):
-        registers = strips * outputs * (formats.head_dim_v + formats.f16_splits * keys) // 2 + hooks.registers(keys)
-        deep_enough = keys * TYPE_BITS[formats.value] >= 256
-        copyable = not tma or formats.value_tile(keys)[0] <= _MOST_COPIED_ROWS
-        if deep_enough and copyable and (registers <= (192 if formats.f16_splits == 1 else 184) or keys == 16):
-            sched_barriers = not (tma and card.arch.verified and formats.key == "i8")
-            options = {"sched_barriers": sched_barriers, "tma": tma, "overlap_pv": registers <= 128}
-            yield from (Tiles.of_warps(warps, strips, keys, stages, blocks, **options) for stages in (2, 1))
-
-
-def backward_shared_bytes(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
-    token = 2 * (formats.head_dim + formats.head_dim_v)
-    return _block_bytes(route, tiles, tiles.block_m * token, tiles.block_n * token + 1024 * transposed)
 
 
 @functools.cache
 def backward_tiles(
-    route: str, formats: Formats, hooks: Hooks, card: Card, transposed: bool, block: int | None
+    route: str, formats: Formats, extras: Extras, card: Card, transposed: bool, block_size: int | None
 ) -> tuple[Tiles, ...]:
-    if route == "wgmma":
-        # A mask of up to 16 bits finds room beside the scores.
-        hooks = hooks if hooks.mod_registers or hooks.mask_bytes > 2 else Hooks(0, 0)
-        # Without the values' gradient there are registers for a third warpgroup.
-        table = [] if transposed or any(hooks) else [Tiles.of_warpgroups(3, 64, 4)]
-        shapes = ((2, 1), (1, 2))
-        table += [
-            Tiles.of_warpgroups(groups, keys, stages, pipelines)
-            for groups, pipelines in shapes
-            for keys in (128, 64, 32)
-            for stages in (4, 2)
-        ]
-    else:
-        sched_barriers = not card.arch.verified or any(hooks)
-        table = [Tiles.of_warps(*shape[:3], 2, shape[3], sched_barriers=sched_barriers) for shape in _MMA_SHAPES[:-1]]
+    if route == "wgmma" and not extras.mod_registers and extras.mask_bytes <= 2:
+        extras = Extras()  # A mask of up to 16 bits finds room beside `acc_s`.
 
     def fits(tiles: Tiles) -> bool:
-        strips = 1 if route == "wgmma" else 2 * tiles.block_m // tiles.threads
-        sums = (formats.head_dim + transposed * formats.head_dim_v) // 2
-        registers = strips * (sums + tiles.block_n) + hooks.registers(tiles.block_n)
+        m_tiles = 1 if route == "wgmma" else 2 * tiles.block_m // tiles.threads
+        gradients = (formats.head_dim + transposed * formats.head_dim_v) // 2  # dQ, or dK and dV
+        registers = m_tiles * (gradients + tiles.block_n) + extras.registers(tiles.block_n)  # with S and dP
         return (
-            (registers <= 192 or (strips, tiles.block_n) == (1, 32))
+            (registers <= 192 or (m_tiles, tiles.block_n) == (1, 32))
             and (tiles.block_n <= 64 or not transposed)
-            and _fits(tiles, backward_shared_bytes(route, formats, tiles, transposed), card, block)
+            and _fits(tiles, backward_smem(route, formats, tiles, transposed), card, block_size)
         )
 
-    return tuple(filter(fits, table))
+    return tuple(filter(fits, _backward_wgmma(extras, transposed) if route == "wgmma" else _backward_mma(extras, card)))
+
+
+def _fits(tiles: Tiles, smem: int, card: Card, block_size: int | None) -> bool:
+    within_block = block_size is None or block_size % tiles.block_m == block_size % tiles.block_n == 0
+    return within_block and tiles.ctas_per_sm * (smem + _DRIVER_SMEM) <= card.shared_bytes + _DRIVER_SMEM
+
+
+def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> Iterator[Tiles]:
+    """With three warpgroups, one's softmax overlaps the others' GEMMs. With fewer, each overlaps its own if it can."""
+    outputs = 2 if formats.recipe else 1  # QAT also accumulates the unrounded output.
+    acc_o, quantized_v = outputs * formats.head_dim_v // 2, formats.quantizes_v
+    row_sum_by_gemm = formats.pv == "e4m3"
+    roomy = not quantized_v or (row_sum_by_gemm and not any(extras))
+    pv_width = 128 if not quantized_v else 64 if acc_o <= 64 or roomy else 32
+    fits_three = outputs == 1 and acc_o <= 64 and not any(extras) and (not quantized_v or formats.transposes_v)
+
+    # No block of a sparse call has 192 rows, so each of three warpgroups gets a pipeline and a list of its own.
+    if block_size and fits_three and quantized_v:
+        block_n = min(block_size, 128)
+        if block_size == 64 and formats.head_dim in (64, 128):
+            two_tiles: dict[str, Any] = {"kv_tiles_per_step": 2, "sched_barriers": False}
+            yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, pv_width=64, row_sum_by_gemm=True, **two_tiles)
+        for stages in (3, 2, 1):
+            yield Tiles.of_warpgroups(1, block_n, stages, 3, pv_width=128 * 64 // block_n, row_sum_by_gemm=True)
+    elif block_size == 64 and fits_three:
+        yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, overlap_pv=True)
+        yield Tiles.of_warpgroups(1, 64, 1, ctas_per_sm=3)
+
+    for groups, block_n in ((3, 128), (2, 128), (2, 64), (2, 32), (1, 128), (1, 64), (1, 32)):
+        in_qk = block_n // 2 + extras.registers(block_n)
+        p = outputs * formats.f16_splits * block_n * TYPE_BITS[formats.pv] // 64
+        # With quantized V, PV goes to an accumulator of its own before it is scaled into `acc_o`.
+        in_pv = p + quantized_v * min(pv_width, acc_o) // (2 if row_sum_by_gemm and acc_o > 64 else 1)
+        if groups == 3:
+            fits = fits_three and acc_o > 16
+        else:
+            fits = acc_o + max(in_qk, in_pv) <= (192 if roomy else 160) or groups * block_n == 32
+        most_in_all, most_acc_o = (160, 64) if quantized_v else (192, 128)
+        options: dict[str, Any] = {
+            "pv_width": pv_width,
+            "overlap_pv": groups < 3 and acc_o + in_qk + in_pv <= most_in_all and acc_o <= most_acc_o,
+            "row_sum_by_gemm": row_sum_by_gemm,
+            "sched_barriers": groups < 3,
+        }
+        yield from (Tiles.of_warpgroups(groups, block_n, stages, **options) for stages in (4, 2) if fits)
+
+
+def _forward_mma(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles]:
+    outputs = 2 if formats.recipe else 1
+    plain = outputs == 1 and not any(extras)
+    # In 99 KiB, two CTAs of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
+    unquantized = formats.qk == formats.pv == formats.input
+    if plain and unquantized and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
+        yield _MmaShape(8, 1, 128, 1).tiles(stages=1, sched_barriers=False, overlap_pv=True)
+
+    can_use_tma = "tma" in card.has and plain and formats.f16_splits == 1 and not formats.fp4
+    ways = (card.arch.tma_default, not card.arch.tma_default) if can_use_tma else (False,)
+    for tma, shape in itertools.product(ways, _MMA_SHAPES):
+        block_n = shape.block_n
+        accumulators = shape.m_tiles_per_warp * outputs * (formats.head_dim_v + formats.f16_splits * block_n) // 2
+        registers = accumulators + extras.registers(block_n)
+        fills_an_mma = block_n * TYPE_BITS[formats.pv] >= 256
+        fits_a_box = not tma or formats.v_tile(block_n)[0] <= _MAX_TMA_BOX_ROWS
+        if fills_an_mma and fits_a_box and (registers <= (192 if formats.f16_splits == 1 else 184) or block_n == 16):
+            sched_barriers = not (tma and card.arch.verified and formats.qk == "i8")
+            options = {"sched_barriers": sched_barriers, "tma": tma, "overlap_pv": registers <= 128}
+            yield from (shape.tiles(stages, **options) for stages in (2, 1))
+
+
+def _backward_wgmma(extras: Extras, transposed: bool) -> Iterator[Tiles]:
+    if not transposed and not any(extras):  # The dQ loop has one accumulator less, which leaves room for three.
+        yield Tiles.of_warpgroups(3, 64, 4)
+    for (groups, pipelines), block_n, stages in itertools.product(((2, 1), (1, 2)), (128, 64, 32), (4, 2)):
+        yield Tiles.of_warpgroups(groups, block_n, stages, pipelines)
+
+
+def _backward_mma(extras: Extras, card: Card) -> Iterator[Tiles]:
+    return (shape.tiles(stages=2, sched_barriers=not card.arch.verified or any(extras)) for shape in _MMA_SHAPES[:-1])
+
+
+def forward_smem(route: str, formats: Formats, tiles: Tiles) -> int:
+    v_rows, v_row_bytes = formats.v_tile(tiles.block_n)
+    q, k = (
+        round_up(formats.with_block_scales(rows) * formats.qk_row_bytes, 1024)
+        for rows in (tiles.block_m, tiles.kv_tiles_per_step * tiles.block_n)
+    )
+    v = round_up(tiles.kv_tiles_per_step * (v_rows + 8 * tiles.row_sum_by_gemm) * v_row_bytes, 1024)
+    return _smem(route, tiles, resident=q, stage=k + v)
+
+
+def backward_smem(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
+    token, row_stats = 2 * (formats.head_dim + formats.head_dim_v), 1024 * transposed
+    return _smem(route, tiles, resident=tiles.block_m * token, stage=tiles.block_n * token + row_stats)
+
+
+def _smem(route: str, tiles: Tiles, resident: int, stage: int) -> int:
+    pipeline = resident + tiles.stages * stage + _BARRIER_SMEM[route]
+    return (tiles.pipelines - 1) * round_up(pipeline, 1024) + pipeline

@@ -1,4 +1,4 @@
-"""The tensor maps through which TMA reads a slice's operands."""
+"""The tensor maps through which TMA loads the operands of a main loop."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from anyattn._jit.launch import TensorMap
 from anyattn._routes.cuda.arrays import Array
-from anyattn._routes.cuda.geometry import Problem, Tiling
+from anyattn._routes.cuda.formats import TYPE_BITS
+from anyattn._routes.cuda.loop import Loop
 
 
 class Operand(NamedTuple):
@@ -14,29 +15,67 @@ class Operand(NamedTuple):
     heads: int
     item_bytes: int
     channels: int
-    piece_bytes: int
-    """Of a padded row, or of each of its parts."""
+    smem_row_bytes: int
+    """Of a padded row in shared memory, or of each of its f16 splits."""
 
     @property
-    def panel(self) -> int:
-        """`SharedTile::WIDTH`, in items."""
-        return min(self.piece_bytes & -self.piece_bytes, 128) // self.item_bytes
+    def swizzle_width(self) -> int:
+        """In items: the largest power of two that divides a row, up to 128 bytes. One copy is this wide."""
+        return min(self.smem_row_bytes & -self.smem_row_bytes, 128) // self.item_bytes
 
 
-def map_of_rows(operand: Operand, problem: Problem, tiling: Tiling, rows: int) -> TensorMap:
-    array, box = operand.array, (operand.panel, tiling.tile_queries, rows // tiling.tile_queries, 1, 1)
-    shape = (operand.channels, problem.queries, operand.heads, problem.batch, 1)
+def forward_maps(loop: Loop, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
+    problem, formats = loop.problem, loop.variant.formats
+    heads, item_bytes = problem.key_heads, TYPE_BITS[formats.qk] // 8
+    channels = formats.qk_row_bytes // item_bytes if formats.quantizes_qk else problem.head_dim
+    maps = {"key": _streamed(loop, Operand(key, heads, item_bytes, channels, formats.qk_row_bytes))}
+    if loop.variant.route == "wgmma":  # The `mma` loop loads Q by `cp.async`.
+        maps["query"] = _resident(
+            loop, Operand(query, heads * problem.group, item_bytes, channels, formats.qk_row_bytes)
+        )
+    rows, row_bytes = formats.v_tile(loop.variant.tiles.block_n)
+    if formats.transposes_v:
+        return maps | {"value": _whole_tiles(loop, value, heads, rows)}
+    channels = row_bytes // 2 if formats.quantizes_v else problem.head_dim_v
+    return maps | {"value": _streamed(loop, Operand(value, heads, 2, channels, row_bytes // formats.f16_splits))}
+
+
+def backward_maps(
+    loop: Loop, resident: tuple[Operand, Operand], streamed: tuple[Operand, Operand], row_stats: Array
+) -> dict[str, TensorMap]:
+    maps = {
+        "query": _resident(loop, resident[0]),
+        "grad_out": _resident(loop, resident[1]),
+        "key": _streamed(loop, streamed[0]),
+        "value": _streamed(loop, streamed[1]),
+    }
+    if loop.problem.transposed:
+        maps["row_stats"] = _whole_tiles(loop, row_stats, streamed[0].heads, rows=8)
+    return maps
+
+
+def _resident(loop: Loop, operand: Operand) -> TensorMap:
+    """A CTA's own BLOCK_M rows. In decoding they come from several heads."""
+    array, queries = operand.array, loop.tiling.tile_queries
+    shape = (operand.channels, loop.problem.queries, operand.heads, loop.problem.batch, 1)
+    box = (operand.swizzle_width, queries, loop.variant.tiles.block_m // queries, 1, 1)
     return TensorMap(array.data, operand.item_bytes, shape, (array.token, array.head, array.batch, 0), box)
 
 
-def map_of_columns(operand: Operand, problem: Problem, keys: int) -> TensorMap:
-    """A window of one tile's rows that can end at any token. The forward kernel's producer says why."""
-    array, shape = operand.array, (operand.channels, keys, problem.keys + 1, operand.heads, problem.batch)
-    strides, box = (array.token, array.token, array.head, array.batch), (operand.panel, keys, 1, 1, 1)
-    return TensorMap(array.data.plus(-keys * array.token), operand.item_bytes, shape, strides, box)
+def _streamed(loop: Loop, operand: Operand) -> TensorMap:
+    """BLOCK_N rows, addressed by the token at which they end and by a row within them.
+
+    Two dimensions have the token's stride. A copy that starts at a later row then runs off the first of them, where TMA
+    fills in zeros, so a sequence's last tile never loads the padding or the next sequence.
+    """
+    array, block_n = operand.array, loop.variant.tiles.block_n
+    shape = (operand.channels, block_n, loop.problem.keys + 1, operand.heads, loop.problem.batch)
+    strides, box = (array.token, array.token, array.head, array.batch), (operand.swizzle_width, block_n, 1, 1, 1)
+    return TensorMap(array.data.plus(-block_n * array.token), operand.item_bytes, shape, strides, box)
 
 
-def map_of_tiles(array: Array, heads: int, problem: Problem, rows: int, keys: int) -> TensorMap:
-    """For an array with `rows` rows of `keys` bytes for each tile of keys."""
-    shape = (keys, rows, problem.tile_slots(problem.keys, keys), heads, problem.batch)
-    return TensorMap(array.data, 1, shape, (keys, array.token, array.head, array.batch), (keys, rows, 1, 1, 1))
+def _whole_tiles(loop: Loop, array: Array, heads: int, rows: int) -> TensorMap:
+    """For scratch memory that has `rows` rows of BLOCK_N bytes for each KV tile."""
+    block_n = loop.variant.tiles.block_n
+    shape = (block_n, rows, loop.kv_tiles, heads, loop.problem.batch)
+    return TensorMap(array.data, 1, shape, (block_n, array.token, array.head, array.batch), (block_n, rows, 1, 1, 1))

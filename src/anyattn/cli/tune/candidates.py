@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from anyattn._core import self_check
+from anyattn._core.choice import Decision
+from anyattn._core.ops.attention import Attention
 from anyattn._core.tuned.table import stored_tiles
 from anyattn._jit import compiler
 from anyattn._jit.launch import Device
@@ -53,30 +54,32 @@ class Candidate:
         return " ".join((self.route, self.precision, *fields))
 
     def runner(self, call: Call, device: Device) -> Runner:
-        return self._plan(call, device.card).runner(device)
+        return self._plan(call, device.card).load(device, call.device)
 
     def build(self, call: Call, device: Device) -> str | None:
         """Compiles and loads the kernels. Returns why the candidate is unusable, or None."""
         try:
             plan = self._plan(call, device.card)
             # Only the main loop's spills count. The other kernels prepare the operands, and many candidates share them.
-            (main_loop,) = (program for program in plan.programs if program.name.startswith("forward"))
+            (main_loop,) = (program for program in cuda.programs_of([plan]) if program.name.startswith("forward"))
             spilled = compiler.spill_bytes(main_loop, str(device.card.target))
             if spilled > MOST_SPILL_BYTES and not self.is_default:
                 return f"it spills {spilled} bytes"
-            plan.runner(device)
+            plan.load(device, call.device)
         except KernelError as error:
             return f"it does not compile or load: {' '.join(str(error).split())[:300]}"
         return None
 
     def check_edge_cases(self, call: Call, device: Device) -> str | None:
         """Runs the self-check, whose ragged tails, padding, GQA and sinks the timed shapes lack. Returns any fault."""
-        verdict = self_check.examine(self._plan(call, device.card), self.precision, device)
-        return None if verdict == self_check.PASSED else verdict
+        return Attention(self.precision).self_check(call, device, self._decision)
+
+    @property
+    def _decision(self) -> Decision:
+        return Decision(self.route, self.precision, "it is being tuned", tiles=self.tiles)
 
     def _plan(self, call: Call, card: Card) -> cuda.Plan:
-        variant = cuda.variant_for(call, card, self.route, self.precision)
-        return cuda.plan(call, card, replace(variant, tiles=self.tiles))
+        return Attention(self.precision).plans(call, card, self._decision)[0]
 
 
 def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Candidate]:

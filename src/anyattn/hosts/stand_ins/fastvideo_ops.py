@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyattn._core.args.scalars import is_integer
 from anyattn._spec.blocks import TILE_SIZES
 from anyattn.hosts.stand_ins import calls
 from anyattn.hosts.stand_ins.fastvideo_blocks import check_whole_tiles
 from anyattn.sparse import TileGrid, _tiled_video, sliding_tile_blocks
-from anyattn.sparse._operands import is_integer
 
 __all__ = ["sliding_tile_attention", "video_sparse_attn", "video_sparse_attn_bshd"]
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._core import backward, describe
+from anyattn._core import describe
 from anyattn._core.args.scalars import Options
+from anyattn._core.ops import attention, backward
 from anyattn._routes import fallback
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.settings import Settings
@@ -25,7 +26,7 @@ class _History(NamedTuple):
 
 
 # A compiled graph passes only tensors from one pass to the other, and reading a flag from one would synchronize. So
-# the forward pass leaves word here, by kind of call.
+# the forward pass records here, for each kind of call, what the backward pass must know.
 _histories: dict[Hashable, _History] = {}
 
 _MASK, _SLOPES, _SINKS = map(Tensors._fields.index, ("mask", "alibi_slopes", "sinks"))
@@ -38,13 +39,10 @@ def needs_torch(wanted: Sequence[bool]) -> bool:
 
 def forward_runner(call: Call, tensors: Tensors, options: Options, settings: Settings) -> Runner:
     """For a call that needs gradients. It gives the LSE wherever the kernels take the call."""
-    if describe.choice_for(call, options.precision, settings).route != "torch":
+    if attention.choice_for(call, options.precision, settings).route != "torch":
         call = dataclasses.replace(call, return_lse=True)
-    runner, kind, route = (
-        describe.runner_for(call, options.precision, settings),
-        _kind(tensors, options),
-        settings.route,
-    )
+    runner = attention.runner_for(call, options.precision, settings)
+    kind, route = _kind(tensors, options), settings.route
 
     def run(tensors: Tensors) -> Result:
         earlier = _histories.get(kind)

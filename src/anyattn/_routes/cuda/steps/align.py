@@ -1,0 +1,33 @@
+"""Copies a 16-bit operand that the main loops cannot load in place."""
+
+from __future__ import annotations
+
+from anyattn._routes.cuda.arrays import Array, View, is_16b_aligned
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.config import program_for
+from anyattn._routes.cuda.formats import ceil_div, round_up
+
+PROGRAM = program_for("prepare/realign", 256)
+
+
+def aligned(b: PlanBuilder, operand: View, heads: int) -> Array:
+    """The operand itself if its rows can be read 16 bytes at a time and need no gather, and otherwise a copy."""
+    given, layout = operand
+    if is_16b_aligned(layout) and not b.call.gathered:
+        return given
+    batch, heads = b.part.extent.batch if given.batch else 1, heads if given.head else 1
+    tokens, head_dim = layout.shape[2:]
+    copy = b.scratch(batch, heads, tokens, 2 * round_up(head_dim, 8), 2)
+    b.launch(
+        PROGRAM,
+        ceil_div(batch * heads * tokens * ceil_div(head_dim, 8), PROGRAM.threads),
+        "RealignParams",
+        **{"from": given, "to": copy},
+        sources=b.address_if(b.call.gathered, "sources"),
+        batch=batch,
+        heads=heads,
+        tokens=tokens,
+        head_dim=head_dim,
+        aligned=is_16b_aligned(layout),
+    )
+    return copy
