@@ -17,7 +17,7 @@ from pathlib import Path
 from anyattn._jit.program import KernelError, Program
 
 Edit = Callable[[str, str], str]
-"""Maps a source's path, as it is included ("parts/softmax.cuh"), and its text to the text to build."""
+"""Maps a source's path, as it is included ("attention/softmax.cuh"), and its text to the text to build."""
 
 HERE = Path(__file__).parent
 _INCLUDE = re.compile(r"^\s*#\s*include\s*<([^>]+)>", re.MULTILINE)

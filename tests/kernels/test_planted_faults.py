@@ -12,18 +12,18 @@ from support.targets import EMULATED_86, EMULATED_90
 BARRIERS = {
     "mma: the block does not meet after its copies": (
         EMULATED_86,
-        Fault("parts/warps.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
+        Fault("mma/gemm.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
     ),
-    "mma: copies are not awaited": (EMULATED_86, Fault("parts/warps.cuh", "ptx::wait_copies<0>();", "")),
+    "mma: copies are not awaited": (EMULATED_86, Fault("mma/gemm.cuh", "ptx::wait_copies<0>();", "")),
     "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(steps);", "")),
     "wgmma: products are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<BEHIND>();", "")),
     "wgmma: a buffer is refilled while it is read": (
         EMULATED_90,
-        Fault("parts/ring.cuh", "ptx::barrier_wait(free(turn), ~(turn / SLOTS) & 1);", ""),
+        Fault("wgmma/pipeline.cuh", "ptx::barrier_wait(free(turn), ~(turn / SLOTS) & 1);", ""),
     ),
 }
 FRAGMENTS = {
-    "mma: the keys' registers": (EMULATED_86, Fault("parts/warps.cuh", "a[s], b + 2,", "a[s], b,")),
+    "mma: the keys' registers": (EMULATED_86, Fault("mma/gemm.cuh", "a[s], b + 2,", "a[s], b,")),
     "wgmma: the weights' step": (
         EMULATED_90,
         Fault("forward_wgmma.cu", "words[left][step]", "words[left][step ^ 1]"),

@@ -25,9 +25,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "err
 needs_nvrtc = pytest.mark.skipif(not nvrtc.find(), reason="a verdict is keyed on NVRTC's version")
 
 WRONG = {
-    "query": Fault("parts/gradient.cuh", "f.scale_log2 * LN_2)", "f.scale_log2 * (TRANSPOSED ? LN_2 : 0.7f))"),
-    "key": Fault("parts/gradient.cuh", "member + 1 < p.problem.group", "member + 2 < p.problem.group"),
-    "value": Fault("parts/gradient.cuh", "value_sums, 1.f)", "value_sums, 1.02f)"),
+    "query": Fault("attention/grad.cuh", "f.scale_log2 * LN_2)", "f.scale_log2 * (TRANSPOSED ? LN_2 : 0.7f))"),
+    "key": Fault("attention/grad.cuh", "member + 1 < p.problem.group", "member + 2 < p.problem.group"),
+    "value": Fault("attention/grad.cuh", "value_sums, 1.f)", "value_sums, 1.02f)"),
 }
 WINDOW = {"window": (50, 20), "align": "top_left"}
 

@@ -1,6 +1,6 @@
 // A backward pass on every card. A block takes one piece of work, and the next tile arrives during this one.
-#include <parts/gradient.cuh>
-#include <parts/warps.cuh>
+#include <attention/grad.cuh>
+#include <mma/gemm.cuh>
 
 // The columns of a piece of work, for its group's first head. It is read back from shared memory for each tile, so that
 // the loop keeps no registers for it or for the addresses that follow from it.

@@ -1,6 +1,6 @@
 // A backward pass on Hopper, with the roles that the forward pass has.
-#include <parts/gradient.cuh>
-#include <parts/warpgroups.cuh>
+#include <attention/grad.cuh>
+#include <wgmma/roles.cuh>
 
 // What the producer tells the consumers about a tile.
 struct alignas(16) Note {

@@ -1,7 +1,7 @@
 // Attention on every card. A block takes one piece of work, and each of its warps STRIPS strips of 16 query rows.
-#include <parts/copy_engine.cuh>
-#include <parts/epilogue.cuh>
-#include <parts/warps.cuh>
+#include <attention/kv_source.cuh>
+#include <attention/epilogue.cuh>
+#include <mma/gemm.cuh>
 
 using QueryTile = SharedTile<with_block_scales(BLOCK_M), KEY_ROW_BYTES>;
 using KeysTile = SharedTile<with_block_scales(BLOCK_N), KEY_ROW_BYTES>;

@@ -1,8 +1,8 @@
 // Attention on Hopper. One thread, the producer, finds the work, walks its keys and has the copy engine bring the
 // tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives. Where neighbouring rows share no
 // keys, a block holds several PIPELINES of a producer and a consumer, each with work and memory of its own.
-#include <parts/epilogue.cuh>
-#include <parts/warpgroups.cuh>
+#include <attention/epilogue.cuh>
+#include <wgmma/roles.cuh>
 
 constexpr bool TAKE_TURNS = GROUPS == 3;
 

@@ -1,6 +1,6 @@
 // What the backward passes need of each query: its LSE to base 2, and the product of its output with that output's
 // gradient, less the LSE's gradient. A tile of BLOCK_N queries has all of the first and then all of the second.
-#include <parts/token.cuh>
+#include <prepare/token.cuh>
 #include <config.cuh>
 
 static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");

@@ -1,6 +1,6 @@
 // The centre of each head's keys, and for fp4 of its queries: the mean of an even sample of those that are seen. Any
 // centre leaves the result exact, so a sample serves, and spares a pass. It is part of nvfp4-v1, to the last bit.
-#include <parts/token.cuh>
+#include <prepare/token.cuh>
 #include <config.cuh>
 
 constexpr int SPAN = 32;  // the channels of one block

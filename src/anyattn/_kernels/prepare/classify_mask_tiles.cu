@@ -1,6 +1,6 @@
 // Finds what the mask does to each tile of scores, and which keys any query sees. A warp takes a tile.
-#include <parts/mask.cuh>
-#include <parts/work.cuh>
+#include <attention/mask_element.cuh>
+#include <attention/work_tile.cuh>
 #include <config.cuh>
 
 constexpr int WIDTH = 16 / sizeof(Mask), ROW_LANES = BLOCK_N / WIDTH, ROWS_AT_ONCE = 32 / ROW_LANES;

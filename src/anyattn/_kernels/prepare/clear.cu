@@ -1,4 +1,4 @@
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 extern "C" KERNEL(clear, THREADS, 1, ClearParams) {

@@ -1,5 +1,5 @@
 // Joins the results that splits of the keys gave, in order. A block takes a row, and a thread a channel.
-#include <parts/sinks.cuh>
+#include <attention/sinks.cuh>
 #include <config.cuh>
 
 extern "C" KERNEL(combine_splits, THREADS, 1, CombineSplitsParams) {

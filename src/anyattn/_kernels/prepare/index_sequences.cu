@@ -1,6 +1,6 @@
 // Turns the caller's offsets into spans that are safe to follow: in order, within the tensors, covering every query.
 // An offset is raised to the largest before it, and a sequence whose offsets had to change is bad. It is one block.
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 static_assert(8 * THREADS <= SMEM_BYTES, "the launch gives too little shared memory");

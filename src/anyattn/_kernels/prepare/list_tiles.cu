@@ -4,7 +4,7 @@
 // A transposed pass needs the blocks of queries that list each block of keys, in memory no larger than the lists. So
 // the pass before it threads the lists' entries on 32 chains for each block of keys, and a lane follows each. Timing
 // decides the order of a chain and the place of a transposed list, but not what the list holds.
-#include <parts/work.cuh>
+#include <attention/work_tile.cuh>
 #include <config.cuh>
 
 // The blocks that are sorted at a time, by a byte for each in shared memory.

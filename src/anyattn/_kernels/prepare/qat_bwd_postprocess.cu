@@ -1,5 +1,5 @@
 // Takes the gradient of what `quantize_fp4` stored for training back to that of its input. Four lanes take a token.
-#include <parts/token.cuh>
+#include <prepare/token.cuh>
 #include <config.cuh>
 
 extern "C" KERNEL(qat_bwd_postprocess, THREADS, 1, QatBwdPostprocessParams) {

@@ -1,5 +1,5 @@
 // Brings queries, keys and values into the 8-bit and 16-bit formats that the tensor cores read, in one pass.
-#include <parts/preparation.cuh>
+#include <prepare/quantize_tile.cuh>
 
 // Each warp's largest magnitudes; then a tile of 8-bit values, whose rows are padded to lie in different banks.
 constexpr int PITCH = HEAD_DIM_V + 16;

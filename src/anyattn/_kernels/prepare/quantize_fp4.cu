@@ -1,7 +1,7 @@
 // Rounds queries, keys and values to NVFP4, as docs/nvfp4.md says. For the fp4 kernel it stores codes and scales.
 // For QAT it stores what they stand for, in bf16, and gives each query head its own keys and values.
-#include <parts/nvfp4.cuh>
-#include <parts/preparation.cuh>
+#include <formats/nvfp4.cuh>
+#include <prepare/quantize_tile.cuh>
 
 static_assert(BLOCK_N == 64, "the recipe's key tile");
 

@@ -1,6 +1,6 @@
 // Copies a 16-bit tensor that must be gathered, or whose rows cannot be read 16 bytes at a time, into one whose rows
 // can. A thread takes 8 channels.
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 using Chunk = Vector<u16, 8>;

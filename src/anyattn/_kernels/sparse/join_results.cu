@@ -1,5 +1,5 @@
 // Joins the results of attention over two sets of keys, by their log-sum-exps.
-#include <sparse/bands.cuh>
+#include <sparse/row_chunks.cuh>
 
 INLINE float share(float own_lse, float other_lse) {
   return ptx::reciprocal(1.f + ptx::exp2((other_lse - own_lse) * LOG2_E));

@@ -1,6 +1,6 @@
 // A warp turns one row of tile scores into a list, 32 tiles at a time.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 INLINE i64 row_of_warp() { return i64(ptx::block_index()) * (THREADS / 32) + ptx::thread_index() / 32; }

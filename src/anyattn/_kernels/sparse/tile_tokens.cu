@@ -1,5 +1,5 @@
 // Brings up to four tensors into tile order and takes their tile means, either being optional. A block takes a tile.
-#include <sparse/bands.cuh>
+#include <sparse/row_chunks.cuh>
 
 // Adds up the threads' sums in a fixed order. `counted` is the tokens in this thread's sums.
 INLINE void store_means(const TiledOperand& x, const Place& place, int first, const float (&sums)[VEC_SIZE], int counted) {

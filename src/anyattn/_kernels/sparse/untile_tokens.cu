@@ -1,5 +1,5 @@
 // Brings a tensor from tile order back to the tokens' order, and adds each token's gate times its tile's coarse row.
-#include <sparse/bands.cuh>
+#include <sparse/row_chunks.cuh>
 
 extern "C" KERNEL(untile_tokens, THREADS, CTAS_PER_SM, UntileTokensParams) {
   const Place place(p.chunks, ptx::block_index());

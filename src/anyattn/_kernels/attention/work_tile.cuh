@@ -1,6 +1,6 @@
 // A block's piece of work: one tile of query rows, against one split of the keys.
 #pragma once
-#include <parts/sequence.cuh>
+#include <attention/seqlen.cuh>
 
 struct Row {
   int head, query;  // of a row that does not exist, those of one that does

@@ -1,7 +1,7 @@
 // The key tiles that a piece of work visits, in ascending order, and what each of them needs.
 #pragma once
-#include <parts/formats.cuh>
-#include <parts/work.cuh>
+#include <formats/operands.cuh>
+#include <attention/work_tile.cuh>
 
 constexpr bool HAS_MASK = !SAME<Mask, void>;
 

@@ -1,6 +1,6 @@
 // Tiles that the copy engine brings, for the one thread that asks for them.
 #pragma once
-#include <parts/walk.cuh>
+#include <attention/kv_iterator.cuh>
 
 // Each copy is one of the barrier's arrivals.
 template <class Tile, int ROWS_COPIED, class Element>

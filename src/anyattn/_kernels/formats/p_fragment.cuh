@@ -1,7 +1,7 @@
 // From a tile's weights in fp32 to the format of the second product.
 #pragma once
-#include <parts/nvfp4.cuh>
-#include <parts/scores.cuh>
+#include <formats/nvfp4.cuh>
+#include <common/fragment.cuh>
 
 // An e4m3 code is nearly linear in its value's logarithm, so a weight can be had with no exponential. That adds 1.8% of
 // error to the 2.5% of its rounding, so only three weights in four are made this way. Between powers of two the line

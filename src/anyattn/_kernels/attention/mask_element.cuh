@@ -1,6 +1,6 @@
 // What an element of the caller's mask means. Mask is bool, f16, bf16 or float.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 // Models hide keys with the type's lowest finite value as often as with -inf.
 template <class Mask> INLINE bool hides(float element) {

@@ -1,6 +1,6 @@
 // One batch entry or packed sequence, behind one description.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 struct Sequence {
   int batch;   // its index in the tensors

@@ -1,6 +1,6 @@
 // What the call's features do to scores, in units of log2(e).
 #pragma once
-#include <parts/masking.cuh>
+#include <attention/dense_mask.cuh>
 
 constexpr bool HOOKS_EVERY_TILE = HAS_SOFTCAP || HAS_SLOPES;
 

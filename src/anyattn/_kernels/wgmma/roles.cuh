@@ -1,9 +1,9 @@
 // The roles, copies and products of the `wgmma` family.
 #pragma once
-#include <parts/copy_engine.cuh>
-#include <parts/ring.cuh>
-#include <parts/shared_tile.cuh>
-#include <parts/walk.cuh>
+#include <attention/kv_source.cuh>
+#include <wgmma/pipeline.cuh>
+#include <common/shared_tile.cuh>
+#include <attention/kv_iterator.cuh>
 
 constexpr int GROUPS = BLOCK_M / 64, CONSUMER_WARPS = 4 * GROUPS;
 static_assert(PIPELINES == 1 || GROUPS == 1, "a team has one consumer");

@@ -1,7 +1,7 @@
 // The copies and products of the `mma` family. Each warp has STRIPS strips of 16 rows.
 #pragma once
-#include <parts/shared_tile.cuh>
-#include <parts/softmax.cuh>
+#include <common/shared_tile.cuh>
+#include <attention/softmax.cuh>
 
 constexpr int STRIPS = BLOCK_M / 16 / (THREADS / 32);
 

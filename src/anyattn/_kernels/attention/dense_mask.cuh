@@ -1,8 +1,8 @@
 // Reads the caller's mask in place, and applies it to a tile of scores.
 #pragma once
-#include <parts/mask.cuh>
-#include <parts/scores.cuh>
-#include <parts/walk.cuh>
+#include <attention/mask_element.cuh>
+#include <common/fragment.cuh>
+#include <attention/kv_iterator.cuh>
 
 template <class Mask> INLINE void apply_element(float element, float& score) {
   if constexpr (!SAME<Mask, bool>) score = ptx::fma(element, LOG2_E, score);

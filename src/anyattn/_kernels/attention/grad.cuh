@@ -5,10 +5,10 @@
 // One pass has queries for rows and finds dQ. A TRANSPOSED one has keys for rows and finds dK and dV. Neither sums
 // across blocks, so gradients repeat bit for bit. Names are those of the first: a "key" is whatever a column is.
 #pragma once
-#include <parts/rounded_columns.cuh>
-#include <parts/shared_tile.cuh>
-#include <parts/softmax.cuh>
-#include <parts/store.cuh>
+#include <attention/qat.cuh>
+#include <common/shared_tile.cuh>
+#include <attention/softmax.cuh>
+#include <attention/store.cuh>
 
 using RowsTile = SharedTile<BLOCK_M, 2 * HEAD_DIM>;
 using RowValuesTile = SharedTile<BLOCK_M, 2 * HEAD_DIM_V>;

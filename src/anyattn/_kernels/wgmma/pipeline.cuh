@@ -1,6 +1,6 @@
 // The barriers of a ring of buffers that one thread fills and several warps read. Turn t uses buffer t % SLOTS.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 // Where lanes read a buffer themselves, EACH_LANE reports. One lane after a barrier would do, but compute-sanitizer
 // then sees a race, whether that is a warp barrier or a named one.

@@ -1,8 +1,8 @@
 // Normalizes a thread's two rows, and stores them and their LSE.
 #pragma once
-#include <parts/sinks.cuh>
-#include <parts/softmax.cuh>
-#include <parts/store.cuh>
+#include <attention/sinks.cuh>
+#include <attention/softmax.cuh>
+#include <attention/store.cuh>
 
 // With WHOLE_SUMS each thread has the sum of its rows, and not only of its own columns.
 template <bool WHOLE_SUMS>

@@ -4,9 +4,9 @@
 // tile, with weights relative to the tile's own peak, which keeps faint tiles within a narrow format's range. The
 // tile's sum is then added in ordinary arithmetic, where the tensor cores would truncate.
 #pragma once
-#include <parts/hooks.cuh>
-#include <parts/key_bias.cuh>
-#include <parts/weights.cuh>
+#include <attention/modify_scores.cuh>
+#include <attention/key_bias.cuh>
+#include <formats/p_fragment.cuh>
 
 // `top` follows the largest score only once that has passed it by this much, so the output is seldom rescaled.
 constexpr float SLACK = FASTVIDEO ? 0.f : QUANTIZED_V ? 12.f : 4.f;

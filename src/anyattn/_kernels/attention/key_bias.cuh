@@ -1,7 +1,7 @@
 // What centring the queries took from their scores, which is one number for each key.
 #pragma once
-#include <parts/scores.cuh>
-#include <parts/walk.cuh>
+#include <common/fragment.cuh>
+#include <attention/kv_iterator.cuh>
 
 // A warp reads each of a tile's numbers once, and may do so while the products run.
 struct KeyBias {

@@ -1,6 +1,6 @@
 // Stores one of a thread's two rows of an accumulator, times a factor.
 #pragma once
-#include <parts/scores.cuh>
+#include <common/fragment.cuh>
 
 // Every lane of the warp must call this, since neighbours trade elements to write whole 32-byte sectors.
 template <class T = Output, int N>

@@ -1,6 +1,6 @@
 // A thread's place in its block's band of rows, and the VEC_SIZE channels that it moves in one access.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 using Piece = Packet<Element, VEC_SIZE>;

@@ -1,8 +1,8 @@
 // In QAT, the values' gradient takes the weights as the forward pass rounded them. With keys for rows, a strip's
 // 16 rows are one block of each column. Eight lanes share 8 columns in every 32, and each finds the scale of one.
 #pragma once
-#include <parts/walk.cuh>
-#include <parts/weights.cuh>
+#include <attention/kv_iterator.cuh>
+#include <formats/p_fragment.cuh>
 
 constexpr int PEAK_KEYS = 32;  // FastVideo's key tile
 

@@ -1,7 +1,7 @@
 // What the quantizing kernels share. A block takes BLOCK_N tokens of one head of the queries, the keys or the values.
 #pragma once
-#include <parts/formats.cuh>
-#include <parts/token.cuh>
+#include <formats/operands.cuh>
+#include <prepare/token.cuh>
 
 constexpr int WARPS = THREADS / 32;
 static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");

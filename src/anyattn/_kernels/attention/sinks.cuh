@@ -1,6 +1,6 @@
 // A logit that joins a row's denominator.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 // Adds the sink to `lse`, which is to base 2, and returns the share of the row's weight that stays with its keys.
 INLINE float add_sink(float& lse, float sink) {

@@ -5,7 +5,7 @@
 // HEAD_DIM and HEAD_DIM_V, padded to multiples of 32; BLOCK_N, the keys in a tile; and QAT, where bf16 stands for NVFP4,
 // by the recipe of FASTVIDEO or else by nvfp4-v1.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 #include <config.cuh>
 
 constexpr bool PREPARED_KEYS = !SAME<ElementQK, Input>;  // and queries

@@ -1,7 +1,7 @@
 // A matrix in shared memory, as the copy engine and both kinds of product want it: in panels of up to 128 bytes a
 // row, whose 16-byte chunks are swizzled so that eight rows of one column lie in different banks.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 // Each of a row's PIECES starts a panel.
 template <int ROWS_, int ROW_BYTES_, int PIECES = 1> struct SharedTile {

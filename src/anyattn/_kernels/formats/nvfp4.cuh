@@ -1,7 +1,7 @@
 // The NVFP4 format, as docs/nvfp4.md defines it: 16 numbers in e2m1 share a scale in e4m3. Serving and training both
 // round by these functions, but that a card with the instruction converts to e2m1 itself.
 #pragma once
-#include <parts/elements.cuh>
+#include <common/array.cuh>
 
 constexpr float LARGEST_E2M1 = 6.f, LARGEST_E4M3 = 448.f;
 // A scale of 0 gives way to this in a division.

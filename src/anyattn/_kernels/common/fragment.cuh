@@ -1,6 +1,6 @@
 // A thread holds scores of two rows, 8 apart. Of each it has two adjacent keys in every 8.
 #pragma once
-#include <parts/formats.cuh>
+#include <formats/operands.cuh>
 
 constexpr int ROW_SCORES = BLOCK_N / 4;
 using Scores = float[2 * ROW_SCORES];

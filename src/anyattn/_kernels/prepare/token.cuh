@@ -1,6 +1,6 @@
 // A token's channels, spread over four adjacent lanes: lane l has channels 8 (l % 4) and the next seven in every 32.
 #pragma once
-#include <parts/sequence.cuh>
+#include <attention/seqlen.cuh>
 
 template <int CHANNELS_> struct Token {
   static constexpr int COUNT = CHANNELS_ / 4;
