@@ -1,98 +1,118 @@
-// A backward pass on every card. A block takes one piece of work, and the next tile arrives during this one.
+// The backward pass by mma.sync, for every supported GPU. It runs twice: once for dQ, and once with TRANSPOSED for dK
+// and dV. Names are those of the dQ pass (see attention/bwd_tiles.cuh). A CTA takes one tile of BLOCK_M rows, each warp
+// takes M_TILES_PER_WARP x 16 of them, and all warps both load and compute.
+//
+// Pipeline, for streamed tile j. Loads are by cp.async, and the wait also synchronizes the CTA.
+//
+//   dQ pass      wait j | S = Q K^T   | P   |                | dP = dO V^T   | dS   | dQ += dS K   |
+//   dK/dV pass   wait j | S^T = K Q^T | P^T | dV += P^T dO   | dP^T = V dO^T | dS^T | dK += dS^T Q |
+//                       `-- load tile j + 1 into the other stage ---------------------------------->
+//
+// If a score mod has a derivative, dP comes right after S.
+//
+// Shared memory. Each tile starts at a multiple of 1024 bytes.
+//
+//   +--------------+--------------+--------------------------------------------+----------+-------------+
+//   | Q            | dO           | K            | V            | row stats    | WorkTile | BwdKvSource |
+//   | BLOCK_M rows | BLOCK_M rows | BLOCK_N rows | BLOCK_N rows | (TRANSPOSED) |          |             |
+//   +--------------+--------------+---------------- x 2 stages ----------------+----------+-------------+
+//
+// Compile-time inputs, from config.cuh (see README.md):
+//
+//   pass       TRANSPOSED
+//   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
+//   schedule   STAGES (always 2), SCHED_BARRIERS
+//   formats    Input, ElementQK and ElementV (all f16 or all bf16), Output, WIDE_STORES
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/grad.cuh>
+#include <mma/copy.cuh>
 #include <mma/gemm.cuh>
 
-// The columns of a piece of work, for its group's first head. It is read back from shared memory for each tile, so that
-// the loop keeps no registers for it or for the addresses that follow from it.
-struct alignas(16) Source {
-  const u8 *keys, *values, *statistics;
-  int count;
-  u32 shared;
+constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile);
+static_assert(STAGES == 2, "the loop alternates between two stages");
+static_assert(SOURCE_AT + sizeof(BwdKvSource) <= SMEM_BYTES, "the launch gives too little shared memory");
 
-  static INLINE Source of(const BwdParams& p, const Work& work) {
-    const Sequence& sequence = work.sequence;
-    const int batch = sequence.batch, head = column_head(work, 0);
-    return {at(p.fwd.key, batch, head, sequence.first_key), at(p.fwd.value, batch, head, sequence.first_key),
-            at(p.row_stats, batch, head, first_key_tile(p.fwd.problem, sequence)), sequence.keys,
-            ptx::shared_start()};
-  }
+INLINE Stage stage_at(u32 smem, int index) { return {smem + STAGES_AT + index * Stage::BYTES}; }
 
-  INLINE Stage stage(int turn) const { return {shared + STAGES_AT + turn * Stage::BYTES}; }
+INLINE void load_resident_tiles(const BwdParams& params, WorkTile work, u32 smem) {
+  const FwdParams& fwd = params.fwd;
+  work.first_head = resident_head(work);
+  cp_async_rows(fwd, work, fwd.query, 2 * fwd.problem.head_dim, QTile{smem});
+  cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, DoTile{smem + QTile::BYTES});
+}
 
-  INLINE void copy(const BwdParams& p, const GroupWalk& walks, int turn) const {
-    const FwdParams& f = p.fwd;
-    const KeyTile tile = walks.walk.current();
-    const int member = TRANSPOSED ? walks.member : 0, first = tile.index * BLOCK_N, rows = tile.keys(count);
-    const Stage to = stage(turn);
-    copy_tile(to.keys(), keys + member * f.key.head + first * f.key.token, f.key.token, rows, 2 * f.problem.head_dim);
-    copy_tile(to.values(), values + member * f.value.head + first * f.value.token, f.value.token, rows,
-              2 * f.problem.head_dim_v);
-    if constexpr (TRANSPOSED)
-      copy_tile(to.statistics(), statistics + member * p.row_stats.head + 8 * i64(first), BLOCK_N, 8, BLOCK_N);
-  }
-};
-
-constexpr u32 SOURCE_AT = BOOKS_AT + sizeof(Work);
-static_assert(STAGES == 2 && SOURCE_AT + sizeof(Source) <= SMEM_BYTES, "the launch gives too little shared memory");
-
-INLINE void copy_own_rows(const BwdParams& p, Work work, u32 shared) {
-  work.first_head = row_head(work);
-  copy_rows(p.fwd, work, p.fwd.query, 2 * p.fwd.problem.head_dim, RowsTile{shared});
-  copy_rows(p.fwd, work, p.grad_out, 2 * p.fwd.problem.head_dim_v, RowValuesTile{shared + RowsTile::BYTES});
+INLINE void load_stage(const BwdParams& params, const BwdKvSource& source, const GroupIterator& tiles, int index) {
+  const KvTile tile = tiles.current();
+  const int member = TRANSPOSED ? tiles.member : 0;
+  const Stage to = stage_at(source.smem, index);
+  cp_async_tile(to.k(), source.k_tile(params.fwd, member, tile));
+  cp_async_tile(to.v(), source.v_tile(params.fwd, member, tile));
+  if constexpr (TRANSPOSED) cp_async_tile(to.row_stats(), source.row_stats_tile(params, member, tile));
 }
 
 extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
-  const FwdParams& f = p.fwd;
-  const Work work = find_work(f, ptx::block_index(), 0);
+  const FwdParams& fwd = params.fwd;
+  const WorkTile work = get_work_tile(fwd, ptx::block_index(), 0);
   if (work.queries <= 0) return;
-  const u32 work_address = ptx::shared_start() + BOOKS_AT;
-  const Source first_source = Source::of(p, work);
+
+  // The work tile and the source go to shared memory and are read back at each use, which frees their registers.
+  const u32 work_address = ptx::shared_start() + WORK_AT;
+  const BwdKvSource first_source = BwdKvSource::of(params, work.seq, streamed_head(work, 0));
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
     ptx::store_shared(ptx::shared_start() + SOURCE_AT, first_source);
   }
   ptx::sync_block();
 
-  GroupWalk walks(f, work_address);
-  if (!walks.walk.done()) {
-    copy_own_rows(p, work, ptx::shared_start());
-    first_source.copy(p, walks, 0);
+  // Prologue: load Q, dO and the first stage.
+  GroupIterator tiles(fwd, work_address);
+  if (!tiles.done()) {
+    load_resident_tiles(params, work, ptx::shared_start());
+    load_stage(params, first_source, tiles, 0);
   }
-  Gradient gradients[STRIPS];
-  UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].begin(p, work, first_row<STRIPS>(s));
+  Grad grad[M_TILES_PER_WARP];
+  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) grad[m].init(params, work, m_tile_row(m));
 
-  for (int turn = 0; !walks.walk.done(); turn ^= 1) {
-    const Source source = ptx::load_shared<Source>(ptx::shared_start() + SOURCE_AT);
-    const Stage stage = source.stage(turn);
-    const KeyTile tile = walks.walk.current();
-    const int member = walks.member;
-    const KeyBias bias(f, work_address, tile);
-    UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].look_ahead(p, work_address, first_row<STRIPS>(s), tile);
-    walks.advance(f, work_address);
-    await_copies();
-    if (!walks.walk.done()) source.copy(p, walks, turn ^ 1);
+  // GEMMs and arithmetic alternate so that ptxas can interleave each piece of arithmetic with a GEMM beside it.
+  for (int index = 0; !tiles.done(); index ^= 1) {
+    // Wait for this stage, and start loading the next.
+    const BwdKvSource source = ptx::load_shared<BwdKvSource>(ptx::shared_start() + SOURCE_AT);
+    const Stage stage = stage_at(source.smem, index);
+    const KvTile tile = tiles.current();
+    const int member = tiles.member;
+    const KeyBias key_bias(fwd, work_address, tile);
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) grad[m].prefetch(params, work_address, m_tile_row(m), tile);
+    tiles.advance(fwd, work_address);
+    cp_async_wait_and_sync();
+    if (!tiles.done()) load_stage(params, source, tiles, index ^ 1);
 
-    // In this order the arithmetic on each product can be scheduled among the next one's instructions.
-    RawScores scores, changes;
-    const RowValuesTile row_values = {source.shared + RowsTile::BYTES};
-    multiply_keys(f, RowsTile{source.shared}, stage.keys(), scores);
-    if constexpr (HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
-    UNROLL for (int s = 0; s < STRIPS; ++s)
-      gradients[s].weigh(p, work_address, first_row<STRIPS>(s), tile, member, stage, bias, scores[s], changes[s]);
-    Weights left[STRIPS];
+    // S = Q K^T, which becomes P in place.
+    AccS acc_s, acc_dp;
+    const DoTile do_tile = {source.smem + QTile::BYTES};
+    gemm_qk(fwd, QTile{source.smem}, stage.k(), acc_s);
+    if constexpr (DP_BEFORE_P) gemm_qk(fwd, do_tile, stage.v(), acc_dp, 32);
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m)
+      grad[m].compute_p(params, work_address, m_tile_row(m), tile, member, stage, key_bias, acc_s[m], acc_dp[m]);
+
+    // dV += P^T dO
+    PFragment fragments[M_TILES_PER_WARP];
     if constexpr (TRANSPOSED) {
-      UNROLL for (int s = 0; s < STRIPS; ++s) gradients[s].pack(scores[s], left[s]);
-      accumulate<HEAD_DIM_V>(left, stage.values(), [&](int s) { return gradients[s].value_sums; });
-      if (never(f, 64)) break;
+      UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) grad[m].pack_p(acc_s[m], fragments[m]);
+      gemm_pv<HEAD_DIM_V>(fragments, stage.v(), [&](int m) { return grad[m].acc_dv; });
+      if (sched_barrier(fwd, 64)) break;
     }
-    if constexpr (!HAS_SOFTCAP) multiply_keys(f, row_values, stage.values(), changes, 32);
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
-      gradients[s].differentiate(tile, stage, scores[s], changes[s]);
-      left[s].pack(changes[s]);
+
+    // dP = dO V^T, which becomes dS in place.
+    if constexpr (!DP_BEFORE_P) gemm_qk(fwd, do_tile, stage.v(), acc_dp, 32);
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) {
+      grad[m].compute_ds(tile, stage, acc_s[m], acc_dp[m]);
+      fragments[m].pack(acc_dp[m]);
     }
-    accumulate<HEAD_DIM>(left, stage.keys(), [&](int s) { return gradients[s].sums; });
+
+    // dQ += dS K, or dK += dS^T Q
+    gemm_pv<HEAD_DIM>(fragments, stage.k(), [&](int m) { return grad[m].acc_dq; });
   }
 
-  UNROLL for (int s = 0; s < STRIPS; ++s)
-    gradients[s].store(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s));
+  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m)
+    grad[m].store(params, ptx::load_shared<WorkTile>(work_address), m_tile_row(m));
 }

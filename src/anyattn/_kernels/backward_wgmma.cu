@@ -1,147 +1,181 @@
-// A backward pass on Hopper, with the roles that the forward pass has.
+// The backward pass on Hopper, by TMA and wgmma, with the producer and consumers of forward_wgmma.cu. It runs twice: once
+// for dQ, and once with TRANSPOSED for dK and dV. Names are those of the dQ pass (see attention/bwd_tiles.cuh).
+//
+//   producer                                                            consumers
+//   for each work tile:  WorkTile, Command, Q, dO ---- q_pipeline --->    released after the tile's last dP
+//     for each KV tile:  StageInfo, K, V, row stats -- kv_pipeline -->    released after its dQ
+//
+// Within a consumer warpgroup, GEMMs run during the arithmetic on an earlier one:
+//
+//   dQ pass      tensor cores  | S | dP  |      | dQ |        dK/dV pass   | S | dP  | dV  | dK |
+//                CUDA cores        | P   | dS   |                              | P   | dS  |
+//
+// If a score mod has a derivative, P waits for dP too.
+//
+// Shared memory, for each of the PIPELINES. Each tile starts at a multiple of 1024 bytes.
+//
+//   +--------------+--------------+--------------------------------+----------+-----------+---------+-----------+
+//   | Q            | dO           | K    | V    | row stats        | WorkTile | StageInfo | Command | mbarriers |
+//   | BLOCK_M rows | BLOCK_M rows | BLOCK_N rows| (TRANSPOSED)     | x 2      | x STAGES  |         |           |
+//   +--------------+--------------+----------- x STAGES -----------+----------+-----------+---------+-----------+
+//
+// Compile-time inputs, from config.cuh (see README.md):
+//
+//   pass       TRANSPOSED
+//   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
+//   schedule   STAGES, PIPELINES
+//   formats    Input, ElementQK and ElementV (all f16 or all bf16), Output, WIDE_STORES
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/grad.cuh>
-#include <wgmma/roles.cuh>
+#include <attention/scheduler.cuh>
+#include <wgmma/gemm.cuh>
+#include <wgmma/pipeline.cuh>
 
-// What the producer tells the consumers about a tile.
-struct alignas(16) Note {
-  KeyTile tile;
-  int member, last;
+// What the producer tells the consumers about a stage.
+struct alignas(16) StageInfo {
+  KvTile tile;
+  int member;  // of the GroupIterator
+  int last;    // whether the tile is its work tile's last
 };
 
-struct Shared {
-  static constexpr u32 NOTES_AT = BOOKS_AT + 2 * sizeof(Work), ORDER_AT = NOTES_AT + STAGES * sizeof(Note);
-  static constexpr u32 RINGS_AT = ORDER_AT + 16, BYTES = RINGS_AT + 16 + 16 * STAGES;
+struct SharedStorage {
+  static constexpr u32 INFO_AT = WORK_AT + 2 * sizeof(WorkTile), COMMAND_AT = INFO_AT + STAGES * sizeof(StageInfo);
+  static constexpr u32 BARRIERS_AT = COMMAND_AT + 16, BYTES = BARRIERS_AT + 16 + 16 * STAGES;
   static constexpr u32 PITCH = ceil_div(BYTES, 1024u) * 1024;
   static_assert((PIPELINES - 1) * PITCH + BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
-  int team;
-  u32 start = ptx::shared_start() + team * PITCH;
-  Ring<1, true> row_ring{start + RINGS_AT};
-  Ring<STAGES, true> column_ring{start + RINGS_AT + 16};
+  int pipeline;
+  u32 base = ptx::shared_start() + pipeline * PITCH;
+  Pipeline<1, true> q_pipeline{base + BARRIERS_AT};
+  Pipeline<STAGES, true> kv_pipeline{base + BARRIERS_AT + 16};
 
-  INLINE RowsTile rows() const { return {start}; }
-  INLINE RowValuesTile row_values() const { return {start + RowsTile::BYTES}; }
-  INLINE Stage stage(u32 turn) const { return {start + STAGES_AT + turn % STAGES * Stage::BYTES}; }
-  INLINE u32 note(u32 turn) const { return start + NOTES_AT + turn % STAGES * u32(sizeof(Note)); }
-  INLINE u32 work(u32 turn) const { return start + BOOKS_AT + turn % 2 * u32(sizeof(Work)); }
-  INLINE u32 order() const { return start + ORDER_AT; }
+  INLINE QTile q() const { return {base}; }
+  INLINE DoTile d_o() const { return {base + QTile::BYTES}; }
+  INLINE Stage stage(u32 step) const { return {base + STAGES_AT + step % STAGES * Stage::BYTES}; }
+  INLINE u32 info(u32 step) const { return base + INFO_AT + step % STAGES * u32(sizeof(StageInfo)); }
+  // The consumers still read a WorkTile after they have released its Q and dO, so there are two.
+  INLINE u32 work(u32 index) const { return base + WORK_AT + index % 2 * u32(sizeof(WorkTile)); }
+  INLINE u32 command() const { return base + COMMAND_AT; }
 };
 
 struct Producer {
-  const BwdTmaParams& maps;
-  const Shared shared;
-  u32 works = 0, tiles = 0;
+  const BwdTmaParams& tma;
+  const SharedStorage smem;
+  u32 work_index = 0, step_index = 0;  // the pipelines' iterations, which run on across work tiles
 
-  INLINE void send_no_rows(Order order, u32 full) const {
-    ptx::store_shared<int>(shared.order(), order);
-    ptx::barrier_arrive(full);
-    ptx::barrier_arrive(full);
+  // Completes the stage of Q and dO with a command, and an arrival in the place of each load.
+  INLINE void send_without_q(Command command, u32 full) const {
+    ptx::store_shared<int>(smem.command(), command);
+    ptx::mbarrier_arrive(full);
+    ptx::mbarrier_arrive(full);
   }
 
-  INLINE void send(const Work& work) {
-    const FwdParams& p = maps.bwd.fwd;
-    const Sequence& sequence = work.sequence;
-    const u32 rows_full = shared.row_ring.claim(works), work_address = shared.work(works++);
+  INLINE void load_work_tile(const WorkTile& work) {
+    const FwdParams& params = tma.bwd.fwd;
+    const SeqlenInfo& seq = work.seq;
+    const u32 q_full = smem.q_pipeline.producer_acquire(work_index), work_address = smem.work(work_index++);
     ptx::store_shared(work_address, work);
-    GroupWalk walks(p, work_address);
-    if (walks.walk.done()) return send_no_rows(STORE_ONLY, rows_full);
-    ptx::store_shared<int>(shared.order(), ATTEND);
-    const int token = sequence.first_query + work.first_query, batch = sequence.batch;
-    send_tile<RowsTile, BLOCK_M, ElementQK>(shared.rows(), maps.query, token, row_head(work), batch, 0, rows_full);
-    send_tile<RowValuesTile, BLOCK_M, ElementQK>(shared.row_values(), maps.grad_out, token, row_head(work), batch, 0,
-                                        rows_full);
+    GroupIterator tiles(params, work_address);
+    if (tiles.done()) return send_without_q(STORE_ONLY, q_full);
+    ptx::store_shared<int>(smem.command(), ATTEND);
+    const int token = seq.first_query + work.first_query, batch = seq.batch;
+    tma_load_tile<ElementQK, BLOCK_M>(smem.q(), tma.query, token, resident_head(work), batch, 0, q_full);
+    tma_load_tile<ElementQK, BLOCK_M>(smem.d_o(), tma.grad_out, token, resident_head(work), batch, 0, q_full);
 
-    const int first = first_key_tile(p.problem, sequence);
-    for (; !walks.walk.done(); ++tiles) {
-      const KeyTile tile = walks.walk.current();
-      const int member = walks.member, head = column_head(work, member);
-      walks.advance(p, work_address);
-      const u32 full = shared.column_ring.claim(tiles);
-      const Stage stage = shared.stage(tiles);
-      ptx::store_shared(shared.note(tiles), Note{tile, member, walks.walk.done()});
-      send_keys<ElementQK>(stage.keys(), maps.key, sequence, head, tile, full);
-      send_keys<ElementQK>(stage.values(), maps.value, sequence, head, tile, full);
+    const int first_slot = first_kv_slot(params.problem, seq);
+    for (; !tiles.done(); ++step_index) {
+      const KvTile tile = tiles.current();
+      const int member = tiles.member, head = streamed_head(work, member);
+      tiles.advance(params, work_address);
+      const u32 full = smem.kv_pipeline.producer_acquire(step_index);
+      const Stage stage = smem.stage(step_index);
+      ptx::store_shared(smem.info(step_index), StageInfo{tile, member, tiles.done()});
+      tma_load_k(stage.k(), tma.key, seq, head, tile, full);
+      tma_load_v(stage.v(), tma.value, seq, head, first_slot, tile, full);
       if constexpr (TRANSPOSED)
-        send_tile<StatisticsTile, 8, u8>(stage.statistics(), maps.row_stats, 0, first + tile.index, head, batch, full);
+        tma_load_slot<u8, RowStatsTile::ROWS>(stage.row_stats(), tma.row_stats, seq, head, first_slot, tile, full);
     }
   }
 
   INLINE void run() {
-    for_each_work(maps.bwd.fwd, shared.team, [&](const Work& work) { send(work); });
-    send_no_rows(STOP, shared.row_ring.claim(works));
+    for_each_work_tile(tma.bwd.fwd, smem.pipeline, [&](const WorkTile& work) { load_work_tile(work); });
+    send_without_q(STOP, smem.q_pipeline.producer_acquire(work_index));
   }
 };
 
-template <int N, class Tile> INLINE void start_sums(float (&sums)[N], Weights& weights, Tile columns) {
-  pin(weights.words);
-  ptx::wgmma_fence();
-  UNROLL for (int step = 0; step < VALUE_STEPS; ++step)
-    ptx::wgmma<ElementV, 2 * N, true>(sums, weights.words[0][step], columns.descriptor(16 * step, 0), true);
-  ptx::wgmma_commit();
-}
-
 struct Consumer {
-  const BwdParams& p;
-  const Shared shared;
-  const int group;
-  u32 works = 0, tiles = 0;
-  Gradient gradient;
-
-  // Each product runs during the arithmetic on the one before. Says whether the tile was the last.
-  INLINE bool take_tile() {
-    shared.column_ring.await(tiles);
-    const Note note = ptx::load_shared<Note>(shared.note(tiles));
-    const Stage stage = shared.stage(tiles);
-    Scores scores, changes;
-    start_products(scores, shared.rows(), group, stage.keys());
-    start_products(changes, shared.row_values(), group, stage.values());
-    const KeyBias bias(p.fwd, shared.work(works), note.tile);
-    gradient.look_ahead(p, shared.work(works), first_row(), note.tile);
-    ptx::wgmma_wait<HAS_SOFTCAP ? 0 : 1>();
-    pin(scores);
-    if constexpr (HAS_SOFTCAP) pin(changes);
-    gradient.weigh(p, shared.work(works), first_row(), note.tile, note.member, stage, bias, scores, changes);
-
-    Weights weights, score_changes;
-    if constexpr (TRANSPOSED) {
-      gradient.pack(scores, weights);
-      start_sums(gradient.value_sums, weights, stage.values());
-    } else {
-      // The assembler would hoist the wait above the exponentials, but for this loop between them.
-      pin(scores);
-      shared.column_ring.await(tiles);
-    }
-    ptx::wgmma_wait<TRANSPOSED>();
-    pin(changes);
-    if (note.last) shared.row_ring.release(works);
-    gradient.differentiate(note.tile, stage, scores, changes);
-    score_changes.pack(changes);
-    start_sums(gradient.sums, score_changes, stage.keys());
-    ptx::wgmma_wait<0>();
-    pin(gradient.sums);
-    if constexpr (TRANSPOSED) pin(gradient.value_sums);
-    shared.column_ring.release(tiles++);
-    return note.last;
-  }
+  const BwdParams& params;
+  const SharedStorage smem;
+  const int warpgroup;
+  u32 work_index = 0, step_index = 0;
+  Grad grad;
 
   INLINE void run() {
-    for (;; ++works) {
-      shared.row_ring.await(works);
-      const int order = ptx::shuffle(ptx::load_shared<int>(shared.order()), 0);
-      if (order == STOP) return;
-      gradient.begin(p, ptx::load_shared<Work>(shared.work(works)), first_row());
-      if (order == STORE_ONLY) shared.row_ring.release(works);
-      else while (!take_tile()) {}
-      gradient.store(p, ptx::load_shared<Work>(shared.work(works)), first_row());
+    for (;; ++work_index) {
+      smem.q_pipeline.consumer_wait(work_index);
+      const int command = ptx::shuffle(ptx::load_shared<int>(smem.command()), 0);
+      if (command == STOP) return;
+      grad.init(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row());
+      if (command == STORE_ONLY) smem.q_pipeline.consumer_release(work_index);
+      else while (!step()) {}
+      grad.store(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row());
     }
+  }
+
+  // Takes one KV tile, and returns whether it was the last.
+  INLINE bool step() {
+    smem.kv_pipeline.consumer_wait(step_index);
+    const StageInfo info = ptx::load_shared<StageInfo>(smem.info(step_index));
+    const Stage stage = smem.stage(step_index);
+
+    // S = Q K^T and dP = dO V^T
+    Scores acc_s, acc_dp;
+    issue_gemm_qk(acc_s, smem.q(), warpgroup, stage.k());
+    issue_gemm_qk(acc_dp, smem.d_o(), warpgroup, stage.v());
+    const KeyBias key_bias(params.fwd, smem.work(work_index), info.tile);
+    grad.prefetch(params, smem.work(work_index), thread_row(), info.tile);
+
+    // S becomes P, in place.
+    ptx::wgmma_wait<DP_BEFORE_P ? 0 : 1>();
+    fence_operands(acc_s);
+    if constexpr (DP_BEFORE_P) fence_operands(acc_dp);
+    grad.compute_p(params, smem.work(work_index), thread_row(), info.tile, info.member, stage, key_bias, acc_s, acc_dp);
+
+    // dV += P^T dO
+    PFragment p, ds;
+    if constexpr (TRANSPOSED) {
+      grad.pack_p(acc_s, p);
+      issue_gemm_grad(grad.acc_dv, p, stage.v());
+    } else {
+      // This barrier has completed already. Its spin loop keeps ptxas from hoisting the wait for dP above the
+      // exponentials, which would end the overlap.
+      fence_operands(acc_s);
+      smem.kv_pipeline.consumer_wait(step_index);
+    }
+
+    // dP becomes dS, in place.
+    ptx::wgmma_wait<TRANSPOSED>();
+    fence_operands(acc_dp);
+    if (info.last) smem.q_pipeline.consumer_release(work_index);
+    grad.compute_ds(info.tile, stage, acc_s, acc_dp);
+    ds.pack(acc_dp);
+
+    // dQ += dS K, or dK += dS^T Q
+    issue_gemm_grad(grad.acc_dq, ds, stage.k());
+    ptx::wgmma_wait<0>();
+    fence_operands(grad.acc_dq);
+    if constexpr (TRANSPOSED) fence_operands(grad.acc_dv);
+    smem.kv_pipeline.consumer_release(step_index++);
+    return info.last;
   }
 };
 
 extern "C" KERNEL(backward_wgmma, THREADS, CTAS_PER_SM, BwdTmaParams) {
-  if (const Shared shared = {ptx::thread_index()}; shared.team < PIPELINES) {
-    shared.row_ring.init(CONSUMER_WARPS, 2);
-    shared.column_ring.init(CONSUMER_WARPS, 2 + TRANSPOSED);
+  // Thread i initializes the barriers of pipeline i.
+  if (const SharedStorage smem = {ptx::thread_index()}; smem.pipeline < PIPELINES) {
+    smem.q_pipeline.init(CONSUMER_WARPS, 2);
+    smem.kv_pipeline.init(CONSUMER_WARPS, 2 + TRANSPOSED);
   }
-  take_roles([&](int team) { Producer{p, {team}}.run(); },
-             [&](int team, int group) { Consumer{p.bwd, {team}, group}.run(); });
+  specialize_warps([&](int pipeline) { Producer{params, {pipeline}}.run(); },
+                   [&](int pipeline, int warpgroup) { Consumer{params.bwd, {pipeline}, warpgroup}.run(); });
 }

@@ -1,223 +1,189 @@
-// Attention on every card. A block takes one piece of work, and each of its warps STRIPS strips of 16 query rows.
-#include <attention/kv_source.cuh>
+// The forward pass by mma.sync, for every supported GPU. It has FlashAttention-2's shape: a CTA takes one tile of
+// BLOCK_M queries, each warp takes M_TILES_PER_WARP x 16 of its rows, and all warps both load and compute.
+//
+// Pipeline, for KV tile j. Loads are asynchronous, and each "wait" also synchronizes the CTA.
+//
+//   STAGES == 2    wait K[j], V[j] | S = Q K[j]^T | softmax | O += P V[j] |
+//                                  `-- load K[j+1], V[j+1] into the other stage -->
+//
+//   STAGES == 1    wait K[j] | S = Q K[j]^T | wait V[j] | softmax | O += P V[j] |
+//                            `-- load V[j] -->          `-- load K[j+1] -------->
+//
+// Shared memory. Each tile starts at a multiple of 1024 bytes.
+//
+//   +----------------+---------------------------------------+----------+-------------+-----------+
+//   | Q              | K              | V                    | WorkTile | FwdKvSource | mbarrier  |
+//   | BLOCK_M rows   | BLOCK_N rows   | V_ROWS rows          |          |             | (USE_TMA) |
+//   +----------------+--------------- x STAGES --------------+----------+-------------+-----------+
+//
+// Compile-time inputs, from config.cuh (see README.md):
+//
+//   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
+//   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS
+//   formats    Input, ElementQK, ElementV, AccPV, F16_SPLITS, QUANTIZED_V, UNIT_SCALED_MMA, Output, WIDE_STORES
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
-#include <mma/gemm.cuh>
+#include <mma/copy.cuh>
+#include <mma/quantized_pv.cuh>
 
-using QueryTile = SharedTile<with_block_scales(BLOCK_M), KEY_ROW_BYTES>;
-using KeysTile = SharedTile<with_block_scales(BLOCK_N), KEY_ROW_BYTES>;
-using ValuesTile = SharedTile<VALUE_ROWS, VALUE_ROW_BYTES>;
+static_assert((STAGES == 1 || STAGES == 2) && KV_TILES_PER_STEP == 1 && PIPELINES == 1 && !ROW_SUM_BY_GEMM,
+              "this schedule is for forward_wgmma");
 
-constexpr u32 STAGE_BYTES = KeysTile::BYTES + ValuesTile::BYTES, WORK_AT = QueryTile::BYTES + STAGES * STAGE_BYTES;
-constexpr u32 SOURCE_AT = WORK_AT + sizeof(Work), BARRIER_AT = SOURCE_AT + 32;
+using QTile = SharedTile<with_block_scales(BLOCK_M), QK_ROW_BYTES>;
+using KTile = SharedTile<with_block_scales(BLOCK_N), QK_ROW_BYTES>;
+using VTile = SharedTile<V_ROWS, V_ROW_BYTES>;
+
+constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, WORK_AT = QTile::BYTES + STAGES * STAGE_BYTES;
+constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile), BARRIER_AT = SOURCE_AT + sizeof(FwdKvSource);
 static_assert(BARRIER_AT + 8 <= SMEM_BYTES, "the launch gives too little shared memory");
 
-// A block with a tile of 128 keys has its SM to itself. It has registers to spare, and no other block hides its waits.
+INLINE QTile q_tile(u32 smem) { return {smem}; }
+INLINE KTile k_tile(u32 smem, int stage) { return {smem + QTile::BYTES + stage * STAGE_BYTES}; }
+INLINE VTile v_tile(u32 smem, int stage) { return {k_tile(smem, stage).base + KTile::BYTES}; }
+
+// With 128 keys a tile, the CTA has its SM to itself. It then has the registers to keep its FwdKvSource, and no other
+// CTA hides its waits, so it waits for V later.
 constexpr bool OWNS_SM = STAGES == 1 && BLOCK_N == 128;
 
-INLINE int key_bytes(const FwdParams& p) { return PREPARED_KEYS ? KEY_ROW_BYTES : 2 * p.problem.head_dim; }
+// Issuing a TMA load stalls the warp, so warp 0 issues those of K and warp 1 those of V.
+template <class Issue> INLINE void issue_from_warp(u32 smem, int warp, Issue issue) {
+  if (ptx::thread_index() == 32 * warp) issue(ptx::load_shared<WorkTile>(smem + WORK_AT), smem + BARRIER_AT);
+}
 
-// The keys, values and scales of one head of one sequence.
-struct alignas(16) Source {
-  const u8 *keys, *values;
-  const TileScales* scales;
-  int count;
-  u32 shared;  // where the tiles start
-
-  static INLINE Source of(const FwdParams& p, const Work& work) {
-    const Sequence& sequence = work.sequence;
-    const int tile = first_key_tile(p.problem, sequence);
-    return {at(p.key, sequence.batch, work.key_head, FP4 ? tile : sequence.first_key),
-            at(p.value, sequence.batch, work.key_head, VALUES_BY_CHANNEL ? tile : sequence.first_key),
-            at<TileScales>(p.tile_scales, sequence.batch, work.key_head, tile), sequence.keys, ptx::shared_start()};
-  }
-
-  INLINE QueryTile query_tile() const { return {shared}; }
-  INLINE KeysTile keys_tile(int stage) const { return {shared + QueryTile::BYTES + stage * STAGE_BYTES}; }
-  INLINE ValuesTile values_tile(int stage) const { return {keys_tile(stage).start + KeysTile::BYTES}; }
-
-  // With USE_TMA one thread asks for a tile, and otherwise each thread copies its share. Asking holds a warp up, so
-  // keys and values have one each.
-  template <class Send> INLINE void send(int warp, Send send) const {
-    if (ptx::thread_index() == 32 * warp) send(ptx::load_shared<Work>(shared + WORK_AT), shared + BARRIER_AT);
-  }
-  INLINE void copy_keys(const FwdTmaParams& maps, int stage, KeyTile tile) const {
-    const FwdParams& p = maps.fwd;
-    if constexpr (USE_TMA) {
-      send(0, [&](const Work& work, u32 full) {
-        send_keys<ElementQK>(keys_tile(stage), maps.key, work.sequence, work.key_head, tile, full);
-      });
-    } else {
-      const i64 stride = PREPARED_KEYS ? KEY_ROW_BYTES : p.key.token;
-      copy_tile(keys_tile(stage), keys + tile.index * (KeysTile::ROWS * stride), stride,
-                FP4 ? KeysTile::ROWS : tile.keys(count), key_bytes(p));
-    }
-  }
-  INLINE void copy_values(const FwdTmaParams& maps, int stage, KeyTile tile) const {
-    const FwdParams& p = maps.fwd;
-    if constexpr (USE_TMA) {
-      send(1, [&](const Work& work, u32 full) {
-        const int first = first_key_tile(p.problem, work.sequence);
-        send_values(values_tile(stage), maps.value, work.sequence, work.key_head, first, tile, full);
-      });
-    } else {
-      const i64 stride = QUANTIZED_V ? VALUE_ROW_BYTES : p.value.token;
-      copy_tile(values_tile(stage), values + i64(tile.index) * VALUE_ROWS * stride, stride,
-                VALUES_BY_CHANNEL ? VALUE_ROWS : tile.keys(count),
-                QUANTIZED_V ? VALUE_ROW_BYTES : 2 * p.problem.head_dim_v);
-    }
-  }
-  // Waits for the copies, which are the turn's, and for the other warps.
-  INLINE void await(int turn) const {
-    if constexpr (USE_TMA) ptx::barrier_wait(shared + BARRIER_AT, turn), ptx::sync_block();
-    else await_copies();
-  }
-
-  INLINE float key_scale(int tile) const {
-    return PREPARED_KEYS ? ptx::load(scales[tile].key + lane_index() % 4) : 1.f;
-  }
-  INLINE float value_scale(int tile) const {
-    return QUANTIZED_V && !CHANNEL_SCALES ? ptx::load(&scales[tile].value) : 1.f;
-  }
-};
-
-// One tile's sums for 8 channels of a strip.
-template <class T> struct TileSums {
-  Select<SAME<T, f16>, u32, T> words[SAME<T, f16> ? 2 : 4];
-
-  INLINE TileSums() {
-    UNROLL for (auto& word : words) word = SAME<T, int> ? BIAS_BITS : 0;
-  }
-  INLINE float operator[](int i) const {
-    if constexpr (SAME<T, f16>) return ptx::unpack<f16>(words[i / 2], i % 2);
-    else if constexpr (SAME<T, int>) return ptx::as_float(words[i]) - INTEGER_BIAS;
-    else return words[i];
-  }
-};
-
-INLINE void copy_block_scales(const FwdParams& p, const Work& work, QueryTile queries) {
-  for (int i = ptx::thread_index(); i < KEY_STEPS * BLOCK_M; i += THREADS) {
-    const float word = row_scale(p, work, work.row(p.tiling, i % BLOCK_M), 2 + i / BLOCK_M);
-    ptx::store_shared(queries.block_scales(i / BLOCK_M, i % BLOCK_M), word);
+INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
+  if constexpr (USE_TMA) {
+    issue_from_warp(source.smem, 0, [&](const WorkTile& work, u32 barrier) {
+      tma_load_k(k_tile(source.smem, stage), tma.key, work.seq, work.key_head, tile, barrier);
+    });
+  } else {
+    cp_async_tile(k_tile(source.smem, stage), source.k_tile(tma.fwd, tile));
   }
 }
 
-// In fp4 the sum is of the rounded weights, by a product with ones.
-INLINE void add_totals(const Weights& weights, const Step& step, Softmax& softmax) {
+INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
+  if constexpr (USE_TMA) {
+    issue_from_warp(source.smem, 1, [&](const WorkTile& work, u32 barrier) {
+      const int first_slot = first_kv_slot(tma.fwd.problem, work.seq);
+      tma_load_v(v_tile(source.smem, stage), tma.value, work.seq, work.key_head, first_slot, tile, barrier);
+    });
+  } else {
+    cp_async_tile(v_tile(source.smem, stage), source.v_tile(tma.fwd, tile));
+  }
+}
+
+// With two stages, a phase of the mbarrier is one stage's K and V. With one, phases alternate between K (0) and V (1).
+INLINE void wait_for_loads(u32 smem, int phase) {
+  if constexpr (USE_TMA) ptx::mbarrier_wait(smem + BARRIER_AT, phase), ptx::sync_block();
+  else cp_async_wait_and_sync();
+}
+
+INLINE void load_q_block_scales(const FwdParams& params, const WorkTile& work, QTile q) {
+  for (int i = ptx::thread_index(); i < QK_K_STEPS * BLOCK_M; i += THREADS) {
+    const float word = load_row_scale(params, work, work.row(params.tiling, i % BLOCK_M), Q_BLOCK_SCALES + i / BLOCK_M);
+    ptx::store_shared(q.block_scales(i / BLOCK_M, i % BLOCK_M), word);
+  }
+}
+
+// In fp4 the row sums are of the rounded P, by an MMA with a B operand of ones.
+INLINE void add_row_sums(const PFragment& p, const SoftmaxStep& step, Softmax& softmax) {
   if constexpr (FP4) {
-    constexpr u32 ONES = 0x22222222, UNIT_SCALES = 0x38383838;
-    float totals[4] = {};
-    ptx::mma_fp4(totals, weights.words[0][0], ONES, ONES, weights.scales, UNIT_SCALES, 0);
-    softmax.add_totals({totals[0], totals[2]}, step.gain);
+    constexpr u32 E2M1_ONES = 0x22222222, E4M3_ONES = 0x38383838;
+    float sums[4] = {};
+    ptx::mma_fp4(sums, p.words[0][0], E2M1_ONES, E2M1_ONES, p.scales, E4M3_ONES, 0);
+    softmax.add_row_sums({sums[0], sums[2]}, step.tile_scale);
   } else {
-    softmax.add_totals(step);
+    softmax.add_row_sums(step);
   }
 }
 
-template <class T>
-INLINE void add_values(const FwdParams& p, const Weights (&weights)[STRIPS * OUTPUTS], const float (&worth)[STRIPS][2],
-                       ValuesTile values, Softmax (&softmax)[STRIPS]) {
-  if constexpr (!QUANTIZED_V && SAME<T, float>) {
-    accumulate<HEAD_DIM_V>(weights, values, [&](int i) { return softmax[i / OUTPUTS].out[i % OUTPUTS]; });
-  } else {
-    UNROLL for (int channel = 0; channel < HEAD_DIM_V; channel += 16) {
-      if ((channel > 0 || HAS_MASK) && channel % (32 / F16_SPLITS) == 0 && never(p, 64 + channel)) break;
-      TileSums<T> sums[STRIPS][2];
-      UNROLL for (int i = 0; i < TERMS * VALUE_STEPS; ++i)
-        multiply_values(weights, values, channel, i, [&](int s, int half) { return sums[s][half].words; });
-      UNROLL for (int half = 0; half < 2; ++half) {
-        Vector<float, 2> scales = {1.f, 1.f};
-        if constexpr (CHANNEL_SCALES) {
-          const int byte = 4 * (channel + 8 * half);
-          const u32 place = ValuesTile::place(HEAD_DIM_V + byte / BLOCK_N, 4 * first_column());
-          scales = ptx::load_shared<Vector<float, 2>>(values.address(place, 0, byte % BLOCK_N));
-        }
-        UNROLL for (int s = 0; s < STRIPS; ++s) {
-          float* out = softmax[s].out[0] + channel / 2 + 4 * half;
-          UNROLL for (int i = 0; i < 4; ++i)
-            out[i] = ptx::fma(sums[s][half][i] * scales.at[i % 2], worth[s][i / 2], out[i]);
-        }
-      }
-    }
-  }
-}
-
-INLINE void attend(const FwdTmaParams& maps) {
-  const FwdParams& p = maps.fwd;
-  const Work work = find_work(p, ptx::block_index(), 0);
+INLINE void attend(const FwdTmaParams& tma) {
+  const FwdParams& params = tma.fwd;
+  const WorkTile work = get_work_tile(params, ptx::block_index(), 0);
   if (work.queries <= 0) return;
+
+  // The work tile and the source go to shared memory and are read back at each use, which frees their registers.
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
-  // These are read back when they are needed, so that the loop keeps no registers for them.
-  Source source = Source::of(p, work);
+  FwdKvSource source = FwdKvSource::of(params, work);
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
     ptx::store_shared(source_address, source);
-    if constexpr (USE_TMA) ptx::barrier_init(source.shared + BARRIER_AT, STAGES), ptx::fence_async_proxy();
+    if constexpr (USE_TMA) ptx::mbarrier_init(source.smem + BARRIER_AT, STAGES), ptx::fence_async_proxy();
   }
   if constexpr (USE_TMA) ptx::sync_block();
 
-  Walk walk(p, work);
-  if (!walk.done()) {
-    copy_rows(p, work, p.query, key_bytes(p), source.query_tile());
-    if constexpr (FP4) copy_block_scales(p, work, source.query_tile());
-    source.copy_keys(maps, 0, walk.current());
-    if constexpr (STAGES == 2) source.copy_values(maps, 0, walk.current());
+  // Prologue: load Q and the first KV tile. Q always comes by cp.async.
+  KvIterator tiles(params, work);
+  if (!tiles.done()) {
+    cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source.smem));
+    if constexpr (FP4) load_q_block_scales(params, work, q_tile(source.smem));
+    load_k(tma, source, 0, tiles.current());
+    if constexpr (STAGES == 2) load_v(tma, source, 0, tiles.current());
   }
-  Softmax softmax[STRIPS];
-  UNROLL for (int s = 0; s < STRIPS; ++s) softmax[s].begin(p, work, first_row<STRIPS>(s));
-  if constexpr (USE_TMA) await_copies();
+  Softmax softmax[M_TILES_PER_WARP];
+  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) softmax[m].init(params, work, m_tile_row(m));
+  if constexpr (USE_TMA) cp_async_wait_and_sync();
   else ptx::sync_block();
 
-  // With two stages the next tile arrives during this one. With one, values arrive during the first product and the
-  // next keys during the second.
-  for (int stage = 0; !walk.done(); stage ^= STAGES - 1) {
-    if constexpr (!OWNS_SM) source = ptx::load_shared<Source>(source_address);
-    const KeyTile tile = walk.current();
-    const float key_scale = source.key_scale(tile.index), value_scale = source.value_scale(tile.index);
-    const KeyBias bias(p, work_address, tile);
-    walk.advance();
-    source.await(stage);
+  for (int stage = 0; !tiles.done(); stage ^= STAGES - 1) {
+    // Wait for this tile, and start the next loads.
+    if constexpr (!OWNS_SM) source = ptx::load_shared<FwdKvSource>(source_address);
+    const KvTile tile = tiles.current();
+    const float k_scale = source.k_scale(tile), v_scale = source.v_scale(tile);
+    const KeyBias key_bias(params, work_address, tile);
+    tiles.advance();
+    wait_for_loads(source.smem, stage);
     if constexpr (STAGES == 1) {
-      source.copy_values(maps, 0, tile);
-    } else if (!walk.done()) {
-      source.copy_keys(maps, stage ^ 1, walk.current());
-      source.copy_values(maps, stage ^ 1, walk.current());
+      load_v(tma, source, 0, tile);
+    } else if (!tiles.done()) {
+      load_k(tma, source, stage ^ 1, tiles.current());
+      load_v(tma, source, stage ^ 1, tiles.current());
     }
-
-    RawScores raw;
-    multiply_keys(p, source.query_tile(), source.keys_tile(stage), raw);
-    const auto await_values_and_copy_keys = [&] {
-      source.await(1);
-      if (!walk.done()) (OWNS_SM ? source : ptx::load_shared<Source>(source_address)).copy_keys(maps, 0, walk.current());
+    const auto wait_for_v_and_load_k = [&] {
+      wait_for_loads(source.smem, 1);
+      if (!tiles.done())
+        load_k(tma, OWNS_SM ? source : ptx::load_shared<FwdKvSource>(source_address), 0, tiles.current());
     };
-    if constexpr (STAGES == 1 && !OWNS_SM) await_values_and_copy_keys();
 
+    // S = Q K^T
+    AccS acc_s;
+    gemm_qk(params, q_tile(source.smem), k_tile(source.smem, stage), acc_s);
+    if constexpr (STAGES == 1 && !OWNS_SM) wait_for_v_and_load_k();
     if constexpr (HAS_KEY_BIAS)
-      bias.add<STRIPS>(raw, [&](int s, int r) { return softmax[s].product_scale(p, key_scale, r); });
-    Scores scores[STRIPS];
-    Step steps[STRIPS];
-    Weights weights[STRIPS * OUTPUTS];
-    float worth[STRIPS][2];
-    const auto weigh = [&](int s) {
-      steps[s].exponentiate(scores + s, scores + s);
-      steps[s].pack(scores + s, weights + s * OUTPUTS);
-      if constexpr (!OVERLAP_PV) softmax[s].rescale(steps[s]);
-      add_totals(weights[s * OUTPUTS], steps[s], softmax[s]);
-      UNROLL for (int r = 0; r < 2; ++r) worth[s][r] = steps[s].gain[r] * value_scale;
+      key_bias.scale_and_add<M_TILES_PER_WARP>(acc_s,
+                                               [&](int m, int r) { return softmax[m].qk_scale(params, k_scale, r); });
+
+    // P = softmax(S). With OVERLAP_PV, all that branches (masks, rescaling) comes first for every M tile. The
+    // exponentials and PV are then one basic block, in which ptxas can interleave them.
+    Scores s[M_TILES_PER_WARP];
+    SoftmaxStep steps[M_TILES_PER_WARP];
+    PFragment p[M_TILES_PER_WARP * OUTPUTS];
+    float pv_scale[M_TILES_PER_WARP][2];
+    const auto finish_step = [&](int m) {
+      steps[m].exponentiate(s + m, s + m);
+      steps[m].pack(s + m, p + m * OUTPUTS);
+      if constexpr (!OVERLAP_PV) softmax[m].rescale(steps[m]);
+      add_row_sums(p[m * OUTPUTS], steps[m], softmax[m]);
+      UNROLL for (int r = 0; r < 2; ++r) pv_scale[m][r] = steps[m].tile_scale[r] * v_scale;
     };
-    // With OVERLAP_PV all branches come first, so that the exponentials can be scheduled among the second product.
-    UNROLL for (int s = 0; s < STRIPS; ++s) {
-      steps[s] = softmax[s].any_step<INTEGER_SCORES>(p, work_address, first_row<STRIPS>(s), {tile, key_scale, LIFT},
-                                                     raw + s, scores + s);
-      if constexpr (OVERLAP_PV) softmax[s].rescale(steps[s]);
-      else weigh(s);
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) {
+      steps[m] = softmax[m].begin_step<BIASED_S>(params, work_address, m_tile_row(m), {tile, k_scale, P_MAX_LOG2},
+                                                 acc_s + m, s + m);
+      if constexpr (OVERLAP_PV) softmax[m].rescale(steps[m]);
+      else finish_step(m);
     }
-    if constexpr (OWNS_SM) await_values_and_copy_keys();
-    UNROLL for (int s = 0; s < STRIPS * OVERLAP_PV; ++s) weigh(s);
-    add_values<AccPV>(p, weights, worth, source.values_tile(stage), softmax);
+    if constexpr (OWNS_SM) wait_for_v_and_load_k();
+    if constexpr (OVERLAP_PV) {
+      UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) finish_step(m);
+    }
+
+    // O += P V
+    const VTile v = v_tile(source.smem, stage);
+    if constexpr (QUANTIZED_V) gemm_pv_quantized<AccPV>(params, p, pv_scale, v, softmax);
+    else gemm_pv<HEAD_DIM_V>(p, v, [&](int n) { return softmax[n / OUTPUTS].acc_o[n % OUTPUTS]; });
   }
 
-  UNROLL for (int s = 0; s < STRIPS; ++s)
-    store_rows<FP4>(p, ptx::load_shared<Work>(work_address), first_row<STRIPS>(s), softmax[s]);
+  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m)
+    epilogue<FP4>(params, ptx::load_shared<WorkTile>(work_address), m_tile_row(m), softmax[m]);
 }
 
-extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) { attend(p); }
+extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) { attend(params); }

@@ -1,313 +1,366 @@
-// Attention on Hopper. One thread, the producer, finds the work, walks its keys and has the copy engine bring the
-// tiles. Warpgroups of consumers, with 64 query rows each, multiply what arrives. Where neighbouring rows share no
-// keys, a block holds several PIPELINES of a producer and a consumer, each with work and memory of its own.
+// The forward pass on Hopper, by TMA and wgmma. It has FlashAttention-3's shape: a warp-specialized CTA that loops over
+// work tiles. One producer thread finds the work, iterates over its KV tiles and issues the loads. One to three consumer
+// warpgroups, with 64 query rows each, compute. A step is one KV tile, or two (KV_TILES_PER_STEP).
+//
+//   producer                                                     consumers
+//   for each work tile:  WorkTile, Command, Q --- q_pipeline -->   released after the tile's last QK
+//     for each step:     StageInfo, K ----------- k_pipeline -->   S = Q K^T
+//                        V ---------------------- v_pipeline -->   O += P V
+//
+// The softmax is hidden behind GEMMs in one of two ways:
+//
+//   PINGPONG: three warpgroups take turns at QK      OVERLAP_PV: one warpgroup runs PV a step behind
+//
+//   0  | QK | softmax | PV | QK | softmax | ...      tensor cores  | QK[j] | PV[j-1]   |      | QK[j+1] | PV[j]
+//   1       | QK | softmax | PV | QK | ...           CUDA cores            | softmax[j] | pack |         | ...
+//   2            | QK | softmax | PV | ...
+//
+// Shared memory, for each of the PIPELINES. Q and each stage start at a multiple of 1024 bytes.
+//
+//   +--------------+------------+------------+----------+-----------+---------+------------------------+
+//   | Q            | K          | V, ones    | WorkTile | StageInfo | Command | mbarriers of the       |
+//   | BLOCK_M rows | x STAGES   | x STAGES   | x 2      | x STAGES  |         | Q, K and V pipelines   |
+//   +--------------+------------+------------+----------+-----------+---------+------------------------+
+//
+// Compile-time inputs, from config.cuh (see README.md):
+//
+//   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
+//   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
+//   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, Output, WIDE_STORES
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
-#include <wgmma/roles.cuh>
+#include <attention/scheduler.cuh>
+#include <common/shared_tile.cuh>
+#include <wgmma/gemm.cuh>
+#include <wgmma/pipeline.cuh>
 
-constexpr bool TAKE_TURNS = GROUPS == 3;
+constexpr bool PINGPONG = WARPGROUPS == 3;
 
-// Channels in one product. Rows of ones after the last channel make that product sum the weights too.
-constexpr int CHUNK = lesser(HEAD_DIM_V, PV_WIDTH), ONES = ROW_SUM_BY_GEMM ? 8 : 0;
+// PV is issued in chunks of PV_CHUNK channels. With ROW_SUM_BY_GEMM, each tile of V^T is followed by 8 constant rows of
+// ones, so the last chunk also yields the row sums of P.
+constexpr int PV_CHUNK = min_of(HEAD_DIM_V, PV_WIDTH), ONES_ROWS = ROW_SUM_BY_GEMM ? 8 : 0;
 
-using QueryTile = SharedTile<BLOCK_M, KEY_ROW_BYTES>;
-using KeysTile = SharedTile<BLOCK_N, KEY_ROW_BYTES>;
-using ValuesTile = SharedTile<VALUE_ROWS + ONES, VALUE_ROW_BYTES, F16_SPLITS>;
+using QTile = SharedTile<BLOCK_M, QK_ROW_BYTES>;
+using KTile = SharedTile<BLOCK_N, QK_ROW_BYTES>;
+using VTile = SharedTile<V_ROWS + ONES_ROWS, V_ROW_BYTES, F16_SPLITS>;
 
-// The tiles of a step lie one after the other. Their keys make one product, and their values one sum.
-using StepKeys = SharedTile<KV_TILES_PER_STEP * BLOCK_N, KEY_ROW_BYTES>;
-constexpr u32 VALUES_PITCH = ValuesTile::PANELS * ValuesTile::PANEL_BYTES;
-constexpr u32 STEP_VALUES_BYTES = ceil_div(KV_TILES_PER_STEP * VALUES_PITCH, 1024u) * 1024;
-static_assert(KV_TILES_PER_STEP == 1 || (ROW_SUM_BY_GEMM && KeysTile::PANELS == 1), "these tiles cannot go in pairs");
+// The tiles of a step lie one after the other. Their K is one operand of QK, and their PV goes to one accumulator.
+using KStage = SharedTile<KV_TILES_PER_STEP * BLOCK_N, QK_ROW_BYTES>;
+constexpr u32 V_TILE_PITCH = VTile::PANELS * VTile::PANEL_BYTES;
+constexpr u32 V_STAGE_BYTES = ceil_div(KV_TILES_PER_STEP * V_TILE_PITCH, 1024u) * 1024;
+static_assert(KV_TILES_PER_STEP == 1 || (ROW_SUM_BY_GEMM && KTile::PANELS == 1), "these tiles cannot go in pairs");
 
-// That sum has the larger of two scales of values, so the weights of the other tile are lowered, by this many bits at
-// most. Each tile has its ones in every other row, which keeps the sums of their weights apart.
-constexpr float LARGEST_TILT = 3.f;
-INLINE float lowering(float tilt, int t) { return KV_TILES_PER_STEP == 1 ? 0.f : ptx::max(t ? -tilt : tilt, 0.f); }
+// The two tiles of a pair have different scales of V, but share an accumulator. That takes the larger scale, and P of
+// the other tile is scaled down to make up for it. Tiles whose scales differ by more bits than this are not paired.
+constexpr float MAX_V_SCALE_LOG2_RATIO = 3.f;
+// The bits by which P of tile t is scaled down.
+INLINE float p_shift(float v_scale_log2_ratio, int t) {
+  return KV_TILES_PER_STEP == 1 ? 0.f : ptx::max(t ? -v_scale_log2_ratio : v_scale_log2_ratio, 0.f);
+}
 
-// What the producer tells the consumers about a step. It comes and goes with the step's keys.
-struct alignas(16) Note {
-  Vector<float, 4> key_scales[KV_TILES_PER_STEP];
-  struct alignas(16) Rest {
-    KeyTile tile[KV_TILES_PER_STEP];
-    int last;
-    float values[KV_TILES_PER_STEP];
+// What the producer tells the consumers about a step. It shares the stage and the barriers of the step's K.
+struct alignas(16) StageInfo {
+  AlignedArray<float, 4> k_scales[KV_TILES_PER_STEP];  // a lane reads only its own
+  struct alignas(16) Uniform {                         // every lane reads all of this
+    KvTile tile[KV_TILES_PER_STEP];
+    int last;  // whether the step is its work tile's last
+    float v_scales[KV_TILES_PER_STEP];
 
-    INLINE float& value_scale() { return values[0]; }
-    // Of a pair: the logarithm of the second tile's scale of values over the first's.
-    INLINE float& tilt() { return values[KV_TILES_PER_STEP - 1]; }
-  } rest;
+    INLINE float& v_scale() { return v_scales[0]; }
+    // Only of a pair: log2 of the second tile's scale of V over the first's.
+    INLINE float& v_scale_log2_ratio() { return v_scales[KV_TILES_PER_STEP - 1]; }
+  } uniform;
 };
 
-struct Shared {
-  static constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + STAGES * StepKeys::BYTES;
-  static constexpr u32 WORK_AT = VALUES_AT + STAGES * STEP_VALUES_BYTES, NOTES_AT = WORK_AT + 2 * sizeof(Work);
-  static constexpr u32 ORDER_AT = NOTES_AT + STAGES * sizeof(Note), RINGS_AT = ORDER_AT + 16;
-  static constexpr u32 BYTES = RINGS_AT + 16 + 32 * STAGES, PITCH = ceil_div(BYTES, 1024u) * 1024;
+struct SharedStorage {
+  static constexpr u32 K_AT = QTile::BYTES, V_AT = K_AT + STAGES * KStage::BYTES;
+  static constexpr u32 WORK_AT = V_AT + STAGES * V_STAGE_BYTES, INFO_AT = WORK_AT + 2 * sizeof(WorkTile);
+  static constexpr u32 COMMAND_AT = INFO_AT + STAGES * sizeof(StageInfo), BARRIERS_AT = COMMAND_AT + 16;
+  static constexpr u32 BYTES = BARRIERS_AT + 16 + 32 * STAGES, PITCH = ceil_div(BYTES, 1024u) * 1024;
   static_assert((PIPELINES - 1) * PITCH + BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
-  int team;
-  u32 start = ptx::shared_start() + team * PITCH;
-  Ring<1, true> query_ring{start + RINGS_AT};
-  Ring<STAGES, true> key_ring{start + RINGS_AT + 16};
-  Ring<STAGES, false> value_ring{start + RINGS_AT + 16 + 16 * STAGES};
+  int pipeline;
+  u32 base = ptx::shared_start() + pipeline * PITCH;
+  Pipeline<1, true> q_pipeline{base + BARRIERS_AT};
+  Pipeline<STAGES, true> k_pipeline{base + BARRIERS_AT + 16};
+  Pipeline<STAGES, false> v_pipeline{base + BARRIERS_AT + 16 + 16 * STAGES};
 
-  INLINE QueryTile query() const { return {start}; }
-  INLINE StepKeys keys(u32 turn) const { return {start + KEYS_AT + turn % STAGES * StepKeys::BYTES}; }
-  INLINE ValuesTile values(u32 turn, int t) const {
-    return {start + VALUES_AT + turn % STAGES * STEP_VALUES_BYTES + t * VALUES_PITCH};
-  }
-  INLINE u32 note(u32 turn) const { return start + NOTES_AT + turn % STAGES * u32(sizeof(Note)); }
-  // A piece of work is still read after its queries are released, so there is room for two.
-  INLINE u32 work(u32 turn) const { return start + WORK_AT + turn % 2 * u32(sizeof(Work)); }
-  INLINE u32 order() const { return start + ORDER_AT; }
+  INLINE QTile q() const { return {base}; }
+  INLINE KStage k(u32 step) const { return {base + K_AT + step % STAGES * KStage::BYTES}; }
+  INLINE VTile v(u32 step, int t) const { return {base + V_AT + step % STAGES * V_STAGE_BYTES + t * V_TILE_PITCH}; }
+  INLINE u32 info(u32 step) const { return base + INFO_AT + step % STAGES * u32(sizeof(StageInfo)); }
+  // The consumers still read a WorkTile after they have released its Q, so there are two.
+  INLINE u32 work(u32 index) const { return base + WORK_AT + index % 2 * u32(sizeof(WorkTile)); }
+  INLINE u32 command() const { return base + COMMAND_AT; }
 };
 
 struct Producer {
-  const FwdTmaParams& maps;
-  const Shared shared;
-  u32 works = 0, steps = 0;
+  const FwdTmaParams& tma;
+  const SharedStorage smem;
+  u32 work_index = 0, step_index = 0;  // the pipelines' iterations, which run on across work tiles
 
-  INLINE void send_no_queries(Order order, u32 full) const {
-    ptx::store_shared<int>(shared.order(), order);
-    ptx::barrier_arrive(full);
+  // Completes Q's stage with a command and no load.
+  INLINE void send_without_q(Command command, u32 full) const {
+    ptx::store_shared<int>(smem.command(), command);
+    ptx::mbarrier_arrive(full);
   }
 
-  static INLINE Note take_step(Walk& walk, const TileScales* scales) {
-    const auto key_scales = [&](KeyTile tile) {
-      return ptx::load(reinterpret_cast<const Vector<float, 4>*>(scales[tile.index].key));
+  // Takes the next step's tiles from the iterator, and loads their scales.
+  static INLINE StageInfo next_step(KvIterator& tiles, const TileScales* scales) {
+    const auto k_scales = [&](KvTile tile) {
+      return ptx::load(reinterpret_cast<const AlignedArray<float, 4>*>(scales[tile.index].k));
     };
-    const KeyTile tile = walk.current();
-    Note note = {{}, {{tile}}};
-    if constexpr (PREPARED_KEYS) note.key_scales[0] = key_scales(tile);
-    if constexpr (QUANTIZED_V) note.rest.value_scale() = ptx::load(&scales[tile.index].value);
-    walk.advance();
+    const KvTile tile = tiles.current();
+    StageInfo info = {{}, {{tile}}};
+    if constexpr (QUANTIZED_QK) info.k_scales[0] = k_scales(tile);
+    if constexpr (QUANTIZED_V) info.uniform.v_scale() = ptx::load(&scales[tile.index].v);
+    tiles.advance();
     if constexpr (KV_TILES_PER_STEP == 2) {
-      const KeyTile next = walk.done() ? tile : walk.current();
-      const float value_scale = ptx::load(&scales[next.index].value);
-      const float tilt = ptx::log2(value_scale * ptx::reciprocal(note.rest.value_scale()));
-      note.key_scales[KV_TILES_PER_STEP - 1] = key_scales(next);
-      // A tile that has no partner goes with itself, all as padding.
-      note.rest.tile[KV_TILES_PER_STEP - 1] = {tile.index, EDGE | BLOCK_N * PADDING};
-      if (!walk.done() && ptx::abs(tilt) <= LARGEST_TILT) {
-        note.rest.value_scale() = ptx::max(note.rest.value_scale(), value_scale);
-        note.rest.tilt() = tilt;
-        note.rest.tile[KV_TILES_PER_STEP - 1] = next;
-        walk.advance();
+      constexpr int SECOND = KV_TILES_PER_STEP - 1;
+      const KvTile next = tiles.done() ? tile : tiles.current();
+      const float v_scale = ptx::load(&scales[next.index].v);
+      const float log2_ratio = ptx::log2(v_scale * ptx::reciprocal(info.uniform.v_scale()));
+      info.k_scales[SECOND] = k_scales(next);
+      // A tile with no partner is paired with itself, marked as all padding.
+      info.uniform.tile[SECOND] = {tile.index, EDGE | BLOCK_N * PADDING};
+      if (!tiles.done() && ptx::abs(log2_ratio) <= MAX_V_SCALE_LOG2_RATIO) {
+        info.uniform.v_scale() = ptx::max(info.uniform.v_scale(), v_scale);
+        info.uniform.v_scale_log2_ratio() = log2_ratio;
+        info.uniform.tile[SECOND] = next;
+        tiles.advance();
       }
     }
-    note.rest.last = walk.done();
-    return note;
+    info.uniform.last = tiles.done();
+    return info;
   }
 
-  INLINE void send_step(Walk& walk, const Work& work) {
-    const FwdParams& p = maps.fwd;
-    const Sequence& sequence = work.sequence;
-    const int head = work.key_head, first = first_key_tile(p.problem, sequence);
-    const Note note = take_step(walk, at<TileScales>(p.tile_scales, sequence.batch, head, first));
-    const u32 keys_full = shared.key_ring.claim(steps);
-    ptx::store_shared(shared.note(steps), note);
+  INLINE void load_step(KvIterator& tiles, const WorkTile& work) {
+    const FwdParams& params = tma.fwd;
+    const SeqlenInfo& seq = work.seq;
+    const int head = work.key_head, first_slot = first_kv_slot(params.problem, seq);
+    const StageInfo info = next_step(tiles, tile_scales_of(params, seq, head, first_slot));
+
+    const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
+    ptx::store_shared(smem.info(step_index), info);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-      const KeysTile to = {shared.keys(steps).start + t * KeysTile::BYTES};
-      send_keys<ElementQK>(to, maps.key, sequence, head, note.rest.tile[t], keys_full);
+      const KTile to = {smem.k(step_index).base + t * KTile::BYTES};
+      tma_load_k(to, tma.key, seq, head, info.uniform.tile[t], k_full);
     }
-    const u32 values_full = shared.value_ring.claim(steps);
+
+    const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t)
-      send_values(shared.values(steps, t), maps.value, sequence, head, first, note.rest.tile[t], values_full);
+      tma_load_v(smem.v(step_index, t), tma.value, seq, head, first_slot, info.uniform.tile[t], v_full);
   }
 
-  INLINE void send(const Work& work) {
-    const u32 full = shared.query_ring.claim(works);
-    ptx::store_shared(shared.work(works++), work);
-    Walk walk(maps.fwd, work);
-    if (walk.done()) return send_no_queries(STORE_ONLY, full);
-    ptx::store_shared<int>(shared.order(), ATTEND);
-    const int token = work.sequence.first_query + work.first_query;
-    send_tile<QueryTile, BLOCK_M, ElementQK>(shared.query(), maps.query, token, work.first_head, work.sequence.batch, 0, full);
-    for (; !walk.done(); ++steps) send_step(walk, work);
+  INLINE void load_work_tile(const WorkTile& work) {
+    const u32 q_full = smem.q_pipeline.producer_acquire(work_index);
+    ptx::store_shared(smem.work(work_index++), work);
+    KvIterator tiles(tma.fwd, work);
+    if (tiles.done()) return send_without_q(STORE_ONLY, q_full);
+    ptx::store_shared<int>(smem.command(), ATTEND);
+    const int token = work.seq.first_query + work.first_query;
+    tma_load_tile<ElementQK, BLOCK_M>(smem.q(), tma.query, token, work.first_head, work.seq.batch, 0, q_full);
+    for (; !tiles.done(); ++step_index) load_step(tiles, work);
   }
 
   INLINE void run() {
-    for_each_work(maps.fwd, shared.team, [&](const Work& work) { send(work); });
-    send_no_queries(STOP, shared.query_ring.claim(works));
+    for_each_work_tile(tma.fwd, smem.pipeline, [&](const WorkTile& work) { load_work_tile(work); });
+    send_without_q(STOP, smem.q_pipeline.producer_acquire(work_index));
   }
 };
 
 struct Consumer {
-  const FwdParams& p;
-  const Shared shared;
-  const int group;
-  u32 works = 0, steps = 0;
+  const FwdParams& params;
+  const SharedStorage smem;
+  const int warpgroup;
+  u32 work_index = 0, step_index = 0;
   Softmax softmax;
-  Weights weights[KV_TILES_PER_STEP * OUTPUTS];
-  float gain[2], value_scale, tilt;  // of the step that `weights` belongs to
-  float tile_sums[ceil_div(HEAD_DIM_V, CHUNK)][(CHUNK + ONES) / 2];
+  // The last step's P and its scales, which wait here for their PV.
+  PFragment p[KV_TILES_PER_STEP * OUTPUTS];
+  float tile_scale[2], v_scale, v_scale_log2_ratio;
+  // With QUANTIZED_V, PV's own accumulator, by chunk. Only one chunk is live at a time.
+  float acc_pv[ceil_div(HEAD_DIM_V, PV_CHUNK)][(PV_CHUNK + ONES_ROWS) / 2];
 
-  // With TAKE_TURNS, warpgroups multiply their keys in turn, so that one's softmax falls into another's products.
-  INLINE void await_turn() const {
-    if constexpr (TAKE_TURNS) ptx::sync_named(1 + group, 256);
-  }
-  INLINE void pass_turn() const {
-    if constexpr (TAKE_TURNS) ptx::arrive_named(group + 1 == GROUPS ? 1 : 2 + group, 256);
+  INLINE void run() {
+    if (warpgroup == WARPGROUPS - 1) pingpong_pass();  // warpgroup 0 goes first
+    for (;; ++work_index) {
+      smem.q_pipeline.consumer_wait(work_index);
+      const int command = ptx::shuffle(ptx::load_shared<int>(smem.command()), 0);
+      if (command == STOP) return;
+      softmax.init(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row());
+      if (command == ATTEND) main_loop();
+      else smem.q_pipeline.consumer_release(work_index);
+      epilogue<ROW_SUM_BY_GEMM>(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row(), softmax);
+    }
   }
 
-  template <int FIRST> INLINE void multiply_chunk(u32 turn) {
-    constexpr int N = lesser(CHUNK, HEAD_DIM_V - FIRST) + (FIRST + CHUNK >= HEAD_DIM_V ? ONES : 0);
-    UNROLL for (int n = 0; n < KV_TILES_PER_STEP * TERMS * VALUE_STEPS; ++n) {
-      const int t = n / (TERMS * VALUE_STEPS), i = n % (TERMS * VALUE_STEPS);
-      const ValuesTile values = shared.values(turn, t);
-      const int step = i % VALUE_STEPS, left = left_part(i / VALUE_STEPS), right = right_part(i / VALUE_STEPS);
-      const u64 b = VALUES_BY_CHANNEL ? values.descriptor(FIRST, 32 * step)
-                                      : values.descriptor(16 * step, right * VALUE_PART_BYTES + 2 * FIRST);
+  INLINE void main_loop() {
+    bool last = OVERLAP_PV && qk_and_softmax<false>();
+    while (!last) {
+      last = qk_and_softmax<OVERLAP_PV>();
+      if constexpr (!OVERLAP_PV) gemm_pv();
+    }
+    if constexpr (OVERLAP_PV) gemm_pv();
+  }
+
+  // Takes one step as far as `p`, and returns whether it was the last. WITH_PV runs the previous step's PV meanwhile.
+  template <bool WITH_PV> INLINE bool qk_and_softmax() {
+    // Wait for K, and read what came with it.
+    AccQK acc_s[KV_TILES_PER_STEP][SCORES_PER_THREAD];
+    smem.k_pipeline.consumer_wait(step_index);
+    auto info = ptx::load_shared<StageInfo::Uniform>(smem.info(step_index) + sizeof(StageInfo::k_scales));
+    StepTiles tiles;
+    UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
+      tiles.tile[t] = info.tile[t];
+      tiles.k_scale[t] =
+          QUANTIZED_QK ? ptx::load_shared<float>(smem.info(step_index) + 16 * t + lane_index() % 4 * 4) : 1.f;
+      tiles.p_max_log2[t] = P_MAX_LOG2 - p_shift(info.v_scale_log2_ratio(), t);
+    }
+    const KeyBias key_bias(params, smem.work(work_index), info.tile[0]);
+
+    // S = Q K^T
+    pingpong_wait();
+    issue_gemm_qk(acc_s[0], smem.q(), warpgroup, smem.k(step_index));
+    if constexpr (WITH_PV) {
+      smem.v_pipeline.consumer_wait(step_index - 1);
+      issue_pv(step_index - 1);
+    }
+    ptx::wgmma_wait<WITH_PV>();
+    fence_operands(acc_s);
+    pingpong_pass();
+    smem.k_pipeline.consumer_release(step_index);
+    if (info.last) smem.q_pipeline.consumer_release(work_index);
+    if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
+
+    // P = softmax(S). Plain tiles of an integer S go to exp2 directly: its conversions to float cost nothing if they are
+    // interleaved with the exponentials, with no branch between.
+    SoftmaxStep step;
+    bool direct = SAME<AccQK, int> && are_plain(tiles);
+    if (direct) {
+      step = softmax.begin_plain_step<false>(params, tiles, acc_s);
+      direct = !step.any_offset_too_large();
+    }
+    Scores s[KV_TILES_PER_STEP];
+    const auto exponentiate = [&](const auto& from) {
+      step.exponentiate(from, s);
+      if constexpr (!WITH_PV) step.pack(s, p);
+    };
+    if (direct) {
+      exponentiate(acc_s);
+    } else {
+      step = softmax.begin_step<false>(params, smem.work(work_index), thread_row(), tiles, acc_s, s);
+      exponentiate(s);
+    }
+
+    // The previous PV must end before `p` is overwritten and `acc_o` is rescaled.
+    if constexpr (WITH_PV) {
+      // This barrier has completed already. Its spin loop keeps ptxas from hoisting the wgmma wait above the
+      // exponentials, which would end the overlap.
+      fence_operands(s);
+      smem.v_pipeline.consumer_wait(step_index - 1);
+      finish_pv(step_index - 1);
+      step.pack(s, p);
+    }
+    UNROLL for (PFragment& fragment : p) fence_operands(fragment.words);
+    softmax.rescale(step);
+    if constexpr (!ROW_SUM_BY_GEMM) softmax.add_row_sums(step);
+    tile_scale[0] = step.tile_scale[0], tile_scale[1] = step.tile_scale[1];
+    v_scale = info.v_scale(), v_scale_log2_ratio = info.v_scale_log2_ratio();
+    ++step_index;
+    // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The vote
+    // would slow the other precisions by up to 7%.
+    return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(info.last) : info.last;
+  }
+
+  // O += P V, for the step that `qk_and_softmax` has just finished.
+  INLINE void gemm_pv() {
+    smem.v_pipeline.consumer_wait(step_index - 1);
+    issue_pv(step_index - 1);
+    finish_pv(step_index - 1);
+  }
+
+  // The wgmmas of the chunk that starts at channel FIRST.
+  template <int FIRST> INLINE void issue_pv_chunk(u32 step) {
+    constexpr int N = min_of(PV_CHUNK, HEAD_DIM_V - FIRST) + (FIRST + PV_CHUNK >= HEAD_DIM_V ? ONES_ROWS : 0);
+    UNROLL for (int n = 0; n < KV_TILES_PER_STEP * GEMM_TERMS * PV_K_STEPS; ++n) {
+      const int t = n / (GEMM_TERMS * PV_K_STEPS), i = n % (GEMM_TERMS * PV_K_STEPS);
+      const VTile v = smem.v(step, t);
+      const int k_step = i % PV_K_STEPS, p_split = split_of_a(i / PV_K_STEPS), v_split = split_of_b(i / PV_K_STEPS);
+      const u64 b = V_TRANSPOSED ? v.descriptor(FIRST, 32 * k_step)
+                                 : v.descriptor(16 * k_step, v_split * V_SPLIT_BYTES + 2 * FIRST);
       UNROLL for (int o = 0; o < OUTPUTS; ++o) {
-        float* sums = QUANTIZED_V ? tile_sums[FIRST / CHUNK] : softmax.out[o] + FIRST / 2;
-        ptx::wgmma<ElementV, N, !VALUES_BY_CHANNEL>(sums, weights[t + o].words[left][step], b, !QUANTIZED_V || n > 0);
+        float* acc = QUANTIZED_V ? acc_pv[FIRST / PV_CHUNK] : softmax.acc_o[o] + FIRST / 2;
+        ptx::wgmma<ElementV, N, !V_TRANSPOSED>(acc, p[t + o].words[p_split][k_step], b, !QUANTIZED_V || n > 0);
       }
     }
   }
 
-  // Raw values take all their chunks at once. Prepared ones take them in turn, through `tile_sum`.
-  template <int FIRST = 0> INLINE void start_values(u32 turn) {
+  // Unquantized V issues all its chunks at once, into `acc_o`. Quantized V issues one, and `finish_pv` the next.
+  template <int FIRST = 0> INLINE void issue_pv(u32 step) {
     ptx::wgmma_fence();
     constexpr int END = QUANTIZED_V ? FIRST + 1 : HEAD_DIM_V;
-    static_for<FIRST, END, CHUNK>([&](auto first) { multiply_chunk<first.VALUE>(turn); });
+    static_for<FIRST, END, PV_CHUNK>([&](auto first) { issue_pv_chunk<first.VALUE>(step); });
     ptx::wgmma_commit();
   }
 
-  template <int FIRST = 0> INLINE void finish_values(u32 turn) {
-    constexpr int N = lesser(CHUNK, HEAD_DIM_V - FIRST);
+  // Waits for PV and releases V. For quantized V it adds each chunk to `acc_o`, scaled.
+  template <int FIRST = 0> INLINE void finish_pv(u32 step) {
+    constexpr int N = min_of(PV_CHUNK, HEAD_DIM_V - FIRST);
     constexpr bool LAST = !QUANTIZED_V || FIRST + N == HEAD_DIM_V;
     ptx::wgmma_wait<0>();
-    if constexpr (LAST) shared.value_ring.release(turn);
+    if constexpr (LAST) smem.v_pipeline.consumer_release(step);
     if constexpr (QUANTIZED_V) {
-      float* tile_sum = tile_sums[FIRST / CHUNK];
-      UNROLL for (int i = 0; i < (N + (LAST ? ONES : 0)) / 2; ++i) ptx::pin(tile_sum[i]);
-      const float worth[2] = {gain[0] * value_scale, gain[1] * value_scale};
-      float* out = softmax.out[0] + FIRST / 2;
-      UNROLL for (int i = 0; i < N / 2; ++i) out[i] = ptx::fma(tile_sum[i], worth[i / 2 % 2], out[i]);
+      float* acc = acc_pv[FIRST / PV_CHUNK];
+      UNROLL for (int i = 0; i < (N + (LAST ? ONES_ROWS : 0)) / 2; ++i) ptx::fence_operand(acc[i]);
+      const float pv_scale[2] = {tile_scale[0] * v_scale, tile_scale[1] * v_scale};
+      float* acc_o = softmax.acc_o[0] + FIRST / 2;
+      UNROLL for (int i = 0; i < N / 2; ++i) acc_o[i] = ptx::fma(acc[i], pv_scale[acc_row(i)], acc_o[i]);
+      // The columns after the last channel hold the row sums. Each tile of a pair has its own, to undo its `p_shift`.
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP * (LAST && ROW_SUM_BY_GEMM); ++t) {
-        const float raising = KV_TILES_PER_STEP == 1 ? 1.f : ptx::exp2(lowering(tilt, t));
-        softmax.add_totals({tile_sum[N / 2 + t], tile_sum[N / 2 + 2 + t]}, {gain[0] * raising, gain[1] * raising});
+        const float unshift = KV_TILES_PER_STEP == 1 ? 1.f : ptx::exp2(p_shift(v_scale_log2_ratio, t));
+        softmax.add_row_sums({acc[N / 2 + t], acc[N / 2 + 2 + t]}, {tile_scale[0] * unshift, tile_scale[1] * unshift});
       }
     } else {
-      pin(softmax.out);
+      fence_operands(softmax.acc_o);
     }
     if constexpr (!LAST) {
-      if ((SCHED_BARRIERS || HAS_MASK) && never(p, FIRST + 1)) return;
-      start_values<FIRST + N>(turn);
-      finish_values<FIRST + N>(turn);
+      if ((SCHED_BARRIERS || HAS_MASK) && sched_barrier(params, FIRST + 1)) return;
+      issue_pv<FIRST + N>(step);
+      finish_pv<FIRST + N>(step);
     }
   }
 
-  INLINE void add_values() {
-    shared.value_ring.await(steps - 1);
-    start_values(steps - 1);
-    finish_values(steps - 1);
+  // Warpgroup w may start QK when named barrier 1 + w opens. That takes its own 128 threads and the previous one's.
+  INLINE void pingpong_wait() const {
+    if constexpr (PINGPONG) ptx::sync_named(1 + warpgroup, 256);
   }
-
-  // Takes a step as far as its weights, and says whether it was the last. If BEHIND, the values of the step before
-  // are multiplied meanwhile.
-  template <bool BEHIND> INLINE bool weigh_step() {
-    Select<SAME<ElementQK, i8>, int, float> raw[KV_TILES_PER_STEP][2 * ROW_SCORES];
-    shared.key_ring.await(steps);
-    auto note = ptx::load_shared<Note::Rest>(shared.note(steps) + sizeof(Note::key_scales));
-    StepTiles taken;
-    UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-      taken.tile[t] = note.tile[t];
-      taken.key_scale[t] =
-          PREPARED_KEYS ? ptx::load_shared<float>(shared.note(steps) + 16 * t + lane_index() % 4 * 4) : 1.f;
-      taken.lift[t] = LIFT - lowering(note.tilt(), t);
-    }
-    const KeyBias bias(p, shared.work(works), note.tile[0]);
-    await_turn();
-    start_products(raw[0], shared.query(), group, shared.keys(steps));
-    if constexpr (BEHIND) {
-      shared.value_ring.await(steps - 1);
-      start_values(steps - 1);
-    }
-    ptx::wgmma_wait<BEHIND>();
-    pin(raw);
-    pass_turn();
-    shared.key_ring.release(steps);
-    if (note.last) shared.query_ring.release(works);
-    if constexpr (HAS_KEY_BIAS) bias.add<1>(raw, [&](int, int) { return p.scale_log2; });
-
-    // Conversions cost nothing if they fall among the exponentials, with no branch between.
-    Step step;
-    bool direct = SAME<ElementQK, i8> && softmax.are_plain(taken);
-    if (direct) {
-      step = softmax.plain_step<false>(p, taken, raw);
-      direct = !step.any_coarse();
-    }
-    Scores scores[KV_TILES_PER_STEP];
-    const auto weigh = [&](const auto& x) {
-      step.exponentiate(x, scores);
-      if constexpr (!BEHIND) step.pack(scores, weights);
-    };
-    if (direct) {
-      weigh(raw);
-    } else {
-      step = softmax.any_step<false>(p, shared.work(works), first_row(), taken, raw, scores);
-      weigh(scores);
-    }
-    if constexpr (BEHIND) {
-      // The assembler would hoist the wait above the exponentials, and end the overlap, but for this loop between them.
-      pin(scores);
-      shared.value_ring.await(steps - 1);
-      finish_values(steps - 1);
-      step.pack(scores, weights);
-    }
-    UNROLL for (Weights& each : weights) pin(each.words);
-    softmax.rescale(step);
-    if constexpr (!ROW_SUM_BY_GEMM) softmax.add_totals(step);
-    gain[0] = step.gain[0], gain[1] = step.gain[1], value_scale = note.value_scale(), tilt = note.tilt();
-    ++steps;
-    // A vote frees the flag's register, which `fp8` cannot spare. It would slow the other precisions by up to 7%.
-    return ROW_SUM_BY_GEMM && TAKE_TURNS ? ptx::any(note.last) : note.last;
-  }
-
-  INLINE void attend() {
-    bool last = OVERLAP_PV && weigh_step<false>();
-    while (!last) {
-      last = weigh_step<OVERLAP_PV>();
-      if constexpr (!OVERLAP_PV) add_values();
-    }
-    if constexpr (OVERLAP_PV) add_values();
-  }
-
-  INLINE void run() {
-    if (group == GROUPS - 1) pass_turn();
-    for (;; ++works) {
-      shared.query_ring.await(works);
-      const int order = ptx::shuffle(ptx::load_shared<int>(shared.order()), 0);
-      if (order == STOP) return;
-      softmax.begin(p, ptx::load_shared<Work>(shared.work(works)), first_row());
-      if (order == ATTEND) attend();
-      else shared.query_ring.release(works);
-      store_rows<ROW_SUM_BY_GEMM>(p, ptx::load_shared<Work>(shared.work(works)), first_row(), softmax);
-    }
+  INLINE void pingpong_pass() const {
+    if constexpr (PINGPONG) ptx::arrive_named(warpgroup + 1 == WARPGROUPS ? 1 : 2 + warpgroup, 256);
   }
 };
 
-INLINE void set_up(const Shared& shared) {
+INLINE void init_shared(const SharedStorage& smem) {
   const int thread = ptx::thread_index();
   if (thread == 0) {
-    shared.query_ring.init(CONSUMER_WARPS);
-    shared.key_ring.init(CONSUMER_WARPS, KV_TILES_PER_STEP);
-    shared.value_ring.init(CONSUMER_WARPS, KV_TILES_PER_STEP);
+    smem.q_pipeline.init(CONSUMER_WARPS);
+    smem.k_pipeline.init(CONSUMER_WARPS, KV_TILES_PER_STEP);
+    smem.v_pipeline.init(CONSUMER_WARPS, KV_TILES_PER_STEP);
   }
+  // The rows of ones, which no load overwrites. The tiles of a pair have theirs in alternate rows, and zeros between,
+  // which keeps their row sums apart.
   if constexpr (ROW_SUM_BY_GEMM) {
     constexpr int WORDS = 8 * BLOCK_N / 4;
     const u32 ones = ptx::pack_e4m3(1.f, 1.f, 1.f, 1.f);
     NO_UNROLL for (int i = thread; i < STAGES * KV_TILES_PER_STEP * WORDS; i += THREADS) {
       const int t = i / WORDS % KV_TILES_PER_STEP, row = i % WORDS * 4 / BLOCK_N;
-      ptx::store_shared(shared.values(i / WORDS / KV_TILES_PER_STEP, t).start + HEAD_DIM_V * BLOCK_N + i % WORDS * 4,
+      ptx::store_shared(smem.v(i / WORDS / KV_TILES_PER_STEP, t).base + HEAD_DIM_V * BLOCK_N + i % WORDS * 4,
                         row % KV_TILES_PER_STEP == t ? ones : 0);
     }
   }
 }
 
 extern "C" KERNEL(forward_wgmma, THREADS, CTAS_PER_SM, FwdTmaParams) {
-  UNROLL for (int team = 0; team < PIPELINES; ++team) set_up({team});
-  take_roles([&](int team) { Producer{p, {team}}.run(); },
-             [&](int team, int group) { Consumer{p.fwd, {team}, group}.run(); });
+  UNROLL for (int pipeline = 0; pipeline < PIPELINES; ++pipeline) init_shared({pipeline});
+  specialize_warps([&](int pipeline) { Producer{params, {pipeline}}.run(); },
+                   [&](int pipeline, int warpgroup) { Consumer{params.fwd, {pipeline}, warpgroup}.run(); });
 }

@@ -1,4 +1,4 @@
-// The vocabulary of every kernel. It needs no header, so NVRTC and a host compiler read it alike.
+// Basic types and compile-time helpers. No standard header is used, so NVRTC and a host compiler read this alike.
 #pragma once
 
 #define INLINE __forceinline__
@@ -17,12 +17,12 @@ struct bf16 { u16 bits; };
 struct e4m3 { u8 bits; };
 struct e2m1 { u8 pair; };
 
-// N values that move in one access.
-template <class T, int N> struct alignas(sizeof(T) * N) Vector {
+// N values that move in one load or store.
+template <class T, int N> struct alignas(sizeof(T) * N) AlignedArray {
   T at[N];
 };
 
-// The driver's description of a tensor for the copy engine.
+// A TMA descriptor: the driver's CUtensorMap.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool SAME = false;
@@ -30,13 +30,14 @@ template <class A> constexpr bool SAME<A, A> = true;
 
 template <class T> constexpr int BITS = SAME<T, e2m1> ? 4 : 8 * sizeof(T);
 
+// std::conditional_t.
 template <bool FIRST, class A, class B> struct Selection { using Type = A; };
 template <class A, class B> struct Selection<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Select = typename Selection<FIRST, A, B>::Type;
 
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
-// Calls step(Constant<i>) for i = FIRST, FIRST + STRIDE, ... below END, where i must reach a template.
+// Calls step(Constant<i>) for i = FIRST, FIRST + STRIDE, ... below END, so that i can be a template argument.
 template <int FIRST, int END, int STRIDE, class Step> INLINE void static_for(Step step) {
   if constexpr (FIRST < END) {
     step(Constant<FIRST>{});
@@ -44,9 +45,10 @@ template <int FIRST, int END, int STRIDE, class Step> INLINE void static_for(Ste
   }
 }
 
-template <class T> INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
-template <class T> INLINE constexpr T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+// Plain `min` and `max` would resolve to CUDA's built-in overloads, which are not constexpr.
+template <class T> INLINE constexpr T min_of(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE constexpr T max_of(T a, T b) { return a < b ? b : a; }
+template <class T> INLINE constexpr T clamp(T x, T low, T high) { return min_of(max_of(x, low), high); }
 template <class T> INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
-constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, LARGEST_FLOAT = 3.4028234663852886e38f;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, FLOAT_MAX = 3.4028234663852886e38f;

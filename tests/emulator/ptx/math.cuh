@@ -32,7 +32,7 @@ template <class T> WRAPPER float unpack(u32 pair, int half) {
 
 WRAPPER u32 pack_e4m3(float a, float b, float c, float d) { return emulator::pack_e4m3(a, b, c, d); }
 WRAPPER u32 pack_u8(float a, float b, float c, float d) {
-  const auto byte = [](float x) { return x > 0.f ? u32(lesser(x, 255.f) + 0x1p23f - 0x1p23f) : 0u; };
+  const auto byte = [](float x) { return x > 0.f ? u32(min_of(x, 255.f) + 0x1p23f - 0x1p23f) : 0u; };
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 

@@ -11,7 +11,7 @@ template <class T> WRAPPER T load(const T* from) {
 template <class T> WRAPPER void store(T* to, T value) {
   __builtin_memcpy(emulator::global_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
-// Threads take turns only where they meet or wait.
+// The emulator switches threads only at collectives and waits, so these are atomic.
 WRAPPER u32 atomic_exchange(u32* at, u32 value) {
   const u32 before = load(at);
   store(at, value);
@@ -33,12 +33,12 @@ template <class T> WRAPPER void store_shared(u32 to, T value) {
   __builtin_memcpy(emulator::shared_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
 
-WRAPPER void copy_async(u32 to, const void* from, int bytes) { emulator::copy_async(to, from, bytes); }
-WRAPPER void commit_copies() { emulator::commit_copies(); }
-template <int PENDING> WRAPPER void wait_copies() { emulator::wait_copies(PENDING); }
+WRAPPER void cp_async(u32 to, const void* from, int bytes) { emulator::cp_async(to, from, bytes); }
+WRAPPER void cp_async_commit() { emulator::cp_async_commit(); }
+template <int PENDING> WRAPPER void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 
-template <bool TRANSPOSED> WRAPPER void load_matrices(u32 (&to)[4], u32 row) {
-  emulator::load_matrices(to, row, TRANSPOSED);
+template <bool TRANSPOSED> WRAPPER void ldmatrix(u32 (&to)[4], u32 row) {
+  emulator::ldmatrix(to, row, TRANSPOSED);
 }
 
 }  // namespace ptx

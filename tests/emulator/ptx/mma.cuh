@@ -1,4 +1,4 @@
-// A warp's product d += a b: 16 rows by 8 columns, 32 bytes deep. The accumulator's type chooses the instruction.
+// mma.sync: a warp's D += A B, with M = 16, N = 8 and 32 bytes of K. The type of D picks the instruction.
 #pragma once
 
 namespace emulator {

@@ -6,10 +6,10 @@
 // Inlined even at -O1, so that the runtime sees its caller's place in the kernel.
 #define WRAPPER inline __attribute__((always_inline))
 
-#define KERNEL(name, threads, blocks, Parameters)                                                          \
+#define KERNEL(name, threads, ctas_per_sm, Parameters)                                                          \
   void name##_body(const Parameters& p);                                                                   \
   extern "C" __attribute__((visibility("default"))) const emulator::Kernel name##_kernel = {               \
-      [](const void* p) { name##_body(*static_cast<const Parameters*>(p)); }, threads, blocks,             \
+      [](const void* p) { name##_body(*static_cast<const Parameters*>(p)); }, threads, ctas_per_sm,             \
       sizeof(Parameters), alignof(Parameters)};                                                            \
   void name##_body(const Parameters& p)
 

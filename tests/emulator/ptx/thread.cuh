@@ -1,4 +1,4 @@
-// Who a thread is, and how threads meet.
+// Thread indices, barriers and warp collectives.
 #pragma once
 
 namespace ptx {
@@ -20,8 +20,8 @@ template <class T> WRAPPER T shuffle(T x, int lane) {
 template <class T> WRAPPER T shuffle_xor(T x, int lanes) { return shuffle(x, thread_index() ^ lanes); }
 WRAPPER bool any(bool x) { return emulator::any(x); }
 
-template <int COUNT> WRAPPER void shrink_registers() { emulator::set_registers(COUNT); }
-template <int COUNT> WRAPPER void grow_registers() { emulator::set_registers(COUNT); }
+template <int COUNT> WRAPPER void setmaxnreg_dec() { emulator::set_registers(COUNT); }
+template <int COUNT> WRAPPER void setmaxnreg_inc() { emulator::set_registers(COUNT); }
 
 WRAPPER int opaque(int x) { return x; }
 

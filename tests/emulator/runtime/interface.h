@@ -56,16 +56,16 @@ void* global_to_write(void* address, u32 bytes, u32 alignment);
 const void* shared_to_read(u32 address, u32 bytes, u32 alignment);
 void* shared_to_write(u32 address, u32 bytes, u32 alignment);
 
-void copy_async(u32 to, const void* from, int bytes);
-void commit_copies();
-void wait_copies(int pending);
-void load_matrices(u32* to, u32 row, bool transposed);
+void cp_async(u32 to, const void* from, int bytes);
+void cp_async_commit();
+void cp_async_wait(int pending);
+void ldmatrix(u32* to, u32 row, bool transposed);
 
-void barrier_init(u32 address, int arrivals);
-void barrier_arrive(u32 address, int expected_bytes);
-void barrier_wait(u32 address, int parity);
+void mbarrier_init(u32 address, int arrivals);
+void mbarrier_arrive(u32 address, int expected_bytes);
+void mbarrier_wait(u32 address, int parity);
 void fence_async_proxy();
-void copy_box(u32 to, const void* map, const int* corner, u32 barrier);
+void tma_load(u32 to, const void* map, const int* corner, u32 barrier);
 
 void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, Sums sums);
 void mma_fp4(float* d, const u32* a, u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane);

@@ -58,8 +58,8 @@ void perform_load_transposed(Warp& warp) {
     }
 }
 
-constexpr Collective LOAD_MATRICES{"load_matrices<false>", true, perform_load_matrices};
-constexpr Collective LOAD_TRANSPOSED{"load_matrices<true>", true, perform_load_transposed};
+constexpr Collective LOAD_MATRICES{"ldmatrix<false>", true, perform_load_matrices};
+constexpr Collective LOAD_TRANSPOSED{"ldmatrix<true>", true, perform_load_transposed};
 
 }  // namespace
 
@@ -125,7 +125,7 @@ void fence_async_proxy() {
 
 bool is_unfenced(u32 address) { return fences_before_write[(address - SHARED_START) / 16] == fences; }
 
-void copy_async(u32 to, const void* from, int bytes) {
+void cp_async(u32 to, const void* from, int bytes) {
   NOTE_SITE();
   if (bytes < 0 || bytes > 16) fail("copy_async of %d bytes: it takes 0 to 16", bytes);
   CopyQueue& queue = copy_queues[current->index];
@@ -137,9 +137,9 @@ void copy_async(u32 to, const void* from, int bytes) {
   queue.in_flight.push_back(copy);
 }
 
-void commit_copies() { ++copy_queues[current->index].committed_groups; }
+void cp_async_commit() { ++copy_queues[current->index].committed_groups; }
 
-void wait_copies(int pending) {
+void cp_async_wait(int pending) {
   CopyQueue& queue = copy_queues[current->index];
   auto copy = queue.in_flight.begin();
   for (; copy != queue.in_flight.end() && copy->group + pending < queue.committed_groups; ++copy) {
@@ -149,7 +149,7 @@ void wait_copies(int pending) {
   queue.in_flight.erase(queue.in_flight.begin(), copy);
 }
 
-void load_matrices(u32* to, u32 row, bool transposed) {
+void ldmatrix(u32* to, u32 row, bool transposed) {
   NOTE_SITE();
   MatrixLoad load{to, shared_at("load_matrices", row, 16, 16)};
   meet(transposed ? LOAD_TRANSPOSED : LOAD_MATRICES, &load);

@@ -85,7 +85,7 @@ void read_box_row(u8* to, const Map& map, const int* corner, u32 row) {
 
 void reset_tma() { barriers.clear(); }
 
-void barrier_init(u32 address, int arrivals) {
+void mbarrier_init(u32 address, int arrivals) {
   NOTE_SITE();
   if (arrivals < 1 || arrivals > MOST_COUNT) fail("barrier_init with %d arrivals: it takes 1 to 2^20 - 1", arrivals);
   const BarrierHandle handle{BARRIER_MARK, u32(barriers.size())};
@@ -93,7 +93,7 @@ void barrier_init(u32 address, int arrivals) {
   barriers.push_back({address, arrivals, arrivals});
 }
 
-void barrier_arrive(u32 address, int expected_bytes) {
+void mbarrier_arrive(u32 address, int expected_bytes) {
   NOTE_SITE();
   if (expected_bytes) require_target(launch.architecture >= 90, "mbarrier.expect_tx");
   if (expected_bytes < 0 || expected_bytes > MOST_COUNT) fail("barrier_expect of %d bytes", expected_bytes);
@@ -107,7 +107,7 @@ void barrier_arrive(u32 address, int expected_bytes) {
   if (const int woken = end_phase_if_complete(barrier); woken >= 0) give_way_to(woken);
 }
 
-void barrier_wait(u32 address, int parity) {
+void mbarrier_wait(u32 address, int parity) {
   NOTE_SITE();
   require_target(launch.architecture >= 90, "mbarrier.try_wait");
   if (parity != 0 && parity != 1) fail("barrier_wait with parity %d: it takes 0 or 1", parity);
@@ -119,7 +119,7 @@ void barrier_wait(u32 address, int parity) {
   }
 }
 
-void copy_box(u32 to, const void* map_address, const int* corner, u32 barrier_address) {
+void tma_load(u32 to, const void* map_address, const int* corner, u32 barrier_address) {
   NOTE_SITE();
   require_target(launch.architecture >= 90, "cp.async.bulk.tensor");
   const Map& map = checked_map(map_address);

@@ -5,19 +5,19 @@ enum Operation { FP4_LANE_0, FP4_LANE_1, FP4_LANE_2, FP4_LANE_3, UNIT_SCALED, PA
 
 extern "C" KERNEL(blackwell, 32, 1, Blackwell) {
   const int index = 32 * ptx::block_index() + ptx::thread_index();
-  if (p.operation == PACK_E2M1) {
+  if (params.operation == PACK_E2M1) {
     float x[8];
-    for (int j = 0; j < 8; ++j) x[j] = ptx::as_float(ptx::load(p.a + 8 * index + j));
-    return ptx::store(p.out + index, ptx::pack_e2m1(x));
+    for (int j = 0; j < 8; ++j) x[j] = ptx::as_float(ptx::load(params.a + 8 * index + j));
+    return ptx::store(params.out + index, ptx::pack_e2m1(x));
   }
-  const auto a = ptx::load(reinterpret_cast<const Vector<u32, 4>*>(p.a) + index);
-  const u32 b0 = ptx::load(p.b + 2 * index), b1 = ptx::load(p.b + 2 * index + 1);
-  const auto place = reinterpret_cast<Vector<float, 4>*>(p.out) + index;
-  Vector<float, 4> sums = ptx::load(place);
-  if (p.operation == UNIT_SCALED) ptx::mma_unit_scaled(sums.at, a.at, b0, b1);
+  const auto a = ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.a) + index);
+  const u32 b0 = ptx::load(params.b + 2 * index), b1 = ptx::load(params.b + 2 * index + 1);
+  const auto place = reinterpret_cast<AlignedArray<float, 4>*>(params.out) + index;
+  AlignedArray<float, 4> sums = ptx::load(place);
+  if (params.operation == UNIT_SCALED) ptx::mma_unit_scaled(sums.at, a.at, b0, b1);
   static_for<0, 4, 1>([&](auto lane) {
-    if (p.operation == FP4_LANE_0 + lane.VALUE)
-      ptx::mma_fp4(sums.at, a.at, b0, b1, ptx::load(p.a_scales + index), ptx::load(p.b_scales + index), lane.VALUE);
+    if (params.operation == FP4_LANE_0 + lane.VALUE)
+      ptx::mma_fp4(sums.at, a.at, b0, b1, ptx::load(params.a_scales + index), ptx::load(params.b_scales + index), lane.VALUE);
   });
   ptx::store(place, sums);
 }

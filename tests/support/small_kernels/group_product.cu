@@ -4,44 +4,44 @@
 
 using Sum = Select<SAME<T, i8>, int, float>;
 
-template <int N, bool TRANSPOSED, bool A_IS_SHARED> INLINE void multiply(const GroupProduct& p) {
+template <int N, bool TRANSPOSED, bool A_IS_SHARED> INLINE void multiply(const GroupProduct& params) {
   const int thread = ptx::thread_index();
-  const auto descriptor = [&](int index) { return ptx::load(p.descriptors + index) + ptx::shared_start() / 16; };
-  const auto registers = reinterpret_cast<const Vector<u32, 4>*>(p.a) + thread;
-  Sum* place = reinterpret_cast<Sum*>(p.out) + N / 2 * thread;
+  const auto descriptor = [&](int index) { return ptx::load(params.descriptors + index) + ptx::shared_start() / 16; };
+  const auto registers = reinterpret_cast<const AlignedArray<u32, 4>*>(params.a) + thread;
+  Sum* place = reinterpret_cast<Sum*>(params.out) + N / 2 * thread;
 
   Sum sums[N / 2];
   UNROLL for (int i = 0; i < N / 2; ++i) sums[i] = ptx::load(place + i);
-  Vector<u32, 4> a[2] = {ptx::load(registers), ptx::load(registers + 128)};
+  AlignedArray<u32, 4> a[2] = {ptx::load(registers), ptx::load(registers + 128)};
   const u64 a_descriptors[2] = {descriptor(0), descriptor(2)}, b_descriptors[2] = {descriptor(1), descriptor(3)};
-  UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(sums[i]);
-  UNROLL for (int i = 0; i < 8; ++i) ptx::pin(a[i / 4].at[i % 4]);
+  UNROLL for (int i = 0; i < N / 2; ++i) ptx::fence_operand(sums[i]);
+  UNROLL for (int i = 0; i < 8; ++i) ptx::fence_operand(a[i / 4].at[i % 4]);
   ptx::wgmma_fence();
   UNROLL for (int step = 0; step < 2; ++step) {
-    const bool adds = step || p.accumulate;
+    const bool adds = step || params.accumulate;
     if constexpr (A_IS_SHARED) ptx::wgmma<T, N, TRANSPOSED>(sums, a_descriptors[step], b_descriptors[step], adds);
     else ptx::wgmma<T, N, TRANSPOSED>(sums, a[step].at, b_descriptors[step], adds);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
-  UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(sums[i]);
+  UNROLL for (int i = 0; i < N / 2; ++i) ptx::fence_operand(sums[i]);
   UNROLL for (int i = 0; i < N / 2; ++i) ptx::store(place + i, sums[i]);
 }
 
-template <int N> INLINE void multiply_if_chosen(const GroupProduct& p) {
-  if (p.columns != N) return;
+template <int N> INLINE void multiply_if_chosen(const GroupProduct& params) {
+  if (params.columns != N) return;
   if constexpr (sizeof(T) == 2) {
-    if (p.transposed) return p.a_is_shared ? multiply<N, true, true>(p) : multiply<N, true, false>(p);
+    if (params.transposed) return params.a_is_shared ? multiply<N, true, true>(params) : multiply<N, true, false>(params);
   }
-  p.a_is_shared ? multiply<N, false, true>(p) : multiply<N, false, false>(p);
+  params.a_is_shared ? multiply<N, false, true>(params) : multiply<N, false, false>(params);
 }
 
-template <int... N> INLINE void multiply_one_of(const GroupProduct& p) { (multiply_if_chosen<N>(p), ...); }
+template <int... N> INLINE void multiply_one_of(const GroupProduct& params) { (multiply_if_chosen<N>(params), ...); }
 
 extern "C" KERNEL(group_product, 128, 1, GroupProduct) {
   for (int i = ptx::thread_index(); i < SHARED_BYTES / 16; i += 128)
-    ptx::store_shared(ptx::shared_start() + 16 * i, ptx::load(reinterpret_cast<const Vector<u32, 4>*>(p.image) + i));
+    ptx::store_shared(ptx::shared_start() + 16 * i, ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.image) + i));
   ptx::fence_async_proxy();
   ptx::sync_block();
-  multiply_one_of<WIDTHS>(p);
+  multiply_one_of<WIDTHS>(params);
 }

@@ -7,52 +7,52 @@ enum Operation {
 
 // Neither is aligned to its size.
 struct Three { u32 words[3]; };
-struct Twelve { Vector<u32, 4> parts[3]; };
+struct Twelve { AlignedArray<u32, 4> parts[3]; };
 
-template <class T> INLINE void fill_shared(const Moves& p, int thread) {
-  ptx::store_shared(ptx::shared_start() + thread * sizeof(T), ptx::load(reinterpret_cast<const T*>(p.in) + thread));
+template <class T> INLINE void fill_shared(const Moves& params, int thread) {
+  ptx::store_shared(ptx::shared_start() + thread * sizeof(T), ptx::load(reinterpret_cast<const T*>(params.in) + thread));
   ptx::sync_block();
 }
 
-template <class T> INLINE void empty_shared(const Moves& p, int thread, int piece) {
-  ptx::store(reinterpret_cast<T*>(p.out) + thread, ptx::load_shared<T>(ptx::shared_start() + piece * sizeof(T)));
+template <class T> INLINE void empty_shared(const Moves& params, int thread, int piece) {
+  ptx::store(reinterpret_cast<T*>(params.out) + thread, ptx::load_shared<T>(ptx::shared_start() + piece * sizeof(T)));
 }
 
-template <class T> INLINE void move(const Moves& p, int thread, int choice) {
-  fill_shared<T>(p, thread);
-  empty_shared<T>(p, thread, choice);
+template <class T> INLINE void move(const Moves& params, int thread, int choice) {
+  fill_shared<T>(params, thread);
+  empty_shared<T>(params, thread, choice);
 }
 
 // The choice is the number of bytes to copy over a piece of ones.
-INLINE void copy(const Moves& p, int thread, int choice) {
-  ptx::store_shared(ptx::shared_start() + 16 * thread, Vector<u32, 4>{~0u, ~0u, ~0u, ~0u});
+INLINE void copy(const Moves& params, int thread, int choice) {
+  ptx::store_shared(ptx::shared_start() + 16 * thread, AlignedArray<u32, 4>{~0u, ~0u, ~0u, ~0u});
   ptx::sync_block();
-  ptx::copy_async(ptx::shared_start() + 16 * thread, p.in + 16 * thread, choice);
-  ptx::commit_copies();
-  ptx::commit_copies();
-  ptx::wait_copies<1>();
-  empty_shared<Vector<u32, 4>>(p, thread, thread);
+  ptx::cp_async(ptx::shared_start() + 16 * thread, params.in + 16 * thread, choice);
+  ptx::cp_async_commit();
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<1>();
+  empty_shared<AlignedArray<u32, 4>>(params, thread, thread);
 }
 
-template <bool TRANSPOSED> INLINE void matrices(const Moves& p, int thread, int choice) {
-  fill_shared<Vector<u32, 4>>(p, thread);
-  Vector<u32, 4> words;
-  ptx::load_matrices<TRANSPOSED>(words.at, ptx::shared_start() + 16 * choice);
-  ptx::store(reinterpret_cast<Vector<u32, 4>*>(p.out) + thread, words);
+template <bool TRANSPOSED> INLINE void matrices(const Moves& params, int thread, int choice) {
+  fill_shared<AlignedArray<u32, 4>>(params, thread);
+  AlignedArray<u32, 4> words;
+  ptx::ldmatrix<TRANSPOSED>(words.at, ptx::shared_start() + 16 * choice);
+  ptx::store(reinterpret_cast<AlignedArray<u32, 4>*>(params.out) + thread, words);
 }
 
 extern "C" KERNEL(moves, 64, 1, Moves) {
-  const int thread = ptx::thread_index(), choice = ptx::load(p.choices + thread);
-  switch (p.operation) {
-    case BYTES_1: return move<u8>(p, thread, choice);
-    case BYTES_2: return move<u16>(p, thread, choice);
-    case BYTES_4: return move<u32>(p, thread, choice);
-    case BYTES_8: return move<Vector<u32, 2>>(p, thread, choice);
-    case BYTES_16: return move<Vector<u32, 4>>(p, thread, choice);
-    case BYTES_12: return move<Three>(p, thread, choice);
-    case BYTES_48: return move<Twelve>(p, thread, choice);
-    case COPY_ASYNC: return copy(p, thread, choice);
-    case LOAD_MATRICES: return matrices<false>(p, thread, choice);
-    case LOAD_TRANSPOSED: return matrices<true>(p, thread, choice);
+  const int thread = ptx::thread_index(), choice = ptx::load(params.choices + thread);
+  switch (params.operation) {
+    case BYTES_1: return move<u8>(params, thread, choice);
+    case BYTES_2: return move<u16>(params, thread, choice);
+    case BYTES_4: return move<u32>(params, thread, choice);
+    case BYTES_8: return move<AlignedArray<u32, 2>>(params, thread, choice);
+    case BYTES_16: return move<AlignedArray<u32, 4>>(params, thread, choice);
+    case BYTES_12: return move<Three>(params, thread, choice);
+    case BYTES_48: return move<Twelve>(params, thread, choice);
+    case COPY_ASYNC: return copy(params, thread, choice);
+    case LOAD_MATRICES: return matrices<false>(params, thread, choice);
+    case LOAD_TRANSPOSED: return matrices<true>(params, thread, choice);
   }
 }

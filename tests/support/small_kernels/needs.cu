@@ -7,8 +7,8 @@ enum Operation {
   FENCE_ASYNC_PROXY, COPY_BOX, SHRINK_REGISTERS, WGMMA_FENCE
 };
 
-template <int OPERATION> INLINE void perform(const Needs& p) {
-  const u32 word = ptx::load(p.in), a[4] = {word, word, word, word}, barrier = ptx::shared_start() + 128;
+template <int OPERATION> INLINE void perform(const Needs& params) {
+  const u32 word = ptx::load(params.in), a[4] = {word, word, word, word}, barrier = ptx::shared_start() + 128;
   const bool first = ptx::thread_index() == 0;
   float sums[4] = {};
   u32 words[2] = {};
@@ -19,19 +19,19 @@ template <int OPERATION> INLINE void perform(const Needs& p) {
   if constexpr (OPERATION == MMA_FP4) ptx::mma_fp4(sums, a, word, word, word, word, 3);
   if constexpr (OPERATION == PACK_E2M1) words[0] = ptx::pack_e2m1({ptx::as_float(word)});
   if constexpr (OPERATION == FENCE_ASYNC_PROXY) ptx::fence_async_proxy();
-  if constexpr (OPERATION == SHRINK_REGISTERS) ptx::shrink_registers<40>();
+  if constexpr (OPERATION == SHRINK_REGISTERS) ptx::setmaxnreg_dec<40>();
   if constexpr (OPERATION == WGMMA_FENCE) ptx::wgmma_fence();
   if (first) {
-    ptx::barrier_init(barrier, 1);
-    if constexpr (OPERATION == COPY_BOX) ptx::copy_box(ptx::shared_start(), p.map, 0, 0, 0, 0, 0, barrier);
-    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_EXPECT) ptx::barrier_expect(barrier, 128);
-    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_WAIT) ptx::barrier_wait(barrier, OPERATION != COPY_BOX);
-    ptx::store(p.out, words[0] + ptx::as_bits(sums[0]));
+    ptx::mbarrier_init(barrier, 1);
+    if constexpr (OPERATION == COPY_BOX) ptx::tma_load(ptx::shared_start(), params.map, 0, 0, 0, 0, 0, barrier);
+    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_EXPECT) ptx::mbarrier_expect_tx(barrier, 128);
+    if constexpr (OPERATION == COPY_BOX || OPERATION == BARRIER_WAIT) ptx::mbarrier_wait(barrier, OPERATION != COPY_BOX);
+    ptx::store(params.out, words[0] + ptx::as_bits(sums[0]));
   }
 }
 
 extern "C" KERNEL(needs, 128, 1, Needs) {
   static_for<FIRST, END, 1>([&](auto operation) {
-    if (p.operation == operation.VALUE) perform<operation.VALUE>(p);
+    if (params.operation == operation.VALUE) perform<operation.VALUE>(params);
   });
 }

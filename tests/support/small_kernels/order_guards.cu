@@ -11,40 +11,40 @@ enum Operation {
 constexpr int THREADS = 256;
 
 struct Block {
-  const OrderGuards& p;
+  const OrderGuards& params;
   const int thread = ptx::thread_index();
   const u32 barrier = slot(THREADS);
 
   static INLINE u32 slot(int index) { return ptx::shared_start() + 16 * index; }
-  INLINE void write() const { ptx::store_shared(slot(thread), ptx::load(p.in + 4 * thread)); }
-  INLINE void read(int other) const { ptx::store(p.out + thread, ptx::load_shared<u32>(slot(other))); }
+  INLINE void write() const { ptx::store_shared(slot(thread), ptx::load(params.in + 4 * thread)); }
+  INLINE void read(int other) const { ptx::store(params.out + thread, ptx::load_shared<u32>(slot(other))); }
 
   INLINE void init_barrier(int arrivals) const {
-    if (thread == 0) ptx::barrier_init(barrier, arrivals);
+    if (thread == 0) ptx::mbarrier_init(barrier, arrivals);
     ptx::sync_block();
   }
   // The box has 128 bytes.
   INLINE void start_box(int expected_bytes) const {
     init_barrier(1);
     if (thread) return;
-    ptx::barrier_expect(barrier, expected_bytes);
-    ptx::copy_box(slot(0), p.map, 0, 0, 0, 0, 0, barrier);
+    ptx::mbarrier_expect_tx(barrier, expected_bytes);
+    ptx::tma_load(slot(0), params.map, 0, 0, 0, 0, 0, barrier);
   }
 
   // Starts three copies over zeros, of which two are committed, and looks at them around each wait.
   INLINE void watch_copies() const {
     const auto look = [&](int time) {
-      for (int i = 0; i < 3; ++i) ptx::store(p.out + 3 * time + i, ptx::load_shared<u32>(slot(i)));
+      for (int i = 0; i < 3; ++i) ptx::store(params.out + 3 * time + i, ptx::load_shared<u32>(slot(i)));
     };
     for (int i = 0; i < 3; ++i) {
       ptx::store_shared(slot(i), 0);
-      ptx::copy_async(slot(i), p.in + 4 * i, 16);
-      if (i < 2) ptx::commit_copies();
+      ptx::cp_async(slot(i), params.in + 4 * i, 16);
+      if (i < 2) ptx::cp_async_commit();
     }
     look(0);
-    ptx::wait_copies<1>();
+    ptx::cp_async_wait<1>();
     look(1);
-    ptx::wait_copies<0>();
+    ptx::cp_async_wait<0>();
     look(2);
   }
 
@@ -52,9 +52,9 @@ struct Block {
     start_box(128);
     ptx::sync_block();
     if (thread) return;
-    ptx::store(p.out, ptx::load_shared<u32>(slot(0)));
-    ptx::barrier_wait(barrier, 0);
-    ptx::store(p.out + 1, ptx::load_shared<u32>(slot(0)));
+    ptx::store(params.out, ptx::load_shared<u32>(slot(0)));
+    ptx::mbarrier_wait(barrier, 0);
+    ptx::store(params.out + 1, ptx::load_shared<u32>(slot(0)));
   }
 
   // The first warpgroup writes for the second. The mistake is to announce that before it is done.
@@ -63,13 +63,13 @@ struct Block {
       await();
       return read(thread - 128);
     }
-    if (p.faulty) announce();
+    if (params.faulty) announce();
     write();
-    if (!p.faulty) announce();
+    if (!params.faulty) announce();
   }
 
   INLINE void run(const bool faulty) const {
-    switch (p.operation) {
+    switch (params.operation) {
       case WATCH_COPIES: return thread ? void() : watch_copies();
       case WATCH_BOX: return watch_box();
 
@@ -88,48 +88,48 @@ struct Block {
         if (!faulty) ptx::sync_block();
         return ptx::store_shared(slot(thread), 0);
       case BARRIER_AFTER_COPY:
-        ptx::copy_async(slot(thread), p.in + 4 * thread, 16);
-        ptx::commit_copies();
+        ptx::cp_async(slot(thread), params.in + 4 * thread, 16);
+        ptx::cp_async_commit();
         ptx::sync_block();
-        ptx::wait_copies<0>();
+        ptx::cp_async_wait<0>();
         if (!faulty) ptx::sync_block();
         return read(thread ^ 128);
       case NAMED_ARRIVAL: return hand_over([] { ptx::arrive_named(1, THREADS); }, [] { ptx::sync_named(1, THREADS); });
       case PHASE_ARRIVAL:
         init_barrier(128);
-        return hand_over([&] { ptx::barrier_arrive(barrier); }, [&] { ptx::barrier_wait(barrier, 0); });
+        return hand_over([&] { ptx::mbarrier_arrive(barrier); }, [&] { ptx::mbarrier_wait(barrier, 0); });
 
       case HALF_AT_BARRIER: return faulty && thread >= 128 ? ptx::sync_named(1, THREADS) : ptx::sync_block();
       case NAMED_COUNT: return ptx::sync_named(3, THREADS + 32 * faulty);
       case PHASE_COUNT:
         init_barrier(THREADS + faulty);
-        ptx::barrier_arrive(barrier);
-        return ptx::barrier_wait(barrier, 0);
+        ptx::mbarrier_arrive(barrier);
+        return ptx::mbarrier_wait(barrier, 0);
       case PHASE_PARITY:
         init_barrier(1);
-        return ptx::barrier_wait(barrier, !faulty);
+        return ptx::mbarrier_wait(barrier, !faulty);
       case BOX_BYTES:
         start_box(128 + 16 * faulty);
-        return ptx::barrier_wait(barrier, 0);
+        return ptx::mbarrier_wait(barrier, 0);
       case REGISTER_POOL:  // each thread starts with 128
-        if (thread < 128) return ptx::shrink_registers<40>();
-        return faulty ? ptx::grow_registers<224>() : ptx::grow_registers<216>();
+        if (thread < 128) return ptx::setmaxnreg_dec<40>();
+        return faulty ? ptx::setmaxnreg_inc<224>() : ptx::setmaxnreg_inc<216>();
 
       case DIVERGENCE: return faulty && thread == 5 ? ptx::sync_warp() : void(ptx::shuffle(thread, 0));
       case EXITED_LANE: {
         if (faulty && thread == 5) return;
         u32 words[4];
-        return ptx::load_matrices<false>(words, slot(thread));
+        return ptx::ldmatrix<false>(words, slot(thread));
       }
       case BARRIER_INIT:
-        if (thread == 0) ptx::barrier_init(barrier, THREADS);
+        if (thread == 0) ptx::mbarrier_init(barrier, THREADS);
         if (!faulty) ptx::sync_block();
-        return ptx::barrier_arrive(barrier);
+        return ptx::mbarrier_arrive(barrier);
       case BOX_AT_EXIT:
         start_box(128);
-        if (!faulty) ptx::barrier_wait(barrier, 0);
+        if (!faulty) ptx::mbarrier_wait(barrier, 0);
     }
   }
 };
 
-extern "C" KERNEL(order_guards, THREADS, 2, OrderGuards) { Block{p}.run(p.faulty); }
+extern "C" KERNEL(order_guards, THREADS, 2, OrderGuards) { Block{params}.run(params.faulty); }

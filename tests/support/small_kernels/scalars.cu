@@ -33,6 +33,6 @@ INLINE u32 result_of(int operation, const u32 (&word)[4]) {
 
 extern "C" KERNEL(scalars, 256, 1, Scalars) {
   const int index = 256 * ptx::block_index() + ptx::thread_index();
-  const auto words = ptx::load(reinterpret_cast<const Vector<u32, 4>*>(p.in) + index);
-  ptx::store(p.out + index, result_of(p.operation, words.at));
+  const auto words = ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.in) + index);
+  ptx::store(params.out + index, result_of(params.operation, words.at));
 }

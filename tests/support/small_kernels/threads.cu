@@ -25,20 +25,20 @@ INLINE int through_named_barriers(int thread, int value) {
 INLINE int through_barrier_phases(int thread, int value) {
   const u32 full = slot(THREADS), free = full + 8;
   if (thread == 0) {
-    ptx::barrier_init(full, 128);
-    ptx::barrier_init(free, 256);
+    ptx::mbarrier_init(full, 128);
+    ptx::mbarrier_init(free, 256);
   }
   ptx::sync_block();
   int sum = 0;
   for (int round = 0; round < ROUNDS; ++round) {
     if (thread < 128) {
-      ptx::barrier_wait(free, ~round & 1);
+      ptx::mbarrier_wait(free, ~round & 1);
       ptx::store_shared(slot(thread), round * value);
-      ptx::barrier_arrive(full);
+      ptx::mbarrier_arrive(full);
     } else {
-      ptx::barrier_wait(full, round & 1);
+      ptx::mbarrier_wait(full, round & 1);
       sum += ptx::load_shared<int>(slot(thread % 128));
-      ptx::barrier_arrive(free);
+      ptx::mbarrier_arrive(free);
     }
   }
   return sum;
@@ -46,9 +46,9 @@ INLINE int through_barrier_phases(int thread, int value) {
 
 extern "C" KERNEL(threads, THREADS, 1, Threads) {
   const int thread = ptx::thread_index(), index = THREADS * ptx::block_index() + thread;
-  const int value = ptx::load(p.in + 2 * index), choice = ptx::load(p.in + 2 * index + 1);
-  const auto finish = [&](int result) { ptx::store(p.out + index, result); };
-  switch (p.operation) {
+  const int value = ptx::load(params.in + 2 * index), choice = ptx::load(params.in + 2 * index + 1);
+  const auto finish = [&](int result) { ptx::store(params.out + index, result); };
+  switch (params.operation) {
     case INDICES: return finish(thread + 1000 * ptx::block_index() + 1000000 * ptx::block_count());
     case OPAQUE: return finish(ptx::opaque(value));
     case SHUFFLE: return finish(ptx::shuffle(value, choice));
@@ -66,10 +66,10 @@ extern "C" KERNEL(threads, THREADS, 1, Threads) {
     case BARRIER_PHASES: return finish(through_barrier_phases(thread, value));
     case REGISTERS:
       if (thread < 128) {
-        ptx::shrink_registers<40>();
+        ptx::setmaxnreg_dec<40>();
         return finish(-value);
       }
-      ptx::grow_registers<232>();
+      ptx::setmaxnreg_inc<232>();
       return finish(value);
   }
 }

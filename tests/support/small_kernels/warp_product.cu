@@ -4,27 +4,27 @@
 
 enum Operation { F16_F32, BF16_F32, E4M3_F32, F16_F16, E4M3_F16, I8_I32, U8_I32, SCALED_F32 };
 
-template <class Sum, int COUNT, class Product> INLINE void with_sums(const WarpProduct& p, int index, Product product) {
-  const auto place = reinterpret_cast<Vector<Sum, COUNT>*>(p.out) + index;
-  Vector<Sum, COUNT> sums = ptx::load(place);
+template <class Sum, int COUNT, class Product> INLINE void with_sums(const WarpProduct& params, int index, Product product) {
+  const auto place = reinterpret_cast<AlignedArray<Sum, COUNT>*>(params.out) + index;
+  AlignedArray<Sum, COUNT> sums = ptx::load(place);
   product(sums.at);
   ptx::store(place, sums);
 }
 
 extern "C" KERNEL(warp_product, 32, 1, WarpProduct) {
   const int index = 32 * ptx::block_index() + ptx::thread_index();
-  const auto a = ptx::load(reinterpret_cast<const Vector<u32, 4>*>(p.a) + index);
-  const u32 b0 = ptx::load(p.b + 2 * index), b1 = ptx::load(p.b + 2 * index + 1);
-  switch (p.operation) {
-    case F16_F32: return with_sums<float, 4>(p, index, [&](float* d) { ptx::mma<f16>(d, a.at, b0, b1); });
-    case BF16_F32: return with_sums<float, 4>(p, index, [&](float* d) { ptx::mma<bf16>(d, a.at, b0, b1); });
-    case E4M3_F32: return with_sums<float, 4>(p, index, [&](float* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
-    case F16_F16: return with_sums<u32, 2>(p, index, [&](u32* d) { ptx::mma<f16>(d, a.at, b0, b1); });
-    case E4M3_F16: return with_sums<u32, 2>(p, index, [&](u32* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
-    case I8_I32: return with_sums<int, 4>(p, index, [&](int* d) { ptx::mma<i8>(d, a.at, b0, b1); });
-    case U8_I32: return with_sums<int, 4>(p, index, [&](int* d) { ptx::mma<u8>(d, a.at, b0, b1); });
+  const auto a = ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.a) + index);
+  const u32 b0 = ptx::load(params.b + 2 * index), b1 = ptx::load(params.b + 2 * index + 1);
+  switch (params.operation) {
+    case F16_F32: return with_sums<float, 4>(params, index, [&](float* d) { ptx::mma<f16>(d, a.at, b0, b1); });
+    case BF16_F32: return with_sums<float, 4>(params, index, [&](float* d) { ptx::mma<bf16>(d, a.at, b0, b1); });
+    case E4M3_F32: return with_sums<float, 4>(params, index, [&](float* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
+    case F16_F16: return with_sums<u32, 2>(params, index, [&](u32* d) { ptx::mma<f16>(d, a.at, b0, b1); });
+    case E4M3_F16: return with_sums<u32, 2>(params, index, [&](u32* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
+    case I8_I32: return with_sums<int, 4>(params, index, [&](int* d) { ptx::mma<i8>(d, a.at, b0, b1); });
+    case U8_I32: return with_sums<int, 4>(params, index, [&](int* d) { ptx::mma<u8>(d, a.at, b0, b1); });
     case SCALED_F32:
       if constexpr (HAS_SCALED)
-        with_sums<float, 4>(p, index, [&](float* d) { ptx::mma_unit_scaled(d, a.at, b0, b1); });
+        with_sums<float, 4>(params, index, [&](float* d) { ptx::mma_unit_scaled(d, a.at, b0, b1); });
   }
 }

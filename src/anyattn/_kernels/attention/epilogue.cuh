@@ -1,37 +1,42 @@
-// Normalizes a thread's two rows, and stores them and their LSE.
+// The end of a forward loop: divides a thread's two rows of O by their row sums, and stores them and their LSE.
 #pragma once
 #include <attention/sinks.cuh>
 #include <attention/softmax.cuh>
 #include <attention/store.cuh>
 
-// With WHOLE_SUMS each thread has the sum of its rows, and not only of its own columns.
-template <bool WHOLE_SUMS>
-INLINE void store_rows(const FwdParams& p, const Work& work, int first_row, const Softmax& softmax) {
-  const Sequence& sequence = work.sequence;
+// SUMS_REDUCED says that a GEMM made the row sums, so each thread has the whole row's and not only its own columns'.
+// A row that sees no key gets zeros and an LSE of -inf.
+template <bool SUMS_REDUCED>
+INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_row, const Softmax& softmax) {
+  const SeqlenInfo& seq = work.seq;
   UNROLL for (int r = 0; r < 2; ++r) {
-    const Row row = work.row(p.tiling, first_row + 8 * r);
-    const int token = sequence.first_query + row.query;
-    float sum = WHOLE_SUMS ? softmax.sum[r] : sum_across_lanes<1, 2>(softmax.sum[r]);
-    if (HAS_BLOCK_LISTS && first_row + 8 * r >= work.shown) sum = 0.f;
-    if (sequence.bad) sum = not_a_number();
+    const Row row = work.row(params.tiling, first_row + 8 * r);
+    const int token = seq.first_query + row.query;
+    float sum = SUMS_REDUCED ? softmax.row_sum[r] : reduce_sum<1, 2>(softmax.row_sum[r]);
+    if (HAS_BLOCK_LISTS && first_row + 8 * r >= work.valid_rows) sum = 0.f;
+    if (seq.invalid) sum = not_a_number();
     float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
-    if (p.lse.data || p.sinks) {
-      float lse = sum == 0.f ? -infinity() : softmax.top[r] + (ptx::log2(sum) - LIFT);
-      if constexpr (PREPARED_KEYS && !HAS_SOFTCAP) lse += sum == 0.f ? 0.f : row_scale(p, work, row, 1);
-      if (p.sinks) factor *= add_sink(lse, ptx::load(p.sinks + row.head));
-      if (p.lse.data && row.exists && first_column() == 0)
-        ptx::store(at<float>(p.lse, sequence.batch, row.head, token, work.split), lse * LN_2);
+
+    if (params.lse.data || params.sinks) {
+      float lse_log2 = sum == 0.f ? -infinity() : softmax.row_max[r] + (ptx::log2(sum) - P_MAX_LOG2);
+      if constexpr (QUANTIZED_QK && !K_MEAN_IN_SCORES)
+        lse_log2 += sum == 0.f ? 0.f : load_row_scale(params, work, row, K_MEAN_SHIFT);
+      if (params.sinks) factor *= add_sink(lse_log2, ptx::load(params.sinks + row.head));
+      if (params.lse.data && row.exists && first_column() == 0)
+        ptx::store(at<float>(params.lse, seq.batch, row.head, token, work.split), lse_log2 * LN_2);
     }
-    const int channels = row.exists ? p.problem.head_dim_v : 0;
+
+    const int channels = row.exists ? params.problem.head_dim_v : 0;
     if constexpr (QAT) {
-      store_row<bf16>(at(p.out_unrounded, sequence.batch, row.head, token), p.out_unrounded.channel, channels, softmax.out[1], r,
-                      factor);
-      const float rounded_sum = sum_across_lanes<1, 2>(softmax.rounded_sum[r]);
+      store_row<bf16>(at(params.out_unrounded, seq.batch, row.head, token), params.out_unrounded.channel, channels,
+                      softmax.acc_o[1], r, factor);
+      // nvfp4-v1 divides the output by the sum of the rounded P, and FastVideo's recipe by that of the unrounded P.
+      const float rounded_sum = reduce_sum<1, 2>(softmax.rounded_row_sum[r]);
       if (!FASTVIDEO && sum > 0.f) factor = ptx::reciprocal(sum = rounded_sum);
       if (row.exists && first_column() == 0)
-        ptx::store(at<float>(p.lse, sequence.batch, row.head, token, 1), (softmax.top[r] + ptx::log2(sum)) * LN_2);
+        ptx::store(at<float>(params.lse, seq.batch, row.head, token, 1), (softmax.row_max[r] + ptx::log2(sum)) * LN_2);
     }
-    u8* to = at(p.out, sequence.batch, row.head, token) + work.split * p.split_bytes;
-    store_row(to, p.out.channel, channels, softmax.out[0], r, factor);
+    u8* to = at(params.out, seq.batch, row.head, token) + work.split * params.split_bytes;
+    store_row(to, params.out.channel, channels, softmax.acc_o[0], r, factor);
   }
 }

@@ -1,28 +1,27 @@
-// What centring the queries took from their scores, which is one number for each key.
+// NVFP4 subtracts Q's mean before it rounds. This adds mean(Q) . K back to S: one float for each key.
 #pragma once
-#include <common/fragment.cuh>
-#include <attention/kv_iterator.cuh>
+#include <attention/kv_source.cuh>
 
-// A warp reads each of a tile's numbers once, and may do so while the products run.
 struct KeyBias {
-  float own[ceil_div(BLOCK_N, 32)];
+  float by_lane[ceil_div(BLOCK_N, 32)];
 
-  INLINE KeyBias(const FwdParams& p, u32 work_address, KeyTile tile) {
+  // A warp loads each of the tile's biases once. Construct this before QK, so that the loads overlap it. In the dK/dV
+  // pass keys are rows, and `Grad` holds their biases.
+  INLINE KeyBias(const FwdParams& params, u32 work_address, KvTile tile) {
     if constexpr (HAS_KEY_BIAS && !TRANSPOSED) {
-      const Work work = ptx::load_shared<Work>(work_address);
-      const float* from = at<float>(p.key_bias, work.sequence.batch, work.first_head) +
-                          (first_key_tile(p.problem, work.sequence) + tile.index) * BLOCK_N;
-      UNROLL for (int first = 0; first < BLOCK_N; first += 32) own[first / 32] = ptx::load(from + first + lane_index());
+      const float* from = key_bias_of(params, ptx::load_shared<WorkTile>(work_address), tile);
+      UNROLL for (int first = 0; first < BLOCK_N; first += 32)
+        by_lane[first / 32] = ptx::load(from + first + lane_index());
     }
   }
 
-  // Turns the products of each strip into scores. Row r of strip s has the factor scale(s, r).
-  template <int STRIPS_, class Strip, class Scale> INLINE void add(Strip* strips, Scale scale) const {
-    UNROLL for (int i = 0; i < ROW_SCORES; ++i) {
-      const float bias = of_own_key(own, i);
-      UNROLL for (int row = 0; row < 2 * STRIPS_; ++row) {
-        auto& x = strips[row / 2][slot(row % 2, i)];
-        x = ptx::fma(x, scale(row / 2, row % 2), bias);
+  // acc_s = acc_s * scale(m, r) + bias, for row r of each M tile m.
+  template <int M_TILES, class Acc, class Scale> INLINE void scale_and_add(Acc* acc_s, Scale scale) const {
+    UNROLL for (int i = 0; i < SCORES_PER_ROW; ++i) {
+      const float bias = shuffle_to_column<KEY_RUN>(by_lane, i);
+      UNROLL for (int row = 0; row < 2 * M_TILES; ++row) {
+        auto& s = acc_s[row / 2][acc_index(row % 2, i)];
+        s = ptx::fma(s, scale(row / 2, row % 2), bias);
       }
     }
   }

@@ -1,29 +1,131 @@
-// Tiles that the copy engine brings, for the one thread that asks for them.
+// Where a KV tile is. This is the one place that maps a tile's index to an address or to a TMA coordinate, for all four
+// main loops.
+//
+// K and V are stored by token, unless they are NVFP4, or V is transposed. Those, like the tables beside them, have a
+// slot for each tile (see `first_tile_slot`).
 #pragma once
 #include <attention/kv_iterator.cuh>
+#include <common/tma.cuh>
+#include <formats/operands.cuh>
 
-// Each copy is one of the barrier's arrivals.
-template <class Tile, int ROWS_COPIED, class Element>
-INLINE void send_tile(Tile to, const TensorMap& map, int c1, int c2, int c3, int c4, u32 barrier) {
-  ptx::barrier_expect(barrier, ROWS_COPIED * Tile::ROW_BYTES);
-  UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
-    ptx::copy_box(to.start + panel * Tile::PANEL_BYTES, map, panel * Tile::WIDTH / int(sizeof(Element)),
-                  c1, c2, c3, c4, barrier);
+// The slot, among its head's, of the sequence's first KV tile.
+INLINE int first_kv_slot(const Problem& problem, const SeqlenInfo& seq) {
+  return first_tile_slot(problem, seq.index, seq.first_key, BLOCK_N);
 }
 
-// The maps have a window of BLOCK_N rows that ends where the third coordinate says. A copy that starts inside the window
-// runs past its end, so what follows the tile's last valid key is zero, whatever the tensor holds there.
+// The BLOCK_N key biases of a tile, for the work tile's query head.
+INLINE const float* key_bias_of(const FwdParams& params, const WorkTile& work, KvTile tile) {
+  return at<float>(params.key_bias, work.seq.batch, work.first_head) +
+         (first_kv_slot(params.problem, work.seq) + tile.index) * BLOCK_N;
+}
+
+// The scales of a sequence's tiles, by tile index. Here and below, `first_slot` is its `first_kv_slot`.
+INLINE const TileScales* tile_scales_of(const FwdParams& params, const SeqlenInfo& seq, int head, int first_slot) {
+  return at<TileScales>(params.tile_scales, seq.batch, head, first_slot);
+}
+
+// ---- By TMA
+
+// A tile of a tensor that is stored by token. Rows past the tile's last valid key must be zero, whatever follows them
+// in memory: it may be another sequence, or NaN. So the map has two token dimensions: c1 runs over a window of BLOCK_N
+// rows, and c2 is the token at which that window ends. The box starts inside the window and runs past its end, where
+// TMA fills in zeros.
 template <class Element, class Tile>
-INLINE void send_keys(Tile to, const TensorMap& map, const Sequence& sequence, int head, KeyTile tile, u32 barrier) {
-  const int count = tile.keys(sequence.keys), end = sequence.first_key + tile.index * BLOCK_N + count;
-  send_tile<Tile, BLOCK_N, Element>(to, map, BLOCK_N - count, end, head, sequence.batch, barrier);
+INLINE void tma_load_tokens(Tile to, const TensorMap& map, const SeqlenInfo& seq, int head, KvTile tile, u32 barrier) {
+  const int count = tile.valid_keys(seq.keys), end = seq.first_key + tile.index * BLOCK_N + count;
+  tma_load_tile<Element, BLOCK_N>(to, map, BLOCK_N - count, end, head, seq.batch, barrier);
 }
 
-// `first` is the number of the sequence's first tile.
-template <class Tile>
-INLINE void send_values(Tile to, const TensorMap& map, const Sequence& sequence, int head, int first, KeyTile tile,
-                        u32 barrier) {
-  if constexpr (VALUES_BY_CHANNEL)
-    send_tile<Tile, VALUE_ROWS, ElementV>(to, map, 0, first + tile.index, head, sequence.batch, barrier);
-  else send_keys<ElementV>(to, map, sequence, head, tile, barrier);
+// A tile of a tensor that has a slot of ROWS rows for each tile.
+template <class Element, int ROWS, class Tile>
+INLINE void tma_load_slot(Tile to, const TensorMap& map, const SeqlenInfo& seq, int head, int first_slot, KvTile tile,
+                          u32 barrier) {
+  tma_load_tile<Element, ROWS>(to, map, 0, first_slot + tile.index, head, seq.batch, barrier);
 }
+
+template <class Tile>
+INLINE void tma_load_k(Tile to, const TensorMap& map, const SeqlenInfo& seq, int head, KvTile tile, u32 barrier) {
+  tma_load_tokens<ElementQK>(to, map, seq, head, tile, barrier);
+}
+
+template <class Tile>
+INLINE void tma_load_v(Tile to, const TensorMap& map, const SeqlenInfo& seq, int head, int first_slot, KvTile tile,
+                       u32 barrier) {
+  if constexpr (V_TRANSPOSED) tma_load_slot<ElementV, V_ROWS>(to, map, seq, head, first_slot, tile, barrier);
+  else tma_load_tokens<ElementV>(to, map, seq, head, tile, barrier);
+}
+
+// ---- By address, for cp.async
+
+// A tile in global memory: `rows` rows of `row_bytes` valid bytes, `stride` bytes apart.
+struct GlobalTile {
+  const u8* data;
+  i64 stride;
+  int rows, row_bytes;
+};
+
+// The valid bytes in a row of Q or K. The caller's own rows are not padded to HEAD_DIM.
+INLINE int qk_row_bytes(const FwdParams& params) { return QUANTIZED_QK ? QK_ROW_BYTES : 2 * params.problem.head_dim; }
+
+// The `mma` loops keep one of the two structs below in shared memory and read it back in each iteration, so that neither
+// it nor the addresses that follow from it hold registers through the GEMMs. `smem` comes back in the same read.
+
+// One KV head of one sequence.
+struct alignas(16) FwdKvSource {
+  const u8 *k, *v;
+  const TileScales* scales;
+  int keys;
+  u32 smem;  // the start of the CTA's shared memory
+
+  static INLINE FwdKvSource of(const FwdParams& params, const WorkTile& work) {
+    const SeqlenInfo& seq = work.seq;
+    const int first_slot = first_kv_slot(params.problem, seq);
+    return {at(params.key, seq.batch, work.key_head, FP4 ? first_slot : seq.first_key),
+            at(params.value, seq.batch, work.key_head, V_TRANSPOSED ? first_slot : seq.first_key),
+            tile_scales_of(params, seq, work.key_head, first_slot), seq.keys, ptx::shared_start()};
+  }
+
+  INLINE GlobalTile k_tile(const FwdParams& params, KvTile tile) const {
+    constexpr int ROWS = with_block_scales(BLOCK_N);
+    const i64 stride = QUANTIZED_QK ? QK_ROW_BYTES : params.key.token;
+    return {k + tile.index * (ROWS * stride), stride, FP4 ? ROWS : tile.valid_keys(keys), qk_row_bytes(params)};
+  }
+  INLINE GlobalTile v_tile(const FwdParams& params, KvTile tile) const {
+    const i64 stride = QUANTIZED_V ? V_ROW_BYTES : params.value.token;
+    return {v + i64(tile.index) * V_ROWS * stride, stride, V_TRANSPOSED ? V_ROWS : tile.valid_keys(keys),
+            QUANTIZED_V ? V_ROW_BYTES : 2 * params.problem.head_dim_v};
+  }
+
+  INLINE float k_scale(KvTile tile) const {
+    return QUANTIZED_QK ? ptx::load(scales[tile.index].k + lane_index() % 4) : 1.f;
+  }
+  INLINE float v_scale(KvTile tile) const {
+    return QUANTIZED_V && !FormatV::CHANNEL_SCALES ? ptx::load(&scales[tile.index].v) : 1.f;
+  }
+};
+
+// The streamed tensors of a backward pass, for one sequence, from one head on. `member` counts the heads from there.
+struct alignas(16) BwdKvSource {
+  const u8 *k, *v, *row_stats;
+  int keys;
+  u32 smem;
+
+  static INLINE BwdKvSource of(const BwdParams& params, const SeqlenInfo& seq, int head) {
+    const FwdParams& fwd = params.fwd;
+    return {at(fwd.key, seq.batch, head, seq.first_key), at(fwd.value, seq.batch, head, seq.first_key),
+            at(params.row_stats, seq.batch, head, first_kv_slot(fwd.problem, seq)), seq.keys, ptx::shared_start()};
+  }
+
+  INLINE GlobalTile k_tile(const FwdParams& fwd, int member, KvTile tile) const {
+    return {k + member * fwd.key.head + tile.index * BLOCK_N * fwd.key.token, fwd.key.token, tile.valid_keys(keys),
+            2 * fwd.problem.head_dim};
+  }
+  INLINE GlobalTile v_tile(const FwdParams& fwd, int member, KvTile tile) const {
+    return {v + member * fwd.value.head + tile.index * BLOCK_N * fwd.value.token, fwd.value.token,
+            tile.valid_keys(keys), 2 * fwd.problem.head_dim_v};
+  }
+  // 2 BLOCK_N floats, as 8 rows.
+  INLINE GlobalTile row_stats_tile(const BwdParams& params, int member, KvTile tile) const {
+    return {row_stats + member * params.row_stats.head + 8 * i64(tile.index * BLOCK_N), BLOCK_N, 8, BLOCK_N};
+  }
+};

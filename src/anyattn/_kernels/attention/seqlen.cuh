@@ -1,47 +1,54 @@
-// One batch entry or packed sequence, behind one description.
+// The extents of one sequence, whether it is a batch entry or part of a packed (varlen) call.
 #pragma once
 #include <common/array.cuh>
 
-struct Sequence {
-  int batch;   // its index in the tensors
-  int number;  // its index in arrays that have an entry for each batch entry or span
+// In the dK/dV pass, queries and keys are swapped here, as they are in the Problem.
+struct SeqlenInfo {
+  int batch;  // its index in the tensors: 0 in a packed call
+  int index;  // its index in arrays that have an entry for each batch entry or span
   int first_query, queries, first_key, keys;
-  int diagonal;
-  int bad;  // its metadata is out of range: it has no keys, and its rows are NaN
+  int diagonal;  // the window of query i lies around key i + diagonal
+  int invalid;   // its offsets, key length or block list are out of range, and its rows of the output are NaN
 
-  // The keys that queries `first` to `last` see, as [begin, end).
-  INLINE int begin(const Problem& problem, int first) const { return greater(0, first + diagonal - problem.window_left); }
-  INLINE int end(const Problem& problem, int last) const { return lesser(keys, last + diagonal + problem.window_right + 1); }
+  // The window gives a query the keys in [key_begin, key_end).
+  INLINE int key_begin(const Problem& problem, int query) const {
+    return max_of(0, query + diagonal - problem.window_left);
+  }
+  INLINE int key_end(const Problem& problem, int query) const {
+    return min_of(keys, query + diagonal + problem.window_right + 1);
+  }
 };
 
-INLINE Sequence sequence_at(const Problem& problem, int number) {
+INLINE SeqlenInfo seqlen_at(const Problem& problem, int index) {
   Span span = {0, problem.transposed ? problem.keys : problem.queries, 0,
                problem.transposed ? problem.queries : problem.keys};
   if (problem.spans) {
-    span = ptx::load(problem.spans + number);
+    span = ptx::load(problem.spans + index);
   } else if (problem.key_lengths) {
-    const int length = ptx::load(problem.key_lengths + number);
+    const int length = ptx::load(problem.key_lengths + index);
     span.keys = length <= span.keys ? length : -1;
   }
-  const int keys = greater(span.keys, 0), diagonal = problem.bottom_right ? keys - span.queries : 0;
-  const int batch = problem.spans ? 0 : number;
-  if (problem.transposed) return {batch, number, span.first_key, keys, span.first_query, span.queries, -diagonal, 0};
-  return {batch, number, span.first_query, span.queries, span.first_key, keys, diagonal, span.keys < 0};
+  const int keys = max_of(span.keys, 0), diagonal = problem.bottom_right ? keys - span.queries : 0;
+  const int batch = problem.spans ? 0 : index;
+  if (problem.transposed) return {batch, index, span.first_key, keys, span.first_query, span.queries, -diagonal, 0};
+  return {batch, index, span.first_query, span.queries, span.first_key, keys, diagonal, span.keys < 0};
 }
 
-// Tiles start where their sequence does. Span n numbers its own from `first token / tile + n`, which leaves each span
-// room enough with no sum over the others.
-INLINE int first_tile(const Problem& problem, int number, int first_token, int tile_tokens) {
-  return problem.spans ? first_token / tile_tokens + number : 0;
+// The slot of a sequence's first tile, in an array with a slot for each tile of a head. Tiles start where their
+// sequence does. Span n takes the slots from `first_token / tile_tokens + n` on, which leaves every span room enough
+// and needs no prefix sum.
+INLINE int first_tile_slot(const Problem& problem, int index, int first_token, int tile_tokens) {
+  return problem.spans ? first_token / tile_tokens + index : 0;
 }
 
-// The sequence that owns a tile of queries or keys. `tile` is then counted from that sequence's start.
-INLINE Sequence sequence_of_tile(const Problem& problem, int batch, int& tile, int tile_tokens, bool of_keys) {
-  if (!problem.spans) return sequence_at(problem, batch);
-  const auto start = [&](int number) {
-    const Span* span = problem.spans + number;
+// The sequence that owns a slot of query tiles or of KV tiles, by binary search. `tile` goes in as the slot, and comes
+// out as the tile's index within that sequence.
+INLINE SeqlenInfo seqlen_of_tile(const Problem& problem, int batch, int& tile, int tile_tokens, bool of_keys) {
+  if (!problem.spans) return seqlen_at(problem, batch);
+  const auto start = [&](int index) {
+    const Span* span = problem.spans + index;
     const int first_token = ptx::load(of_keys != problem.transposed ? &span->first_key : &span->first_query);
-    return first_tile(problem, number, first_token, tile_tokens);
+    return first_tile_slot(problem, index, first_token, tile_tokens);
   };
   int low = 0;
   for (int high = problem.span_count; high - low > 1;) {
@@ -50,12 +57,5 @@ INLINE Sequence sequence_of_tile(const Problem& problem, int batch, int& tile, i
     else high = middle;
   }
   tile -= start(low);
-  return sequence_at(problem, low);
-}
-
-// Takes the fastest coordinate off an index.
-INLINE int take(int& index, int extent) {
-  const int rest = u32(index) / u32(extent), coordinate = index - rest * extent;
-  index = rest;
-  return coordinate;
+  return seqlen_at(problem, low);
 }

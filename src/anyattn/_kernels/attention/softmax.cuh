@@ -1,109 +1,135 @@
-// The online softmax of a thread's two rows, and the output that it weighs. Exponents are to base 2.
+// The online softmax of a thread's two rows, with their accumulator of O. Scores are in units of log2(e).
 //
-// Raw values are summed in one running accumulator, with weights relative to `top`. Prepared values are summed tile by
-// tile, with weights relative to the tile's own peak, which keeps faint tiles within a narrow format's range. The
-// tile's sum is then added in ordinary arithmetic, where the tensor cores would truncate.
+// One step, from S = Q K^T to the A operand of PV, is:
+//
+//   step = softmax.begin_step(acc_s -> s)   scale, mods and masks where the tile needs them; the row maximum
+//   step.exponentiate(s -> p)               P = exp2(s * scale + offset), and its row sums
+//   step.pack(p -> fragment)                P in V's format
+//   softmax.rescale(step)                   if row_max moved, acc_o and row_sum follow
+//   softmax.add_row_sums(step)
+//
+// With the caller's own V, P is relative to `row_max` and PV accumulates straight into `acc_o`, as in FlashAttention.
+// With QUANTIZED_V, P is relative to the tile's own maximum, so that a tile of small probabilities still fills a narrow
+// format's range. PV then goes to a fresh accumulator, which is scaled and added to `acc_o` by fp32 FMAs. Those round,
+// where the tensor cores' accumulator would truncate.
 #pragma once
-#include <attention/modify_scores.cuh>
 #include <attention/key_bias.cuh>
+#include <attention/modify_scores.cuh>
+#include <attention/qat.cuh>
 #include <formats/p_fragment.cuh>
 
-// `top` follows the largest score only once that has passed it by this much, so the output is seldom rescaled.
-constexpr float SLACK = FASTVIDEO ? 0.f : QUANTIZED_V ? 12.f : 4.f;
-// From a base that is an integer, how NVFP4 rounds a weight depends on its block alone.
-constexpr bool INTEGER_BASE = FP4 || (QAT && !FASTVIDEO);
-// QAT sums the values twice: with rounded weights, and then with unrounded ones for the backward pass.
+// `row_max` moves only when a tile's maximum passes it by more than this, so `acc_o` is seldom rescaled. FastVideo's
+// recipe rounds P relative to the true running maximum.
+constexpr float RESCALE_THRESHOLD = FASTVIDEO ? 0.f : QUANTIZED_V ? 12.f : 4.f;
+// nvfp4-v1 rounds the maximum up to an integer. How an element of P rounds then depends on its own block alone.
+constexpr bool INTEGER_MAX = FP4 || (QAT && !FASTVIDEO);
+// QAT computes O twice: [0] from rounded P, and [1] from unrounded P, for the backward pass.
 constexpr int OUTPUTS = QAT ? 2 : 1;
-// An offset beyond this is rounded too coarsely to cancel the product to which it is added.
-constexpr float LARGEST_OFFSET = 16384.f;
+// Beyond this, an offset's own rounding error shows in `s * scale + offset`, whose two terms should nearly cancel.
+constexpr float MAX_OFFSET = 16384.f;
 
-// A step takes one tile, or where listed tiles are too short to be worth a step each, two.
+// The KV tiles of one step. There are two where a sparse call's tiles are too short to pay for a softmax step each.
 struct StepTiles {
-  KeyTile tile[KV_TILES_PER_STEP];
-  float key_scale[KV_TILES_PER_STEP];
-  float lift[KV_TILES_PER_STEP];  // the logarithm of its largest possible weight
+  KvTile tile[KV_TILES_PER_STEP];
+  float k_scale[KV_TILES_PER_STEP];
+  float p_max_log2[KV_TILES_PER_STEP];  // P_MAX_LOG2, or less for one tile of a pair
 };
 
-// How a step's products become weights, and what that does to the sums.
-struct Step {
-  float scale[KV_TILES_PER_STEP][2], offset[KV_TILES_PER_STEP][2];  // a weight is 2^(x scale + offset)
-  float base[2];                            // the score whose weight is 2^lift
-  float top[2];
-  float gain[2];                     // what the step's weights are worth
-  float total[2], rounded_total[2];  // the sum of this thread's weights
+// How one step turns S into P. Index t is the KV tile, and r the row.
+struct SoftmaxStep {
+  float scale[KV_TILES_PER_STEP][2], offset[KV_TILES_PER_STEP][2];  // P = exp2(s * scale + offset)
+  float p_base[2];                   // the score whose P is 2^p_max_log2: the tile's maximum, or `row_max`
+  float row_max[2];                  // after this step
+  float tile_scale[2];               // 2^(p_base - row_max), which takes this step's P to the units of `acc_o`
+  float p_sum[2], rounded_p_sum[2];  // over this thread's columns
 
-  // An offset may be small only because its two terms cancel, so the base counts too.
-  INLINE bool is_coarse(int r) const { return ptx::max(ptx::abs(offset[0][r]), ptx::abs(base[r])) > LARGEST_OFFSET; }
-  INLINE bool any_coarse() const { return ptx::any(is_coarse(0) || is_coarse(1)); }
+  // An offset may be small only because its own two terms cancel, so `p_base` counts too.
+  INLINE bool offset_too_large(int r) const {
+    return ptx::max(ptx::abs(offset[0][r]), ptx::abs(p_base[r])) > MAX_OFFSET;
+  }
+  INLINE bool any_offset_too_large() const { return ptx::any(offset_too_large(0) || offset_too_large(1)); }
 
-  template <class X> INLINE void exponentiate(const X (*x)[2 * ROW_SCORES], Scores* weights) {
-    UNROLL for (int n = 0; n < KV_TILES_PER_STEP * 2 * ROW_SCORES; ++n) {
-      const int t = n / (2 * ROW_SCORES), i = n % (2 * ROW_SCORES), r = i / 2 % 2;
-      const float own = float(x[t][i]);
-      weights[t][i] = is_coded(i) ? ptx::fma(own, 8.f * scale[t][r], ptx::fma(8.f, offset[t][r], CODE_OF_ONE))
-                                  : ptx::exp2(ptx::fma(own, scale[t][r], offset[t][r]));
-      total[r] = n == 2 * r ? weights[t][i] : total[r] + weights[t][i];
+  // `s` and `p` may be the same array.
+  template <class S> INLINE void exponentiate(const S (*s)[SCORES_PER_THREAD], Scores* p) {
+    UNROLL for (int n = 0; n < KV_TILES_PER_STEP * SCORES_PER_THREAD; ++n) {
+      const int t = n / SCORES_PER_THREAD, i = n % SCORES_PER_THREAD, r = acc_row(i);
+      const float x = float(s[t][i]);
+      p[t][i] = PFragment::holds_bits(i) ? ptx::fma(x, 8.f * scale[t][r], ptx::fma(8.f, offset[t][r], E4M3_BITS_OF_ONE))
+                                         : ptx::exp2(ptx::fma(x, scale[t][r], offset[t][r]));
+      p_sum[r] = n == 2 * r ? p[t][i] : p_sum[r] + p[t][i];  // element 2 r is the first of row r
     }
   }
 
-  // Fills one of `packed` for each of the KV_TILES_PER_STEP, or for each of the OUTPUTS.
-  INLINE void pack(Scores* weights, Weights* packed) {
+  // Fills a fragment for each KV tile, or in QAT for each of the OUTPUTS.
+  INLINE void pack(Scores* p, PFragment* fragments) {
     if constexpr (QAT) {
-      packed[1].pack(weights[0]);
-      round_weights(weights[0], rounded_total);
+      fragments[1].pack(p[0]);
+      fake_quantize_p(p[0], rounded_p_sum);
     }
-    UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) packed[t].pack(weights[t]);
+    UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) fragments[t].pack(p[t]);
   }
 };
 
-// A NaN is kept, and so reaches its whole row, since 8-bit weights would lose it.
-INLINE int larger(int a, int b) { return ptx::max(a, b); }
-INLINE float larger(float a, float b) { return ptx::max_or_nan(a, b); }
+// A NaN score becomes the maximum and so reaches its whole row. Converting P to 8 bits would otherwise lose it.
+INLINE int max_score(int a, int b) { return ptx::max(a, b); }
+INLINE float max_score(float a, float b) { return ptx::max_or_nan(a, b); }
 
-template <class Raw> INLINE Raw largest_of_row(const Raw (&raw)[2 * ROW_SCORES], int r) {
-  Raw best[2] = {raw[slot(r, 0)], raw[slot(r, 1)]};
-  UNROLL for (int i = 2; i < ROW_SCORES; i += 2)
-    best[i / 2 % 2] = larger(best[i / 2 % 2], larger(raw[slot(r, i)], raw[slot(r, i + 1)]));
-  return larger(best[0], best[1]);
+// Over this thread's columns of row r, in two independent chains.
+template <class S> INLINE S thread_max(const S (&s)[SCORES_PER_THREAD], int r) {
+  S chains[2] = {s[acc_index(r, 0)], s[acc_index(r, 1)]};
+  UNROLL for (int i = 2; i < SCORES_PER_ROW; i += 2)
+    chains[i / 2 % 2] = max_score(chains[i / 2 % 2], max_score(s[acc_index(r, i)], s[acc_index(r, i + 1)]));
+  return max_score(chains[0], chains[1]);
 }
 
-template <bool BIASED, class Raw> INLINE float as_float(Raw x) { return BIASED ? ptx::as_float(u32(x)) : float(x); }
+// If BIASED, an integer accumulator started from INTEGER_BIAS_BITS, so its bits are already the float S + INTEGER_BIAS.
+template <bool BIASED, class Acc> INLINE float acc_to_float(Acc x) { return BIASED ? ptx::as_float(u32(x)) : float(x); }
+
+INLINE bool are_plain(const StepTiles& tiles) {
+  return is_plain(tiles.tile[0]) && is_plain(tiles.tile[KV_TILES_PER_STEP - 1]);
+}
 
 struct Softmax {
-  float out[OUTPUTS][HEAD_DIM_V / 2];
-  float top[2], sum[2], rounded_sum[2];
-  float query_scale[2];
+  float acc_o[OUTPUTS][HEAD_DIM_V / 2];
+  float row_max[2], row_sum[2], rounded_row_sum[2];  // `acc_o` and the sums are in units of 2^(row_max - P_MAX_LOG2)
+  float q_scale[2];
 
-  INLINE void begin(const FwdParams& p, const Work& work, int first_row) {
-    UNROLL for (auto& sums : out) {
-      UNROLL for (float& x : sums) x = 0.f;
+  INLINE void init(const FwdParams& params, const WorkTile& work, int first_row) {
+    UNROLL for (auto& acc : acc_o) {
+      UNROLL for (float& x : acc) x = 0.f;
     }
     UNROLL for (int r = 0; r < 2; ++r) {
-      top[r] = -LARGEST_FLOAT;
-      sum[r] = rounded_sum[r] = 0.f;
-      query_scale[r] = PREPARED_KEYS ? row_scale(p, work, work.row(p.tiling, first_row + 8 * r), 0) : p.scale_log2;
+      row_max[r] = -FLOAT_MAX;
+      row_sum[r] = rounded_row_sum[r] = 0.f;
+      q_scale[r] = QUANTIZED_QK ? load_row_scale(params, work, work.row(params.tiling, first_row + 8 * r), Q_SCALE)
+                                : params.scale_log2;
     }
   }
 
-  static INLINE bool is_plain(KeyTile tile) { return !HOOKS_EVERY_TILE && !tile.flags; }
-  static INLINE bool are_plain(const StepTiles& tiles) {
-    return is_plain(tiles.tile[0]) && is_plain(tiles.tile[KV_TILES_PER_STEP - 1]);
+  // The factor from Q K^T to scores.
+  INLINE float qk_scale(const FwdParams& params, float k_scale, int r) const {
+    return QUANTIZED_QK ? q_scale[r] * k_scale : params.scale_log2;
+  }
+  // What is left of it for the softmax to apply. `KeyBias::scale_and_add` has applied it all.
+  INLINE float remaining_scale(const FwdParams& params, float k_scale, int r) const {
+    return HAS_KEY_BIAS ? 1.f : qk_scale(params, k_scale, r);
   }
 
-  // For scores that are (x - zero) scale(t, r) in row r of tile t, where this thread's largest x is largest(t, r).
-  template <class Largest, class Scale>
-  INLINE Step step_for(const StepTiles& tiles, Largest largest, float zero, Scale scale) const {
-    Step step;
+  // The step for scores (s - zero) * scale(t, r), where this thread's largest s is max_of_thread(t, r).
+  template <class Max, class Scale>
+  INLINE SoftmaxStep make_step(const StepTiles& tiles, Max max_of_thread, float zero, Scale scale) const {
+    SoftmaxStep step;
     UNROLL for (int r = 0; r < 2; ++r) {
-      float peak = ptx::multiply(largest(0, r) - zero, scale(0, r));
-      if constexpr (KV_TILES_PER_STEP == 2) peak = larger(peak, ptx::multiply(largest(1, r) - zero, scale(1, r)));
-      peak = max_across_lanes<1, 2>(peak);
-      if constexpr (INTEGER_BASE) peak = ptx::ceil(peak);
-      step.top[r] = peak > top[r] + SLACK ? peak : top[r];
-      step.base[r] = QUANTIZED_V ? larger(peak, -LARGEST_FLOAT) : step.top[r];
-      step.gain[r] = QUANTIZED_V ? ptx::exp2(step.base[r] - step.top[r]) : 1.f;
+      float tile_max = ptx::multiply(max_of_thread(0, r) - zero, scale(0, r));
+      if constexpr (KV_TILES_PER_STEP == 2)
+        tile_max = max_score(tile_max, ptx::multiply(max_of_thread(1, r) - zero, scale(1, r)));
+      tile_max = reduce_max<1, 2>(tile_max);
+      if constexpr (INTEGER_MAX) tile_max = ptx::ceil(tile_max);
+      step.row_max[r] = tile_max > row_max[r] + RESCALE_THRESHOLD ? tile_max : row_max[r];
+      step.p_base[r] = QUANTIZED_V ? max_score(tile_max, -FLOAT_MAX) : step.row_max[r];
+      step.tile_scale[r] = QUANTIZED_V ? ptx::exp2(step.p_base[r] - step.row_max[r]) : 1.f;
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-        const float offset = tiles.lift[t] - step.base[r];
+        const float offset = tiles.p_max_log2[t] - step.p_base[r];
         step.scale[t][r] = scale(t, r);
         step.offset[t][r] = zero == 0.f ? offset : ptx::fma(-zero, scale(t, r), offset);
       }
@@ -111,73 +137,69 @@ struct Softmax {
     return step;
   }
 
-  INLINE float product_scale(const FwdParams& p, float key_scale, int r) const {
-    return PREPARED_KEYS ? query_scale[r] * key_scale : p.scale_log2;
-  }
-  // Adding a key's bias has scaled the products already.
-  INLINE float scale_of(const FwdParams& p, float key_scale, int r) const {
-    return HAS_KEY_BIAS ? 1.f : product_scale(p, key_scale, r);
-  }
-
-  // If BIASED, products are integers added to the bits of INTEGER_BIAS, which spares their conversion.
-  template <bool BIASED, class Raw>
-  INLINE Step plain_step(const FwdParams& p, const StepTiles& tiles, const Raw (*raw)[2 * ROW_SCORES]) const {
-    return step_for(tiles, [&](int t, int r) { return as_float<BIASED>(largest_of_row(raw[t], r)); },
-                    BIASED ? INTEGER_BIAS : 0.f, [&](int t, int r) { return scale_of(p, tiles.key_scale[t], r); });
+  // The fast path, for plain tiles. It takes the maximum of the unscaled S, and leaves the scale to exp2's FMA.
+  template <bool BIASED, class Acc>
+  INLINE SoftmaxStep begin_plain_step(const FwdParams& params, const StepTiles& tiles,
+                                      const Acc (*acc_s)[SCORES_PER_THREAD]) const {
+    return make_step(tiles, [&](int t, int r) { return acc_to_float<BIASED>(thread_max(acc_s[t], r)); },
+                     BIASED ? INTEGER_BIAS : 0.f,
+                     [&](int t, int r) { return remaining_scale(params, tiles.k_scale[t], r); });
   }
 
-  // Takes any tiles' products as far as the `x` of their step.
-  template <bool BIASED, class Raw>
-  INLINE Step any_step(const FwdParams& p, u32 work_address, int first_row, const StepTiles& tiles,
-                       const Raw (*raw)[2 * ROW_SCORES], Scores* x) const {
-    Step step;
+  // For any tiles. It fills `s` with what the step's `exponentiate` takes.
+  template <bool BIASED, class Acc>
+  INLINE SoftmaxStep begin_step(const FwdParams& params, u32 work_address, int first_row, const StepTiles& tiles,
+                                const Acc (*acc_s)[SCORES_PER_THREAD], Scores* s) const {
+    SoftmaxStep step;
     float zero = BIASED ? INTEGER_BIAS : 0.f;
     if (are_plain(tiles)) {
-      step = plain_step<BIASED>(p, tiles, raw);
+      step = begin_plain_step<BIASED>(params, tiles, acc_s);
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-        UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i) x[t][i] = as_float<BIASED>(raw[t][i]);
+        UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) s[t][i] = acc_to_float<BIASED>(acc_s[t][i]);
       }
     } else {
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-        UNROLL for (int i = 0; i < 2 * ROW_SCORES; ++i)
-          x[t][i] = ptx::multiply(as_float<BIASED>(raw[t][i]) - zero, scale_of(p, tiles.key_scale[t], i / 2 % 2));
-        apply_hooks(p, ptx::load_shared<Work>(work_address), first_row, tiles.tile[t], x[t]);
+        UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)
+          s[t][i] = ptx::multiply(acc_to_float<BIASED>(acc_s[t][i]) - zero,
+                                  remaining_scale(params, tiles.k_scale[t], acc_row(i)));
+        modify_scores(params, ptx::load_shared<WorkTile>(work_address), first_row, tiles.tile[t], s[t]);
       }
       zero = 0.f;
-      step = step_for(tiles, [&](int t, int r) { return largest_of_row(x[t], r); }, 0.f, [](int, int) { return 1.f; });
+      step = make_step(tiles, [&](int t, int r) { return thread_max(s[t], r); }, 0.f, [](int, int) { return 1.f; });
     }
-    if (step.any_coarse()) {
+    // Rare: for huge scores, scale and subtract in two steps, so that the maximum cancels exactly.
+    if (step.any_offset_too_large()) {
       UNROLL for (int r = 0; r < 2; ++r) {
-        if (!step.is_coarse(r)) continue;
+        if (!step.offset_too_large(r)) continue;
         UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
-          UNROLL for (int i = 0; i < ROW_SCORES; ++i)
-            x[t][slot(r, i)] = ptx::multiply(x[t][slot(r, i)] - zero, step.scale[t][r]) - step.base[r];
+          UNROLL for (int i = 0; i < SCORES_PER_ROW; ++i)
+            s[t][acc_index(r, i)] = ptx::multiply(s[t][acc_index(r, i)] - zero, step.scale[t][r]) - step.p_base[r];
           step.scale[t][r] = 1.f;
-          step.offset[t][r] = tiles.lift[t];
+          step.offset[t][r] = tiles.p_max_log2[t];
         }
       }
     }
     return step;
   }
 
-  // Brings the sums to the step's top.
-  INLINE void rescale(const Step& step) {
-    if (!ptx::any(step.top[0] != top[0] || step.top[1] != top[1])) return;
+  // Moves `row_max` to the step's. The warp skips this if none of its rows moved.
+  INLINE void rescale(const SoftmaxStep& step) {
+    if (!ptx::any(step.row_max[0] != row_max[0] || step.row_max[1] != row_max[1])) return;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float shrink = ptx::exp2(top[r] - step.top[r]);
-      top[r] = step.top[r];
-      sum[r] *= shrink, rounded_sum[r] *= shrink;
-      UNROLL for (auto& sums : out) {
-        UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) sums[slot(r, i)] *= shrink;
+      const float factor = ptx::exp2(row_max[r] - step.row_max[r]);
+      row_max[r] = step.row_max[r];
+      row_sum[r] *= factor, rounded_row_sum[r] *= factor;
+      UNROLL for (auto& acc : acc_o) {
+        UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) acc[acc_index(r, i)] *= factor;
       }
     }
   }
 
-  INLINE void add_totals(const float (&total)[2], const float (&gain)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) sum[r] = ptx::fma(total[r], gain[r], sum[r]);
+  INLINE void add_row_sums(const float (&p_sum)[2], const float (&tile_scale)[2]) {
+    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] = ptx::fma(p_sum[r], tile_scale[r], row_sum[r]);
   }
-  INLINE void add_totals(const Step& step) {
-    add_totals(step.total, step.gain);
-    if constexpr (QAT) rounded_sum[0] += step.rounded_total[0], rounded_sum[1] += step.rounded_total[1];
+  INLINE void add_row_sums(const SoftmaxStep& step) {
+    add_row_sums(step.p_sum, step.tile_scale);
+    if constexpr (QAT) rounded_row_sum[0] += step.rounded_p_sum[0], rounded_row_sum[1] += step.rounded_p_sum[1];
   }
 };

@@ -1,25 +1,30 @@
-// A thread holds scores of two rows, 8 apart. Of each it has two adjacent keys in every 8.
+// Which elements of an fp32 accumulator a thread holds. `mma` and `wgmma` share this layout.
+//
+// A warp's M tile is 16 rows. Lane l has rows l / 4 (called r = 0) and l / 4 + 8 (r = 1), and of each row two adjacent
+// columns in every 8. The four lanes of a quad therefore share their rows.
+//
+//   column          0 1   2 3   4 5   6 7 | 8 9  ...
+//   lane % 4         0     1     2     3  |  0
+//   r = 0         acc[0,1] of each lane   | acc[4,5]
+//   r = 1         acc[2,3]                | acc[6,7]
 #pragma once
-#include <formats/operands.cuh>
+#include <common/warp.cuh>
+#include <config.cuh>
 
-constexpr int ROW_SCORES = BLOCK_N / 4;
-using Scores = float[2 * ROW_SCORES];
+// A thread's share of a 16 x BLOCK_N tile of S or P, and of one row of it.
+constexpr int SCORES_PER_ROW = BLOCK_N / 4, SCORES_PER_THREAD = 2 * SCORES_PER_ROW;
+using Scores = float[SCORES_PER_THREAD];
 
-// Where element i of row r lies in an accumulator, and its column less the thread's first.
-INLINE constexpr int slot(int r, int i) { return i / 2 * 4 + 2 * r + i % 2; }
-template <int RUN_ = 2> INLINE constexpr int column(int i) { return i / RUN_ * 4 * RUN_ + i % RUN_; }
-template <int RUN_ = 2> INLINE int first_column() { return lane_index() % 4 * RUN_; }
+// The index in the accumulator of the thread's i-th element of row r, and the r of an index.
+INLINE constexpr int acc_index(int r, int i) { return i / 2 * 4 + 2 * r + i % 2; }
+INLINE constexpr int acc_row(int index) { return index / 2 % 2; }
 
-// The adjacent keys that a thread has. Those in fp4 are stored in an order that gives it eight in every 32.
-constexpr int RUN = FP4 ? 8 : 2;
+// The thread's i-th element of a row is in column `first_column() + column_offset(i)`. RUN is how many adjacent columns
+// it has: 2, unless the B operand's rows were permuted to make it more (see KEY_RUN).
+template <int RUN = 2> INLINE int first_column() { return lane_index() % 4 * RUN; }
+template <int RUN = 2> INLINE constexpr int column_offset(int i) { return i / RUN * 4 * RUN + i % RUN; }
 
-// Lane l has numbers for the keys l, l + 32 and so on. This fetches the one for score i of a row.
-INLINE float of_own_key(const float* own, int i) {
-  return ptx::shuffle(own[column<RUN>(i) / 32], column<RUN>(i) % 32 + first_column<RUN>());
-}
-
-// The thread's first row in a strip of 16, where each warp has STRIPS of them. It is cheaper to find than to keep.
-template <int STRIPS = 1> INLINE int first_row(int strip = 0) {
-  const u32 thread = ptx::opaque(ptx::thread_index()) % (PIPELINES > 1 ? 128u : 1024u);
-  return (thread / 32 * STRIPS + strip) * 16 + thread % 32 / 4;
+// Lane l has loaded `by_lane` for columns l, l + 32 and so on. Fetches the value for the thread's i-th column.
+template <int RUN> INLINE float shuffle_to_column(const float* by_lane, int i) {
+  return ptx::shuffle(by_lane[column_offset<RUN>(i) / 32], column_offset<RUN>(i) % 32 + first_column<RUN>());
 }

@@ -1,46 +1,56 @@
-// The operands of the two products, and all that follows from their types.
+// This kernel's two operand formats, and the sizes and ranges that follow from them.
 //
-// The configuration gives Input; ElementQK and ElementV, the elements that the tensor cores read; F16_SPLITS, which is 2 where a
-// number is an f16 and its remainder; QUANTIZED_V; AccPV, the type in which a tile of prepared values is summed;
-// HEAD_DIM and HEAD_DIM_V, padded to multiples of 32; BLOCK_N, the keys in a tile; and QAT, where bf16 stands for NVFP4,
-// by the recipe of FASTVIDEO or else by nvfp4-v1.
+// Reads from config.cuh: Input, ElementQK, ElementV, AccPV, F16_SPLITS, HEAD_DIM, HEAD_DIM_V, BLOCK_N and QAT.
 #pragma once
-#include <common/array.cuh>
-#include <config.cuh>
+#include <formats/e4m3.cuh>
+#include <formats/f16.cuh>
+#include <formats/int8.cuh>
+#include <formats/nvfp4.cuh>
+#include <formats/split_f16.cuh>
 
-constexpr bool PREPARED_KEYS = !SAME<ElementQK, Input>;  // and queries
-constexpr bool FP4 = SAME<ElementQK, e2m1>, HAS_KEY_BIAS = FP4 || QAT;
+using FormatQK = Format<ElementQK, F16_SPLITS>;
+using FormatV = Format<ElementV, F16_SPLITS>;
+using AccQK = FormatQK::AccQK;
+using ElementP = FormatV::ElementP;
 
-// A row holds its first parts, and then its second parts.
-constexpr int KEY_PART_BYTES = HEAD_DIM * BITS<ElementQK> / 8, KEY_ROW_BYTES = F16_SPLITS * KEY_PART_BYTES;
-constexpr int VALUE_PART_BYTES = HEAD_DIM_V * sizeof(ElementV);
+// Whether Q and K come from a quantizing kernel, with scales, and with K's mean subtracted.
+constexpr bool QUANTIZED_QK = !SAME<ElementQK, Input>;
+constexpr bool FP4 = FormatQK::BLOCK_SCALES;
+// NVFP4 subtracts Q's mean too, which a bias for each key makes up for.
+constexpr bool HAS_KEY_BIAS = FP4 || QAT;
+constexpr int KEY_RUN = FormatQK::KEY_RUN;
 
-// Tensor cores cannot transpose bytes, so a tile of 8-bit values has a row for each channel.
-// Integers have a scale for each channel, and e2m1 one for each block, in further rows of the tile.
+// The bytes of one split of a row, and of a whole row of Q or K.
+constexpr int QK_SPLIT_BYTES = HEAD_DIM * BITS<ElementQK> / 8, QK_ROW_BYTES = F16_SPLITS * QK_SPLIT_BYTES;
+constexpr int V_SPLIT_BYTES = HEAD_DIM_V * sizeof(ElementV);
+
+// The rows of an NVFP4 tile, whose block scales follow its codes.
 constexpr int with_block_scales(int rows) { return FP4 ? rows + rows / 8 : rows; }
-constexpr bool VALUES_BY_CHANNEL = sizeof(ElementV) == 1, CHANNEL_SCALES = SAME<ElementV, i8>;
-constexpr int SCALE_ROWS = CHANNEL_SCALES ? ceil_div(4 * HEAD_DIM_V, 8 * BLOCK_N) * 8 : 0;
-constexpr int VALUE_ROWS = VALUES_BY_CHANNEL ? with_block_scales(HEAD_DIM_V) + SCALE_ROWS : BLOCK_N;
-constexpr int VALUE_ROW_BYTES = VALUES_BY_CHANNEL ? BLOCK_N * BITS<ElementV> / 8 : F16_SPLITS * VALUE_PART_BYTES;
 
-using Weight = Select<SAME<ElementV, i8>, u8, ElementV>;
+// A tile of V is V_ROWS by V_ROW_BYTES. ldmatrix and wgmma transpose only 16-bit elements, so narrower V is stored
+// transposed, tile by tile, with a row for each channel. Its channel scales (fp32) or block scales follow in more rows.
+constexpr bool V_TRANSPOSED = sizeof(ElementV) == 1;
+constexpr int V_SCALE_ROWS = FormatV::CHANNEL_SCALES ? ceil_div(4 * HEAD_DIM_V, 8 * BLOCK_N) * 8 : 0;
+constexpr int V_ROWS = V_TRANSPOSED ? with_block_scales(HEAD_DIM_V) + V_SCALE_ROWS : BLOCK_N;
+constexpr int V_ROW_BYTES = V_TRANSPOSED ? BLOCK_N * BITS<ElementV> / 8 : F16_SPLITS * V_SPLIT_BYTES;
 
-// The largest weight is 2^LIFT and the largest prepared value VALUE_TOP. Both use their format's range, but
-// BLOCK_N times their product must fit the tile's sum. u8 stops at 254, since the exponent has a rounding error.
-constexpr bool NARROW_SUM = SAME<AccPV, f16>;
-constexpr float LIFT = FP4 ? 11.f : NARROW_SUM ? 5.f : SAME<Weight, u8> ? 7.98868469f : SAME<Weight, bf16> ? 0.f : 8.f;
-constexpr float VALUE_TOP = NARROW_SUM ? 1792.f / BLOCK_N : SAME<ElementV, i8> ? 127.f : SAME<ElementV, e4m3> ? 448.f : 16384.f;
-constexpr float KEY_TOP = SAME<ElementQK, i8> ? 127.f : 16384.f;
+// One MMA covers 32 bytes of the reduced dimension: a k-step.
+constexpr int QK_K_STEPS = QK_SPLIT_BYTES / 32, PV_K_STEPS = BLOCK_N * BITS<ElementV> / 256;
 
-// A product of two-part numbers is three products, the small ones first because the accumulator truncates.
-constexpr int TERMS = F16_SPLITS == 2 ? 3 : 1;
-INLINE constexpr int left_part(int term) { return F16_SPLITS == 2 && term == 0; }
-INLINE constexpr int right_part(int term) { return F16_SPLITS == 2 && term == 1; }
+// P and quantized V use their formats' ranges, unless PV accumulates in f16: BLOCK_N * max(P) * max(V) must then fit.
+constexpr bool F16_ACC_PV = SAME<AccPV, f16>;
+constexpr float P_MAX_LOG2 = F16_ACC_PV ? 5.f : FormatV::P_MAX_LOG2;
+template <class V> constexpr float QUANTIZED_V_MAX = F16_ACC_PV ? 1792.f / BLOCK_N : V::QUANTIZED_MAX;
 
-// A product goes 32 bytes deep at a step.
-constexpr int KEY_STEPS = KEY_PART_BYTES / 32, VALUE_STEPS = BLOCK_N * BITS<ElementV> / 256;
-
+// The dequantization scales of one KV tile.
 struct alignas(16) TileScales {
-  float key[4];  // lane l holds the scores of keys 2 (l % 4) and the next in every 8, and these share a scale
-  float value;
+  float k[4];  // k[l] is for keys 2 l and 2 l + 1 of every 8, so that all the scores of one lane share a scale
+  float v;
+};
+
+// The floats that `row_scales` has for each quantized query.
+enum RowScale {
+  Q_SCALE,        // Q's dequantization scale, times the softmax scale and log2(e)
+  K_MEAN_SHIFT,   // Q . mean(K), scaled likewise: what subtracting K's mean took from every score of the row
+  Q_BLOCK_SCALES  // fp4: from here on, a word of four e4m3 block scales for each k-step
 };

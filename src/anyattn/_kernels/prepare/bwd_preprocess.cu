@@ -1,5 +1,6 @@
-// What the backward passes need of each query: its LSE to base 2, and the product of its output with that output's
-// gradient, less the LSE's gradient. A tile of BLOCK_N queries has all of the first and then all of the second.
+// The row statistics of the backward passes: for each query, LSE * log2(e) and delta = rowsum(dO * O) - dLSE. A CTA
+// takes BLOCK_N queries, and stores their BLOCK_N LSEs and then their BLOCK_N deltas.
+#include <attention/seqlen.cuh>
 #include <prepare/token.cuh>
 #include <config.cuh>
 
@@ -7,25 +8,25 @@ static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
 
 extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   int index = ptx::block_index();
-  const int slot = take(index, p.query_tiles), head = take(index, p.problem.key_heads * p.problem.group);
+  const int slot = pop_coordinate(index, params.query_tiles), head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
   int tile = slot;
-  const Sequence sequence = sequence_of_tile(p.problem, index, tile, BLOCK_N, false);
-  const int row = ptx::thread_index() / 4, position = sequence.first_query + tile * BLOCK_N + row;
-  const bool exists = tile * BLOCK_N + row < sequence.queries;
+  const SeqlenInfo seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, false);
+  const int row = ptx::thread_index() / 4, position = seq.first_query + tile * BLOCK_N + row;
+  const bool exists = tile * BLOCK_N + row < seq.queries;
   const auto read = [&](const Array& array) {
     Token<HEAD_DIM_V> token;
-    token.load<Input>(at(array, sequence.batch, head, position), array.channel, exists ? p.problem.head_dim_v : 0,
-                      p.aligned);
+    token.load<Input>(at(array, seq.batch, head, position), array.channel,
+                      exists ? params.problem.head_dim_v : 0, params.aligned);
     return token;
   };
-  float delta = read(p.out).dot(read(p.grad_out));
+  float delta = read(params.out).dot(read(params.grad_out));
   if (lane_index() % 4) return;
 
-  const float lse = exists ? ptx::load(at<float>(p.lse, sequence.batch, head, position)) : -infinity();
-  if (exists && p.grad_lse.data) delta -= ptx::load(at<float>(p.grad_lse, sequence.batch, head, position));
-  // A row with no keys then has weights of 0.
+  const float lse = exists ? ptx::load(at<float>(params.lse, seq.batch, head, position)) : -infinity();
+  if (exists && params.grad_lse.data) delta -= ptx::load(at<float>(params.grad_lse, seq.batch, head, position));
+  // An LSE of +inf gives P = 0 to a row that saw no key, or does not exist.
   const bool empty = lse == -infinity();
-  float* to = at<float>(p.row_stats, sequence.batch, head, slot) + row;
+  float* to = at<float>(params.row_stats, seq.batch, head, slot) + row;
   ptx::store(to, empty ? infinity() : lse * LOG2_E);
   ptx::store(to + BLOCK_N, empty ? 0.f : delta);
 }

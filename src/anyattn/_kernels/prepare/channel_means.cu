@@ -1,49 +1,52 @@
-// The centre of each head's keys, and for fp4 of its queries: the mean of an even sample of those that are seen. Any
-// centre leaves the result exact, so a sample serves, and spares a pass. It is part of nvfp4-v1, to the last bit.
+// The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. It is that of
+// 256 evenly spaced visible tokens at most: subtracting any vector leaves attention exact, so a sample serves and spares
+// a pass over K. The sample and the order of the sums are part of nvfp4-v1.
 #include <prepare/token.cuh>
+#include <prepare/visible_tokens.cuh>
 #include <config.cuh>
 
-constexpr int SPAN = 32;  // the channels of one block
+constexpr int CTA_CHANNELS = 32;  // the channels that a CTA takes
 constexpr int SAMPLES = THREADS, WARPS = THREADS / 32;
 constexpr u32 SAMPLE_AT = 4 * THREADS, SUMS_AT = SAMPLE_AT + 4 * SAMPLES;
-static_assert(SUMS_AT + 4 * WARPS * SPAN <= SMEM_BYTES, "the launch gives too little shared memory");
+static_assert(SUMS_AT + 4 * WARPS * CTA_CHANNELS <= SMEM_BYTES, "the launch gives too little shared memory");
 
-// How many are seen of the 16 tokens from `first`, which is a multiple of 16.
-INLINE int seen_of_16(const Seen& seen, int first) {
+// How many of the 16 tokens from `first` on are visible. `first` is a multiple of 16.
+INLINE int visible_of_16(const VisibleTokens& visible, int first) {
   int count = 0;
-  if (seen.sizes && first + 16 <= seen.end) {
-    count = clamp(greater(ptx::load(seen.sizes + first / seen.block_size), 0) - first % seen.block_size, 0, 16);
-  } else if (first >= seen.begin && first + 16 <= seen.end) {
-    const auto flags = ptx::load(reinterpret_cast<const Vector<u32, 4>*>(seen.by_mask + first));
+  if (visible.sizes && first + 16 <= visible.end) {
+    count = clamp(max_of(ptx::load(visible.sizes + first / visible.block_size), 0) - first % visible.block_size, 0, 16);
+  } else if (first >= visible.begin && first + 16 <= visible.end) {
+    const auto flags = ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(visible.by_mask + first));
     count = (flags.at[0] + flags.at[1] + flags.at[2] + flags.at[3]) * 0x01010101 >> 24;
   } else {
-    NO_UNROLL for (int key = first; key < lesser(first + 16, seen.end); ++key) count += seen.has(key);
+    NO_UNROLL for (int key = first; key < min_of(first + 16, visible.end); ++key) count += visible.has(key);
   }
   return count;
 }
 
-// Thread i writes the position of sample i to shared memory. Returns how many there are.
-INLINE int choose_samples(const Seen& seen, u32 shared) {
-  const int thread = ptx::thread_index(), start = seen.begin / 16 * 16;
-  const int stretch = ceil_div(seen.end - start, 16 * THREADS) * 16;
-  const auto seen_in_stretch = [&](int i) { return ptx::load_shared<int>(shared + 4 * i); };
-  int count = seen.end - seen.begin;
-  if (seen.has_gaps()) {
+// Thread i writes the position of sample i to shared memory. Returns the number of samples. Where the visible tokens have
+// gaps, each thread first counts those of one segment, so that a sample's rank can be turned into its position.
+INLINE int choose_samples(const VisibleTokens& visible, u32 shared) {
+  const int thread = ptx::thread_index(), start = visible.begin / 16 * 16;
+  const int segment = ceil_div(visible.end - start, 16 * THREADS) * 16;
+  const auto visible_in_segment = [&](int i) { return ptx::load_shared<int>(shared + 4 * i); };
+  int count = visible.end - visible.begin;
+  if (visible.has_gaps()) {
     int own = 0;
-    for (int i = 0; i < stretch; i += 16) own += seen_of_16(seen, start + thread * stretch + i);
+    for (int i = 0; i < segment; i += 16) own += visible_of_16(visible, start + thread * segment + i);
     ptx::store_shared(shared + 4 * thread, own);
     ptx::sync_block();
     count = 0;
-    for (int i = 0; i < THREADS; ++i) count += seen_in_stretch(i);
+    for (int i = 0; i < THREADS; ++i) count += visible_in_segment(i);
   }
-  const int samples = lesser(count, SAMPLES);
+  const int samples = min_of(count, SAMPLES);
   if (thread < samples) {
-    int rank = int(i64(2 * thread + 1) * count / (2 * samples)), key = seen.begin + rank;
-    if (seen.has_gaps()) {
+    int rank = int(i64(2 * thread + 1) * count / (2 * samples)), key = visible.begin + rank;
+    if (visible.has_gaps()) {
       int i = 0;
-      for (; rank >= seen_in_stretch(i); ++i) rank -= seen_in_stretch(i);
-      for (key = start + i * stretch; rank >= seen_of_16(seen, key); key += 16) rank -= seen_of_16(seen, key);
-      while (!seen.has(key) || rank-- > 0) ++key;
+      for (; rank >= visible_in_segment(i); ++i) rank -= visible_in_segment(i);
+      for (key = start + i * segment; rank >= visible_of_16(visible, key); key += 16) rank -= visible_of_16(visible, key);
+      while (!visible.has(key) || rank-- > 0) ++key;
     }
     ptx::store_shared(shared + SAMPLE_AT + 4 * thread, key);
   }
@@ -51,44 +54,44 @@ INLINE int choose_samples(const Seen& seen, u32 shared) {
   return samples;
 }
 
-// Adds adjacent pairs until one number is left.
+// Pairwise summation of term(first) to term(first + N - 1).
 template <int N, class Term> INLINE float sum_in_pairs(Term term, int first = 0) {
   if constexpr (N == 1) return term(first);
   else return sum_in_pairs<N / 2>(term, first) + sum_in_pairs<N / 2>(term, first + N / 2);
 }
 
 extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
-  const int thread = ptx::thread_index(), key_heads = p.problem.key_heads;
+  const int thread = ptx::thread_index(), key_heads = params.problem.key_heads;
   const u32 shared = ptx::shared_start();
   int index = ptx::block_index();
-  const int first_channel = SPAN * take(index, p.padded_head_dim / SPAN);
-  int head = take(index, key_heads + (p.query_means.data ? key_heads * p.problem.group : 0));
+  const int first_channel = CTA_CHANNELS * pop_coordinate(index, params.padded_head_dim / CTA_CHANNELS);
+  int head = pop_coordinate(index, key_heads + (params.query_means.data ? key_heads * params.problem.group : 0));
   const bool of_keys = head < key_heads;
   head -= of_keys ? 0 : key_heads;
-  const Sequence sequence = sequence_at(p.problem, index);
-  const int samples = choose_samples(of_keys ? Seen::keys(p, sequence, head) : Seen::queries(p, sequence), shared);
+  const SeqlenInfo seq = seqlen_at(params.problem, index);
+  const int samples = choose_samples(of_keys ? VisibleTokens::keys(params, seq, head) : VisibleTokens::queries(params, seq), shared);
 
-  Token<SPAN> tokens[4];
+  Token<CTA_CHANNELS> tokens[4];
   UNROLL for (int i = 0; i < 4; ++i) {
     const int sample = thread / 4 * 4 + i;
     const int position = sample < samples ? ptx::load_shared<int>(shared + SAMPLE_AT + 4 * sample) : 0;
-    tokens[i].gather<Input>(p, of_keys ? p.key : p.query, sequence.batch, head,
-                            (of_keys ? sequence.first_key : sequence.first_query) + position, p.problem.head_dim,
+    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, head,
+                            (of_keys ? seq.first_key : seq.first_query) + position, params.problem.head_dim,
                             sample < samples, first_channel);
   }
-  UNROLL for (int i = 0; i < SPAN / 4; ++i) {
-    // A NaN is for the rows that see its token, and must not reach the others through the centre.
-    const auto share = [&](int sample) {
+  UNROLL for (int i = 0; i < CTA_CHANNELS / 4; ++i) {
+    // A NaN is for the rows that see its token, and must not reach the others through the mean.
+    const auto term = [&](int sample) {
       const float x = tokens[sample].x[i];
-      return ptx::abs(x) <= LARGEST_FLOAT ? ptx::multiply(x, 1.f / SAMPLES) : 0.f;
+      return ptx::abs(x) <= FLOAT_MAX ? ptx::multiply(x, 1.f / SAMPLES) : 0.f;
     };
-    const float total = sum_across_lanes<4, 16>(sum_in_pairs<4>(share));
-    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * SPAN + tokens[0].channel(i)), total);
+    const float total = reduce_sum<4, 16>(sum_in_pairs<4>(term));
+    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * CTA_CHANNELS + tokens[0].channel(i)), total);
   }
   ptx::sync_block();
-  if (thread >= SPAN) return;
+  if (thread >= CTA_CHANNELS) return;
   const u32 sums = shared + SUMS_AT + 4 * thread;
-  const float total = sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * SPAN); });
-  ptx::store(at<float>(of_keys ? p.key_means : p.query_means, sequence.number, head) + first_channel + thread,
-             total * (SAMPLES / float(greater(samples, 1))));
+  const float total = sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * CTA_CHANNELS); });
+  ptx::store(at<float>(of_keys ? params.key_means : params.query_means, seq.index, head) + first_channel + thread,
+             total * (SAMPLES / float(max_of(samples, 1))));
 }

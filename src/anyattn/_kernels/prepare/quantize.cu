@@ -1,32 +1,38 @@
-// Brings queries, keys and values into the 8-bit and 16-bit formats that the tensor cores read, in one pass.
+// Quantizes Q and K, and with QUANTIZED_V also V, to an 8-bit or 16-bit format, in one launch.
+//
+//   Q   one scale for each query
+//   K   less its mean; four scales for each tile, as TileScales says
+//   V   one scale for each tile, or for each channel of a tile; transposed if it has 8 bits
 #include <prepare/quantize_tile.cuh>
 
-// Each warp's largest magnitudes; then a tile of 8-bit values, whose rows are padded to lie in different banks.
+// Shared memory: each warp's maxima, then a tile of 8-bit V whose rows are padded to fall in different banks.
 constexpr int PITCH = HEAD_DIM_V + 16;
 constexpr u32 CODES_AT = 4 * (WARPS + 1) * HEAD_DIM_V;
 static_assert(CODES_AT + BLOCK_N * PITCH <= SMEM_BYTES, "the launch gives too little shared memory");
 
-// What a code is worth when `top` stands for `largest`. It has a finite reciprocal.
-INLINE float scale_for(float largest, float top) { return ptx::max_or_nan(largest * (1.f / top), 0x1p-126f); }
+// The dequantization scale with which the code `max_code` stands for `amax`. Its reciprocal is finite.
+INLINE float scale_for(float amax, float max_code) { return ptx::max_or_nan(amax * (1.f / max_code), 0x1p-126f); }
 
-INLINE void quantize_queries(const QuantizeParams& p, const QueryPlace& place) {
-  Token<HEAD_DIM> token = place.read(p);
-  const float shift = place.shift(p, token);
-  if constexpr (SAME<ElementQK, i8>) token.rotate();
-  const float scale = scale_for(largest_magnitude<ElementQK, 2>(token.x), KEY_TOP);
-  if (!place.exists) return;
-  token.store<ElementQK, F16_SPLITS>(place.in(p.query_out), ptx::reciprocal(scale));
+INLINE void quantize_q(const QuantizeParams& params, const QueryCoord& coord) {
+  Token<HEAD_DIM> token = coord.load(params);
+  const float shift = coord.k_mean_shift(params, token);
+  if constexpr (FormatQK::ROTATED) token.rotate();
+  const float scale = scale_for(amax_of_lanes<ElementQK, 2>(token.x), FormatQK::QUANTIZED_MAX);
+  if (!coord.exists) return;
+  token.store<ElementQK, F16_SPLITS>(coord.in(params.query_out), ptx::reciprocal(scale));
   if (lane_index() % 4 == 0)
-    ptx::store(place.in<Vector<float, 2>>(p.row_scales), {scale * p.scale_log2 / (SAME<ElementQK, i8> ? token.BLOCK : 1), shift});
+    ptx::store(coord.in<AlignedArray<float, 2>>(params.row_scales),
+               {scale * params.scale_log2 / (FormatQK::ROTATED ? token.HADAMARD_SIZE : 1), shift});
 }
 
-INLINE void quantize_keys(const QuantizeParams& p, const Place& place) {
-  Token<HEAD_DIM> token = place.centred_key(p);
-  if constexpr (SAME<ElementQK, i8>) token.rotate();
-  const float scale = scale_for(largest_in_block<ElementQK, 4>(token), KEY_TOP);
-  if (place.exists()) token.store<ElementQK, F16_SPLITS>(place.in(p.key_out), ptx::reciprocal(scale));
+INLINE void quantize_k(const QuantizeParams& params, const KvCoord& coord) {
+  Token<HEAD_DIM> token = coord.load_key_minus_mean(params);
+  if constexpr (FormatQK::ROTATED) token.rotate();
+  const float scale = scale_for(amax_of_cta<ElementQK, 4>(token), FormatQK::QUANTIZED_MAX);
+  if (coord.exists()) token.store<ElementQK, F16_SPLITS>(coord.in(params.key_out), ptx::reciprocal(scale));
   const int thread = ptx::thread_index();
-  if (thread < 32 && thread % 8 == 0) ptx::store(place.tile_in<TileScales>(p.tile_scales)->key + thread / 8, scale);
+  if (thread < 32 && thread % 8 == 0)
+    ptx::store(coord.tile_in<TileScales>(params.tile_scales)->k + thread / 8, scale);
 }
 
 // Divides each channel by its own scale, and stores the scales.
@@ -34,12 +40,14 @@ INLINE void scale_channels(Token<HEAD_DIM_V>& token, float* scales) {
   const u32 shared = ptx::shared_start(), factors = shared + 4 * WARPS * HEAD_DIM_V;
   const int thread = ptx::thread_index();
   UNROLL for (int i = 0; i < token.COUNT; ++i) {
-    const float best = across_lanes<4, 16>(ptx::abs(token.x[i]), [](float a, float b) { return larger<ElementV>(a, b); });
-    if (lane_index() < 4) ptx::store_shared(shared + 4 * (thread / 32 * HEAD_DIM_V + token.channel(i)), best);
+    const float amax =
+        reduce_lanes<4, 16>(ptx::abs(token.x[i]), [](float a, float b) { return max_for_scale<ElementV>(a, b); });
+    if (lane_index() < 4) ptx::store_shared(shared + 4 * (thread / 32 * HEAD_DIM_V + token.channel(i)), amax);
   }
   ptx::sync_block();
   for (int channel = thread; channel < HEAD_DIM_V; channel += THREADS) {
-    const float scale = scale_for(largest_of_warps<ElementV>(shared + 4 * channel, 4 * HEAD_DIM_V), VALUE_TOP);
+    const float scale =
+        scale_for(amax_of_warps<ElementV>(shared + 4 * channel, 4 * HEAD_DIM_V), QUANTIZED_V_MAX<FormatV>);
     ptx::store(scales + channel, scale);
     ptx::store_shared(factors + 4 * channel, ptx::reciprocal(scale));
   }
@@ -47,46 +55,47 @@ INLINE void scale_channels(Token<HEAD_DIM_V>& token, float* scales) {
   UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] *= ptx::load_shared<float>(factors + 4 * token.channel(i));
 }
 
-// Stores a row for each channel. Position k of every 16 holds the key whose score the weights' operand has there.
-INLINE void store_by_channel(const Token<HEAD_DIM_V>& token, float factor, u8* to) {
-  constexpr int STRETCHES = ceil_div(BLOCK_N, 32);
+// Stores the tile as V^T, with its keys permuted: position k of every 16 holds the key that the A operand of 8-bit P has
+// there (see `first_score_of_bytes`).
+INLINE void store_transposed(const Token<HEAD_DIM_V>& token, float factor, u8* to) {
+  constexpr int KEY_GROUPS = ceil_div(BLOCK_N, 32);
   const u32 codes = ptx::shared_start() + CODES_AT;
   const int thread = ptx::thread_index(), lane = lane_index();
   UNROLL for (int i = 0; i < token.COUNT; i += 8)
     ptx::store_shared(codes + thread / 4 * PITCH + token.channel(i), token.bytes<ElementV>(i, factor));
   ptx::sync_block();
 
-  // A transposed load gives lane l channels 2 (l / 4) and the next, of rows 2 (l % 4) and the next of each matrix.
-  // These rows make that positions 8 (l % 4) and the next seven.
+  // A transposing ldmatrix gives lane l channels 2 (l / 4) and the next, of rows 2 (l % 4) and the next of each matrix.
+  // With these keys for rows, a lane gets positions 8 (l % 4) and the next seven, which it stores at once.
   const int k = lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2, key = k / 16 * 16 + k % 4 / 2 * 8 + k % 16 / 4 * 2 + k % 2;
-  for (int piece = thread / 32; piece < STRETCHES * (HEAD_DIM_V / 16); piece += WARPS) {
-    const int first_key = piece % STRETCHES * 32, channel = piece / STRETCHES * 16;
+  for (int piece = thread / 32; piece < KEY_GROUPS * (HEAD_DIM_V / 16); piece += WARPS) {
+    const int first_key = piece % KEY_GROUPS * 32, channel = piece / KEY_GROUPS * 16;
     u32 pairs[4];
-    ptx::load_matrices<true>(pairs, codes + (first_key + key) * PITCH + channel);
+    ptx::ldmatrix<true>(pairs, codes + (first_key + key) * PITCH + channel);
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       const u32 selector = odd ? 0x7531 : 0x6420;
       u8* row = to + (channel + lane / 4 * 2 + odd) * BLOCK_N;
-      ptx::store(reinterpret_cast<Vector<u32, 2>*>(row + first_key + lane % 4 * 8),
+      ptx::store(reinterpret_cast<AlignedArray<u32, 2>*>(row + first_key + lane % 4 * 8),
                  {ptx::permute_bytes(pairs[0], pairs[1], selector), ptx::permute_bytes(pairs[2], pairs[3], selector)});
     }
   }
 }
 
-template <class T> INLINE void quantize_values(const QuantizeParams& p, const Place& place) {
-  Token<HEAD_DIM_V> token = place.read<HEAD_DIM_V>(p, p.value, p.problem.head_dim_v);
+template <class T> INLINE void quantize_v(const QuantizeParams& params, const KvCoord& coord) {
+  Token<HEAD_DIM_V> token = coord.load<HEAD_DIM_V>(params, params.value, params.problem.head_dim_v);
   float scale = 1.f;
-  if constexpr (CHANNEL_SCALES) {
-    scale_channels(token, reinterpret_cast<float*>(place.tile_in<u8>(p.value_out) + HEAD_DIM_V * BLOCK_N));
+  if constexpr (FormatV::CHANNEL_SCALES) {
+    scale_channels(token, reinterpret_cast<float*>(coord.tile_in<u8>(params.value_out) + HEAD_DIM_V * BLOCK_N));
   } else {
-    scale = scale_for(largest_in_block<T, 16>(token), VALUE_TOP);
-    if (ptx::thread_index() == 0) ptx::store(&place.tile_in<TileScales>(p.tile_scales)->value, scale);
+    scale = scale_for(amax_of_cta<T, 16>(token), QUANTIZED_V_MAX<FormatV>);
+    if (ptx::thread_index() == 0) ptx::store(&coord.tile_in<TileScales>(params.tile_scales)->v, scale);
   }
-  if constexpr (sizeof(T) == 1) store_by_channel(token, ptx::reciprocal(scale), place.tile_in<u8>(p.value_out));
-  else if (place.exists()) token.store<T, F16_SPLITS>(place.in(p.value_out), ptx::reciprocal(scale));
+  if constexpr (sizeof(T) == 1) store_transposed(token, ptx::reciprocal(scale), coord.tile_in<u8>(params.value_out));
+  else if (coord.exists()) token.store<T, F16_SPLITS>(coord.in(params.value_out), ptx::reciprocal(scale));
 }
 
 extern "C" KERNEL(quantize, THREADS, CTAS_PER_SM, QuantizeParams) {
-  prepare(p, quantize_queries, quantize_keys, [](const QuantizeParams& p, const Place& place) {
-    if constexpr (QUANTIZED_V) quantize_values<ElementV>(p, place);
+  quantize_own_tile(params, quantize_q, quantize_k, [](const QuantizeParams& params, const KvCoord& coord) {
+    if constexpr (QUANTIZED_V) quantize_v<ElementV>(params, coord);
   });
 }

@@ -1,113 +1,114 @@
-// What the quantizing kernels share. A block takes BLOCK_N tokens of one head of the queries, the keys or the values.
+// What the two quantizing kernels share. A CTA takes BLOCK_N tokens of one head of Q, K or V, and a quad takes a token.
 #pragma once
 #include <formats/operands.cuh>
 #include <prepare/token.cuh>
+#include <prepare/visible_tokens.cuh>
 
 constexpr int WARPS = THREADS / 32;
 static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
 
-// Integers and e2m1 cannot hold a NaN, so their scale does.
-template <class T> INLINE float larger(float a, float b) {
-  return SAME<T, i8> || SAME<T, e2m1> ? ptx::max_or_nan(a, b) : ptx::max(a, b);
+// The maximum for the scale of a tensor of T. Where T cannot hold a NaN, the NaN wins, and so reaches the scale.
+template <class T> INLINE float max_for_scale(float a, float b) {
+  return Format<T>::HOLDS_NAN ? ptx::max(a, b) : ptx::max_or_nan(a, b);
 }
 
-// The largest magnitude in the lanes whose indices differ only in the bits up to HIGH.
-template <class T, int HIGH, int N> INLINE float largest_magnitude(const float (&numbers)[N]) {
-  float best = 0.f;
-  UNROLL for (float x : numbers) best = larger<T>(best, ptx::abs(x));
-  return across_lanes<1, HIGH>(best, [](float a, float b) { return larger<T>(a, b); });
+// The largest magnitude in each 2 HIGH adjacent lanes.
+template <class T, int HIGH, int N> INLINE float amax_of_lanes(const float (&numbers)[N]) {
+  float amax = 0.f;
+  UNROLL for (float x : numbers) amax = max_for_scale<T>(amax, ptx::abs(x));
+  return reduce_lanes<1, HIGH>(amax, [](float a, float b) { return max_for_scale<T>(a, b); });
 }
 
-// The largest of the floats that the warps have left `stride` bytes apart.
-template <class T> INLINE float largest_of_warps(u32 first, int stride) {
-  float best = 0.f;
+// The largest of the floats that the warps have left in shared memory, `stride` bytes apart.
+template <class T> INLINE float amax_of_warps(u32 first, int stride) {
+  float amax = 0.f;
   UNROLL for (int warp = 0; warp < WARPS; ++warp)
-    best = larger<T>(best, ptx::load_shared<float>(first + warp * stride));
-  return best;
+    amax = max_for_scale<T>(amax, ptx::load_shared<float>(first + warp * stride));
+  return amax;
 }
 
-// The same for the whole block, over the lanes that differ only in the bits up to HIGH.
-template <class T, int HIGH, int N> INLINE float largest_in_block(const Token<N>& token) {
+// The largest magnitude in the same 2 HIGH lanes of every warp. With HIGH = 16 that is the whole tile, and with 4 it is
+// two adjacent tokens in every 8.
+template <class T, int HIGH, int N> INLINE float amax_of_cta(const Token<N>& token) {
   const u32 first = ptx::shared_start() + lane_index() / (2 * HIGH) * 4;
-  const float best = largest_magnitude<T, HIGH>(token.x);
-  if (lane_index() % (2 * HIGH) == 0) ptx::store_shared(first + ptx::thread_index() / 32 * 16, best);
+  const float amax = amax_of_lanes<T, HIGH>(token.x);
+  if (lane_index() % (2 * HIGH) == 0) ptx::store_shared(first + ptx::thread_index() / 32 * 16, amax);
   ptx::sync_block();
-  return largest_of_warps<T>(first, 16);
+  return amax_of_warps<T>(first, 16);
 }
 
-INLINE Token<HEAD_DIM> load_centre(const Array& centres, const Sequence& sequence, int head) {
-  Token<HEAD_DIM> centre;
-  centre.load<float>(at(centres, sequence.number, head), 4, HEAD_DIM, true);
-  return centre;
+INLINE Token<HEAD_DIM> load_mean(const Array& means, const SeqlenInfo& seq, int head) {
+  Token<HEAD_DIM> mean;
+  mean.load<float>(at(means, seq.index, head), 4, HEAD_DIM, true);
+  return mean;
 }
 
-// A thread's place in a tile of queries.
-struct QueryPlace {
-  Sequence sequence;
-  int head, position;
+// The query that a thread's quad takes.
+struct QueryCoord {
+  SeqlenInfo seq;
+  int head, position;  // in the tensor
   bool exists;
 
-  INLINE QueryPlace(const QuantizeParams& p, int index) {
-    int tile = take(index, p.query_tiles);
-    head = take(index, p.problem.key_heads * p.problem.group);
-    sequence = sequence_of_tile(p.problem, index, tile, BLOCK_N, false);
+  INLINE QueryCoord(const QuantizeParams& params, int index) {
+    int tile = pop_coordinate(index, params.query_tiles);
+    head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
+    seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, false);
     const int query = tile * BLOCK_N + ptx::thread_index() / 4;
-    position = sequence.first_query + query;
-    exists = query < sequence.queries;
+    position = seq.first_query + query;
+    exists = query < seq.queries;
   }
-  template <class T = u8> INLINE T* in(const Array& array) const {
-    return at<T>(array, sequence.batch, head, position);
-  }
-  INLINE Token<HEAD_DIM> read(const QuantizeParams& p) const {
+  template <class T = u8> INLINE T* in(const Array& array) const { return at<T>(array, seq.batch, head, position); }
+  INLINE Token<HEAD_DIM> load(const QuantizeParams& params) const {
     Token<HEAD_DIM> token;
-    token.gather<Input>(p, p.query, sequence.batch, head, position, p.problem.head_dim, exists);
+    token.gather<Input>(params, params.query, seq.batch, head, position, params.problem.head_dim, exists);
     return token;
   }
-  // What centring the keys takes from this query's scores.
-  INLINE float shift(const QuantizeParams& p, const Token<HEAD_DIM>& query) const {
-    return query.dot(load_centre(p.key_means, sequence, head / p.problem.group)) * p.scale_log2;
+  // The query's K_MEAN_SHIFT.
+  INLINE float k_mean_shift(const QuantizeParams& params, const Token<HEAD_DIM>& query) const {
+    return query.dot(load_mean(params.key_means, seq, head / params.problem.group)) * params.scale_log2;
   }
 };
 
-// A thread's place in a tile of keys or values.
-struct Place {
-  Sequence sequence;
-  int head, tile;  // the tile's number among its head's
-  int key;
-  bool seen;
+// The key or value that a thread's quad takes. One that no query sees reads as zeros.
+struct KvCoord {
+  SeqlenInfo seq;
+  int head, slot;  // the tile's slot among its head's
+  int key;         // within the sequence
+  bool visible;
 
-  INLINE Place(const QuantizeParams& p, int index) {
-    int own_tile = tile = take(index, p.key_tiles);
-    head = take(index, p.problem.key_heads);
-    sequence = sequence_of_tile(p.problem, index, own_tile, BLOCK_N, true);
-    key = own_tile * BLOCK_N + ptx::thread_index() / 4;
-    seen = Seen::keys(p, sequence, head).has(key);
+  INLINE KvCoord(const QuantizeParams& params, int index) {
+    int tile = slot = pop_coordinate(index, params.key_tiles);
+    head = pop_coordinate(index, params.problem.key_heads);
+    seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, true);
+    key = tile * BLOCK_N + ptx::thread_index() / 4;
+    visible = VisibleTokens::keys(params, seq, head).has(key);
   }
   INLINE int first_key() const { return key - ptx::thread_index() / 4; }
-  INLINE bool exists() const { return key < sequence.keys; }
-  INLINE u8* in(const Array& array) const { return at(array, sequence.batch, head, sequence.first_key + key); }
-  template <int N> INLINE Token<N> read(const QuantizeParams& p, const Array& input, int size) const {
+  INLINE bool exists() const { return key < seq.keys; }
+  INLINE u8* in(const Array& array) const { return at(array, seq.batch, head, seq.first_key + key); }
+  template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, seq.batch, head, slot); }
+
+  template <int N> INLINE Token<N> load(const QuantizeParams& params, const Array& input, int head_dim) const {
     Token<N> token;
-    token.template gather<Input>(p, input, sequence.batch, head, sequence.first_key + key, size, seen);
+    token.template gather<Input>(params, input, seq.batch, head, seq.first_key + key, head_dim, visible);
     return token;
   }
-  INLINE Token<HEAD_DIM> centred_key(const QuantizeParams& p) const {
-    Token<HEAD_DIM> token = read<HEAD_DIM>(p, p.key, p.problem.head_dim);
-    if (seen) token.subtract(load_centre(p.key_means, sequence, head));
+  INLINE Token<HEAD_DIM> load_key_minus_mean(const QuantizeParams& params) const {
+    Token<HEAD_DIM> token = load<HEAD_DIM>(params, params.key, params.problem.head_dim);
+    if (visible) token.subtract(load_mean(params.key_means, seq, head));
     return token;
   }
-  template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, sequence.batch, head, tile); }
 };
 
-// Calls the one of the three that is this block's.
-template <class Queries, class Keys, class Values>
-INLINE void prepare(const QuantizeParams& p, Queries queries, Keys keys, Values values) {
-  const int heads = p.problem.batch * p.problem.key_heads;
-  const int query_blocks = heads * p.problem.group * p.query_tiles, key_blocks = heads * p.key_tiles;
-  const int block = ptx::block_index() - query_blocks;
-  if (block < 0) return queries(p, QueryPlace(p, ptx::block_index()));
-  const Place place(p, block < key_blocks ? block : block - key_blocks);
-  if (place.first_key() >= place.sequence.keys) return;
-  if (block < key_blocks) keys(p, place);
-  else values(p, place);
+// The grid has the tiles of Q, then those of K, then any of V. Calls the function for this CTA's tensor.
+template <class OnQ, class OnK, class OnV>
+INLINE void quantize_own_tile(const QuantizeParams& params, OnQ on_q, OnK on_k, OnV on_v) {
+  const int heads = params.problem.batch * params.problem.key_heads;
+  const int q_ctas = heads * params.problem.group * params.query_tiles, k_ctas = heads * params.key_tiles;
+  const int cta = ptx::block_index() - q_ctas;
+  if (cta < 0) return on_q(params, QueryCoord(params, ptx::block_index()));
+  const KvCoord coord(params, cta < k_ctas ? cta : cta - k_ctas);
+  if (coord.first_key() >= coord.seq.keys) return;
+  if (cta < k_ctas) on_k(params, coord);
+  else on_v(params, coord);
 }

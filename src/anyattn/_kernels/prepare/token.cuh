@@ -1,35 +1,38 @@
-// A token's channels, spread over four adjacent lanes: lane l has channels 8 (l % 4) and the next seven in every 32.
+// One row of Q, K, V or O in fp32, spread over a quad of lanes. Lane l has 8 channels in every 32, from 8 (l % 4) on.
 #pragma once
-#include <attention/seqlen.cuh>
+#include <common/array.cuh>
+#include <common/numeric.cuh>
+#include <common/warp.cuh>
 
-template <int CHANNELS_> struct Token {
-  static constexpr int COUNT = CHANNELS_ / 4;
+template <int CHANNELS> struct Token {
+  static constexpr int COUNT = CHANNELS / 4;
   float x[COUNT];
 
   static INLINE int channel(int i) { return i / 8 * 32 + lane_index() % 4 * 8 + i % 8; }
 
-  // Channels from `size` on are zero.
-  template <class T> INLINE void load(const u8* from, i64 stride, int size, bool aligned) {
+  // Channels from `head_dim` on are zero. `stride` is between channels, in bytes.
+  template <class T> INLINE void load(const u8* from, i64 stride, int head_dim, bool aligned) {
     constexpr int N = 16 / sizeof(T);
     if (aligned) {
-      Packet<T, N> packets[COUNT / N] = {};
+      Vec<T, N> vecs[COUNT / N] = {};
       UNROLL for (int i = 0; i < COUNT; i += N)
-        if (channel(i) < size) packets[i / N] = Packet<T, N>::load(from + channel(i) * sizeof(T));
-      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = packets[i / N][i % N];
+        if (channel(i) < head_dim) vecs[i / N] = Vec<T, N>::load(from + channel(i) * sizeof(T));
+      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = vecs[i / N][i % N];
     } else {
       from += channel(0) * stride;
       UNROLL for (int i = 0; i < COUNT; ++i, from += (i % 8 ? 1 : 25) * stride)
-        x[i] = channel(i) < size ? Packet<T, 1>::load(from)[0] : 0.f;
+        x[i] = channel(i) < head_dim ? Vec<T, 1>::load(from)[0] : 0.f;
     }
   }
 
-  // The same from an input, or zeros if the token is not `wanted` or has no source.
+  // The same from one of the caller's tensors, through the gather if there is one. A token that is not `wanted`, or has
+  // no source, is zeros.
   template <class T>
-  INLINE void gather(const QuantizeParams& p, const Array& input, int batch, int head, int position, int size, bool wanted,
-                     int first_channel = 0) {
-    if (p.sources && wanted) position = ptx::load(p.sources + position);
+  INLINE void gather(const QuantizeParams& params, const Array& input, int batch, int head, int position, int head_dim,
+                     bool wanted, int first_channel = 0) {
+    if (params.sources && wanted) position = ptx::load(params.sources + position);
     load<T>(at(input, batch, head, position, first_channel), input.channel,
-            wanted && position >= 0 ? size - first_channel : 0, p.aligned);
+            wanted && position >= 0 ? head_dim - first_channel : 0, params.aligned);
   }
 
   INLINE void subtract(const Token& other) {
@@ -38,21 +41,21 @@ template <int CHANNELS_> struct Token {
   INLINE float dot(const Token& other) const {
     float sum = 0.f;
     UNROLL for (int i = 0; i < COUNT; ++i) sum = ptx::fma(x[i], other.x[i], sum);
-    return sum_across_lanes<1, 2>(sum);
+    return reduce_sum<1, 2>(sum);
   }
 
-  // Multiplies by fixed signs and by Hadamard matrices of BLOCK channels, which spreads an outlier over its block.
-  // That scales each product of two tokens by BLOCK. The signs and the order of the sums are part of nvfp4-v1.
-  static constexpr int BLOCK = CHANNELS_ & -CHANNELS_;
-  INLINE void rotate() { flip_signs(), mix(); }
-  INLINE void rotate_back() { mix(), flip_signs(); }
+  // Multiplies by fixed signs and by Hadamard matrices of HADAMARD_SIZE channels, which spreads an outlier channel over
+  // the others. That scales Q . K by HADAMARD_SIZE. The signs and the order of the sums are split of nvfp4-v1.
+  static constexpr int HADAMARD_SIZE = CHANNELS & -CHANNELS;
+  INLINE void rotate() { flip_signs(), hadamard(); }
+  INLINE void rotate_back() { hadamard(), flip_signs(); }
 
   INLINE void flip_signs() {
     constexpr u64 SIGNS = 0x9E3779B97F4A7C15;
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] = SIGNS >> i & 1 ? -x[i] : x[i];
   }
-  INLINE void mix() {
-    UNROLL for (int bit = 1; bit < BLOCK / 4; bit *= 2) {
+  INLINE void hadamard() {
+    UNROLL for (int bit = 1; bit < HADAMARD_SIZE / 4; bit *= 2) {
       UNROLL for (int i = 0; i < COUNT; ++i) {
         if (i & bit) continue;
         const float low = x[i], high = x[i | bit];
@@ -66,52 +69,29 @@ template <int CHANNELS_> struct Token {
     }
   }
 
-  template <class T> INLINE Vector<u32, 2> bytes(int i, float factor) const {
+  // Elements i to i + 7, times `factor`, in an 8-bit type.
+  template <class T> INLINE AlignedArray<u32, 2> bytes(int i, float factor) const {
     const auto word = [&](int j) {
       return pack_bytes<T>(x[j] * factor, x[j + 1] * factor, x[j + 2] * factor, x[j + 3] * factor);
     };
     return {word(i), word(i + 4)};
   }
 
-  // Stores the token times `factor` as a row of T, or as F16_SPLITS of them.
-  template <class T, int F16_SPLITS> INLINE void store(u8* to, float factor) const {
+  // Stores the token times `factor` as a row of T. With two SPLITS, the row of rounding errors follows.
+  template <class T, int SPLITS> INLINE void store(u8* to, float factor) const {
     UNROLL for (int i = 0; i < COUNT; i += 8) {
       if constexpr (sizeof(T) == 1) {
-        ptx::store(reinterpret_cast<Vector<u32, 2>*>(to + channel(i)), bytes<T>(i, factor));
+        ptx::store(reinterpret_cast<AlignedArray<u32, 2>*>(to + channel(i)), bytes<T>(i, factor));
       } else {
-        Vector<u32, 4> parts[2];
+        AlignedArray<u32, 4> splits[2];
         UNROLL for (int j = 0; j < 4; ++j) {
           const float a = x[i + 2 * j] * factor, b = x[i + 2 * j + 1] * factor;
-          parts[0].at[j] = ptx::pack<T>(a, b);
-          parts[1].at[j] = pack_remainder(parts[0].at[j], a, b);
+          splits[0].at[j] = ptx::pack<T>(a, b);
+          splits[1].at[j] = pack_remainder(splits[0].at[j], a, b);
         }
-        UNROLL for (int part = 0; part < F16_SPLITS; ++part)
-          ptx::store(reinterpret_cast<Vector<u32, 4>*>(to + 2 * (part * CHANNELS_ + channel(i))), parts[part]);
+        UNROLL for (int split = 0; split < SPLITS; ++split)
+          ptx::store(reinterpret_cast<AlignedArray<u32, 4>*>(to + 2 * (split * CHANNELS + channel(i))), splits[split]);
       }
     }
-  }
-};
-
-// The tokens that enter centres and scales. The others are padding.
-struct Seen {
-  int begin, end;
-  const u8* by_mask;
-  const int* sizes = nullptr;  // of blocks
-  int block_size = 1;
-
-  // Those that some query sees.
-  static INLINE Seen keys(const QuantizeParams& p, const Sequence& sequence, int key_head) {
-    const int begin = sequence.begin(p.problem, 0);
-    return {begin, sequence.queries > 0 ? greater(begin, sequence.end(p.problem, sequence.queries - 1)) : begin,
-            p.visible_keys.data ? at(p.visible_keys, sequence.batch, key_head) : nullptr};
-  }
-  static INLINE Seen queries(const QuantizeParams& p, const Sequence& sequence) {
-    return {0, sequence.queries, nullptr, p.query_sizes, p.block_size};
-  }
-
-  INLINE bool has_gaps() const { return by_mask || sizes; }
-  INLINE bool has(int token) const {
-    return token >= begin && token < end && (!by_mask || ptx::load(by_mask + token)) &&
-           (!sizes || token % block_size < ptx::load(sizes + token / block_size));
   }
 };

@@ -3,7 +3,7 @@
 
 namespace ptx {
 
-// `mma` of e4m3 into four fp32 sums with every block scale 1, which GeForce cards run at twice the plain form's rate.
+// `mma` of e4m3 into fp32 with every block scale 1, which GeForce GPUs run at twice the plain form's rate.
 INLINE void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %10, {0, 0};"

@@ -11,21 +11,21 @@ template <class T> INLINE void store(T* to, T value) { *to = value; }
 INLINE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
 INLINE u64 atomic_add(u64* at, u64 value) { return atomicAdd(at, value); }
 
-// The block's shared memory starts here, at a multiple of 1024.
+// The CTA's shared memory starts here, at a multiple of 1024.
 INLINE u32 shared_start() { return u32(__cvta_generic_to_shared(shared_memory)); }
 template <class T> INLINE T load_shared(u32 from) { return *static_cast<T*>(__cvta_shared_to_generic(from)); }
 template <class T> INLINE void store_shared(u32 to, T value) { *static_cast<T*>(__cvta_shared_to_generic(to)) = value; }
 
 // Fills 16 bytes: `bytes` of them (0 to 16) from global memory, and the rest with zeros.
-INLINE void copy_async(u32 to, const void* from, int bytes) {
+INLINE void cp_async(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups are in flight.
-template <int PENDING> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Four 8 by 8 matrices of 16-bit units. Lane 8i + j gives the address of row j of matrix i.
-template <bool TRANSPOSED> INLINE void load_matrices(u32 (&to)[4], u32 row) {
+template <bool TRANSPOSED> INLINE void ldmatrix(u32 (&to)[4], u32 row) {
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");

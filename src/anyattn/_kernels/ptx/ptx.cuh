@@ -2,9 +2,9 @@
 #pragma once
 #include <types.cuh>
 
-// `extern "C" KERNEL(name, threads, blocks on one multiprocessor, Parameters)`, whose argument is `p`.
-#define KERNEL(name, threads, blocks, Parameters) \
-  __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Parameters p)
+// `extern "C" KERNEL(name, threads, CTAs per SM, Parameters)`, whose argument is `params`.
+#define KERNEL(name, threads, ctas_per_sm, Parameters) \
+  __global__ void __launch_bounds__(threads, ctas_per_sm) name(const __grid_constant__ Parameters params)
 
 #include <ptx/thread.cuh>
 #include <ptx/math.cuh>

@@ -1,4 +1,4 @@
-// Who a thread is, and how threads meet. Grids and blocks have one dimension; warp operations need all 32 lanes.
+// Thread indices, barriers and warp collectives. Grids and CTAs are 1-D, and warp operations need all 32 lanes.
 #pragma once
 
 namespace ptx {
@@ -22,12 +22,12 @@ template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync
 INLINE bool any(bool x) { return __any_sync(~0u, x); }
 
 // A whole warpgroup gives registers back, or waits until it can have more.
-template <int COUNT> INLINE void shrink_registers() {
+template <int COUNT> INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Hides a value from the optimizer, which then keeps no register for what follows from it.
+// Hides a value from the optimizer, which then recomputes what follows from it and keeps no register for that.
 INLINE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;

@@ -1,22 +1,22 @@
-// The copy engine, and the barriers (8 bytes of shared memory each) on which its copies complete.
+// TMA, and the mbarriers (8 bytes of shared memory each) on which its loads complete.
 #pragma once
 
 namespace ptx {
 
-INLINE void barrier_init(u32 barrier, int arrivals) {
+INLINE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-INLINE void barrier_arrive(u32 barrier) {
+INLINE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 // Arrives, and holds the phase open until copies have brought `bytes`.
-INLINE void barrier_expect(u32 barrier, int bytes) {
+INLINE void mbarrier_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
-INLINE void barrier_wait(u32 barrier, int parity) {
-#ifdef BOUNDED_WAITS  // a wrong barrier then fails a test after four seconds, and does not hang the card
+INLINE void mbarrier_wait(u32 barrier, int parity) {
+#ifdef BOUNDED_WAITS  // a wrong barrier then fails a test after four seconds, and does not hang the GPU
   asm volatile("{.reg .pred p; .reg .u64 limit, now;\n"
                "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
                "mov.u64 limit, %%globaltimer; add.u64 limit, limit, 4000000000;\n"
@@ -31,10 +31,10 @@ INLINE void barrier_wait(u32 barrier, int parity) {
 #endif
 }
 
-// Shows this thread's writes to shared memory to the copy engine and to wgmma.
+// Shows this thread's writes to shared memory to TMA and to wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// NVRTC 12.6 lacks the first of these, and on compute capability 12 the second calls into the driver.
+// NVRTC 12.6 lacks `shared::cta` here, and on compute capability 12 `shared::cluster` calls into the driver.
 #if __CUDA_ARCH__ >= 1200
 #define DESTINATION "shared::cta"
 #else
@@ -42,7 +42,7 @@ INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 #endif
 
 // Copies one box of a five-dimensional map, innermost coordinate first. What lies outside the map reads as zero.
-INLINE void copy_box(u32 to, const TensorMap& map, int c0, int c1, int c2, int c3, int c4, u32 barrier) {
+INLINE void tma_load(u32 to, const TensorMap& map, int c0, int c1, int c2, int c3, int c4, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.5d." DESTINATION ".global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
                ::"r"(to), "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4), "r"(barrier) : "memory");

@@ -1,9 +1,9 @@
-// A warpgroup's asynchronous product: 64 rows by N columns, 32 bytes deep.
+// wgmma: a warpgroup's asynchronous MMA, with M = 64, N columns and 32 bytes of K.
 #pragma once
 
 namespace ptx {
 
-// Before the first product that uses registers which ordinary instructions have touched.
+// Before the first wgmma that uses registers which ordinary instructions have touched.
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits until at most PENDING committed groups are in flight.
@@ -12,32 +12,32 @@ template <int PENDING> INLINE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving a use of this register across a fence or a wait.
-INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-INLINE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
-INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+INLINE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void fence_operand(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+INLINE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // Inline assembly wants each accumulator register spelled out, as a placeholder and as an operand.
-#define PLACES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define PLACES_40 PLACES_32 ",%16,%17,%18,%19"
-#define PLACES_64 PLACES_40 ",%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define PLACES_72 PLACES_64 ",%32,%33,%34,%35"
-#define PLACES_96 PLACES_72 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define PLACES_128 PLACES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define PLACES_136 PLACES_128 ",%64,%65,%66,%67"
+#define OPERANDS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define OPERANDS_40 OPERANDS_32 ",%16,%17,%18,%19"
+#define OPERANDS_64 OPERANDS_40 ",%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define OPERANDS_72 OPERANDS_64 ",%32,%33,%34,%35"
+#define OPERANDS_96 OPERANDS_72 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define OPERANDS_128 OPERANDS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define OPERANDS_136 OPERANDS_128 ",%64,%65,%66,%67"
 #define FOUR(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 #define SIXTEEN(kind, i) FOUR(kind, i), FOUR(kind, i + 4), FOUR(kind, i + 8), FOUR(kind, i + 12)
-#define SUMS_32(kind) SIXTEEN(kind, 0)
-#define SUMS_40(kind) SUMS_32(kind), FOUR(kind, 16)
-#define SUMS_64(kind) SUMS_32(kind), SIXTEEN(kind, 16)
-#define SUMS_72(kind) SUMS_64(kind), FOUR(kind, 32)
-#define SUMS_96(kind) SUMS_64(kind), SIXTEEN(kind, 32)
-#define SUMS_128(kind) SUMS_96(kind), SIXTEEN(kind, 48)
-#define SUMS_136(kind) SUMS_128(kind), FOUR(kind, 64)
+#define ACC_32(kind) SIXTEEN(kind, 0)
+#define ACC_40(kind) ACC_32(kind), FOUR(kind, 16)
+#define ACC_64(kind) ACC_32(kind), SIXTEEN(kind, 16)
+#define ACC_72(kind) ACC_64(kind), FOUR(kind, 32)
+#define ACC_96(kind) ACC_64(kind), SIXTEEN(kind, 32)
+#define ACC_128(kind) ACC_96(kind), SIXTEEN(kind, 48)
+#define ACC_136(kind) ACC_128(kind), FOUR(kind, 64)
 
 #define ISSUE(n, types, kind, add, operands, ...)                                                                   \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #add ", 0;\n"                                                      \
-               "wgmma.mma_async.sync.aligned.m64n" #n types " {" PLACES_##n "}, " operands ";}"                     \
-               : SUMS_##n(kind) : "r"(int(accumulate)), "l"(b), "n"(int(TRANSPOSED)), __VA_ARGS__)
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" OPERANDS_##n "}, " operands ";}"                     \
+               : ACC_##n(kind) : "r"(int(accumulate)), "l"(b), "n"(int(TRANSPOSED)), __VA_ARGS__)
 #define BY_TYPE(n, add, operands, transposes, ...)                                                                  \
   if constexpr (SAME<T, f16>) ISSUE(n, "k16.f32.f16.f16", "+f", add, operands ", p, 1, 1" transposes, __VA_ARGS__); \
   if constexpr (SAME<T, bf16>) ISSUE(n, "k16.f32.bf16.bf16", "+f", add, operands ", p, 1, 1" transposes, __VA_ARGS__); \
@@ -53,8 +53,8 @@ INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // d = a b, or d += a b, in N / 2 registers: int for T = i8, and float for f16, bf16 and e4m3.
 // `a` is a shared-memory descriptor or four registers, and `b` a descriptor. A TRANSPOSED b has its columns adjacent.
-template <class T, int N, bool TRANSPOSED, class Sum, class A>
-INLINE void wgmma(Sum* d, const A& a, u64 b, bool accumulate) {
+template <class T, int N, bool TRANSPOSED, class Acc, class A>
+INLINE void wgmma(Acc* d, const A& a, u64 b, bool accumulate) {
   static_assert(N == 32 || N == 40 || N == 64 || N == 72 || N == 96 || N == 128 || N == 136,
                 "no wrapper for this width");
   static_assert(!SAME<T, i8> || N % 16 == 0, "integers have no such width");

@@ -1,26 +1,27 @@
-// Joins the results of attention over two sets of keys, by their log-sum-exps.
+// Merges the outputs of attention over two disjoint sets of keys, by their LSEs.
 #include <sparse/row_chunks.cuh>
 
+// exp(own) / (exp(own) + exp(other))
 INLINE float share(float own_lse, float other_lse) {
   return ptx::reciprocal(1.f + ptx::exp2((other_lse - own_lse) * LOG2_E));
 }
 
 extern "C" KERNEL(join_results, THREADS, CTAS_PER_SM, JoinResultsParams) {
-  const Place place(p.chunks, ptx::block_index());
-  NO_UNROLL for (int channel = place.channel; channel < p.chunks.head_dim; channel += place.channel_step) {
-    Piece first[LOADS_IN_FLIGHT], second[LOADS_IN_FLIGHT];
+  const ThreadCoord coord(params.chunks, ptx::block_index());
+  NO_UNROLL for (int channel = coord.channel; channel < params.chunks.head_dim; channel += coord.channel_step) {
+    ElementVec first[LOADS_IN_FLIGHT], second[LOADS_IN_FLIGHT];
     float first_lse[LOADS_IN_FLIGHT], second_lse[LOADS_IN_FLIGHT];
     UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
-      const int token = lesser(place.token(i), p.tokens - 1);
-      first[i] = place.in(p.first, channel).load(token);
-      second[i] = place.in(p.second, channel).load(token);
-      first_lse[i] = Packet<float, 1>::load(place.in(p.first_lse).at(token))[0];
-      second_lse[i] = Packet<float, 1>::load(place.in(p.second_lse).at(token))[0];
+      const int token = min_of(coord.token(i), params.tokens - 1);
+      first[i] = coord.in(params.first, channel).load(token);
+      second[i] = coord.in(params.second, channel).load(token);
+      first_lse[i] = Vec<float, 1>::load(coord.in(params.first_lse).at(token))[0];
+      second_lse[i] = Vec<float, 1>::load(coord.in(params.second_lse).at(token))[0];
     }
     UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       const float a = share(first_lse[i], second_lse[i]), b = share(second_lse[i], first_lse[i]);
-      const Piece joined = piece_of([&](int j) { return ptx::fma(a, first[i][j], b * second[i][j]); });
-      if (place.token(i) < p.tokens) place.in(p.to, channel).store(place.token(i), joined);
+      const ElementVec joined = make_vec([&](int j) { return ptx::fma(a, first[i][j], b * second[i][j]); });
+      if (coord.token(i) < params.tokens) coord.in(params.to, channel).store(coord.token(i), joined);
     }
   }
 }

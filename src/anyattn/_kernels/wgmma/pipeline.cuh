@@ -1,31 +1,36 @@
-// The barriers of a ring of buffers that one thread fills and several warps read. Turn t uses buffer t % SLOTS.
+// The mbarriers of a circular buffer that one producer thread fills and several consumer warps read. Each side counts
+// its own iterations. Iteration i uses stage i % DEPTH, and the phase of its barriers is i / DEPTH.
+//
+//   producer:  producer_acquire(i), then loads that complete on the `full` barrier
+//   consumer:  consumer_wait(i), reads, consumer_release(i), which arrives on the `empty` barrier
 #pragma once
-#include <common/array.cuh>
+#include <common/warp.cuh>
 
-// Where lanes read a buffer themselves, EACH_LANE reports. One lane after a barrier would do, but compute-sanitizer
-// then sees a race, whether that is a warp barrier or a named one.
-template <int SLOTS, bool EACH_LANE> struct Ring {
-  u32 start;  // of 16 bytes for each slot
+// ALL_LANES_ARRIVE is for stages that lanes read with ordinary loads, and not only through wgmma. One lane after a
+// barrier would be correct there too, but compute-sanitizer then reports a race, be it a warp barrier or a named one.
+template <int DEPTH, bool ALL_LANES_ARRIVE> struct Pipeline {
+  u32 base;  // of 16 bytes for each stage
 
-  INLINE u32 full(u32 turn) const { return start + turn % SLOTS * 16; }
-  INLINE u32 free(u32 turn) const { return full(turn) + 8; }
+  INLINE u32 full(u32 i) const { return base + i % DEPTH * 16; }
+  INLINE u32 empty(u32 i) const { return full(i) + 8; }
 
-  INLINE void init(int reading_warps, int copies = 1) const {
-    UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-      ptx::barrier_init(full(slot), copies);
-      ptx::barrier_init(free(slot), EACH_LANE ? 32 * reading_warps : reading_warps);
+  // `loads` is the number of `tma_load_tile` calls that fill a stage.
+  INLINE void init(int consumer_warps, int loads = 1) const {
+    UNROLL for (int stage = 0; stage < DEPTH; ++stage) {
+      ptx::mbarrier_init(full(stage), loads);
+      ptx::mbarrier_init(empty(stage), ALL_LANES_ARRIVE ? 32 * consumer_warps : consumer_warps);
     }
   }
 
-  // Waits until the buffer may be filled, and returns the barrier on which to report that it is.
-  INLINE u32 claim(u32 turn) const {
-    ptx::barrier_wait(free(turn), ~(turn / SLOTS) & 1);
-    return full(turn);
+  // Waits until the stage is empty, and returns its `full` barrier.
+  INLINE u32 producer_acquire(u32 i) const {
+    ptx::mbarrier_wait(empty(i), ~(i / DEPTH) & 1);
+    return full(i);
   }
 
-  INLINE void await(u32 turn) const { ptx::barrier_wait(full(turn), turn / SLOTS & 1); }
-  INLINE void release(u32 turn) const {
+  INLINE void consumer_wait(u32 i) const { ptx::mbarrier_wait(full(i), i / DEPTH & 1); }
+  INLINE void consumer_release(u32 i) const {
     ptx::sync_warp();
-    if (EACH_LANE || lane_index() == 0) ptx::barrier_arrive(free(turn));
+    if (ALL_LANES_ARRIVE || lane_index() == 0) ptx::mbarrier_arrive(empty(i));
   }
 };

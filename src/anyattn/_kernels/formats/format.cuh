@@ -1,0 +1,27 @@
+// An operand format says how Q and K, or V and P, are held for the tensor cores. Each header of this folder specializes
+// `Format` for one element type, and `operands.cuh` picks the two that a kernel's configuration names.
+#pragma once
+#include <common/fragment.cuh>
+#include <common/numeric.cuh>
+
+// Beside any of the defaults below, a specialization gives:
+//
+//   ElementP            the element of P when V has this format
+//   P_MAX_LOG2          P is scaled so that the exponential of its row's maximum is 2^P_MAX_LOG2, to use the range
+//   QUANTIZED_MAX       the magnitude to which prepare/quantize.cu scales the largest element, if it writes this format
+//   pack_p(p, fragment) converts a thread's fp32 P to a PFragment, the A operand of PV
+template <class Element, int SPLITS = 1> struct Format;
+
+struct FormatDefaults {
+  using AccQK = float;                           // the accumulator of QK
+  static constexpr bool HOLDS_NAN = true;        // if not, a NaN among the elements goes into their scale
+  static constexpr bool ROTATED = false;         // whether Q and K get a Hadamard rotation before they are rounded
+  static constexpr bool CHANNEL_SCALES = false;  // whether a tile of V has a scale for each channel, and not one in all
+  static constexpr bool BLOCK_SCALES = false;    // whether each 16 elements have a scale, which the MMA applies
+  static constexpr int KEY_RUN = 2;              // the adjacent keys of which a thread holds scores
+};
+
+// For 8-bit P: the first of the scores i, i + 1, i + 4 and i + 5 that make word j of a k-step's A operand. The MMA takes
+// them for four adjacent keys, which they are not, so prepare/quantize.cu permutes the keys of V to match. P then needs
+// no shuffle.
+INLINE constexpr int first_score_of_bytes(int k_step, int j) { return 16 * k_step + j / 2 * 8 + j % 2 * 2; }

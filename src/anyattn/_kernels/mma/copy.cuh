@@ -1,0 +1,41 @@
+// Loads of tiles by cp.async, in which all the CTA's threads take part, 16 bytes at a time.
+#pragma once
+#include <attention/kv_source.cuh>
+#include <common/shared_tile.cuh>
+
+// Starts the load of a streamed tile. What `from` lacks of the tile's rows and bytes is filled with zeros.
+template <class Tile> INLINE void cp_async_tile(Tile to, GlobalTile from) {
+  constexpr int CHUNKS = Tile::WIDTH / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
+  const int row = ptx::thread_index() / CHUNKS, byte = ptx::thread_index() % CHUNKS * 16;
+  const auto copy = [&](bool whole) {
+    const u8* source = from.data + row * from.stride + byte;
+    UNROLL for (int down = 0; down < Tile::ROWS; down += ROWS_AT_ONCE, source += ROWS_AT_ONCE * from.stride) {
+      if (down + ROWS_AT_ONCE > Tile::ROWS && row + down >= Tile::ROWS) break;
+      UNROLL for (int across = 0; across < Tile::ROW_BYTES; across += Tile::WIDTH)
+        ptx::cp_async(to.address(Tile::swizzle(row, byte), down, across), source + across,
+                      whole ? 16 : row + down < from.rows ? clamp(from.row_bytes - byte - across, 0, 16) : 0);
+    }
+  };
+  // A whole tile gets its own copy of the loop, with no bounds to check.
+  if (from.rows >= Tile::ROWS && from.row_bytes == Tile::ROW_BYTES) copy(true);
+  else copy(false);
+}
+
+// The same for the work tile's own rows (Q or dO), which in decoding belong to several heads.
+template <class Tile>
+INLINE void cp_async_rows(const FwdParams& params, const WorkTile& work, const Array& tensor, int row_bytes, Tile to) {
+  constexpr int CHUNKS = Tile::ROW_BYTES / 16;
+  for (int i = ptx::thread_index(); i < BLOCK_M * CHUNKS; i += THREADS) {
+    const int byte = i % CHUNKS * 16;
+    const Row row = work.row(params.tiling, i / CHUNKS);
+    const u8* from = at(tensor, work.seq.batch, row.head, work.seq.first_query + row.query);
+    ptx::cp_async(to.address_of(i / CHUNKS, byte), from + byte, row.exists ? clamp(row_bytes - byte, 0, 16) : 0);
+  }
+}
+
+// After this, every thread's loads have landed, and every warp has finished with the tiles that it read before.
+INLINE void cp_async_wait_and_sync() {
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  ptx::sync_block();
+}
