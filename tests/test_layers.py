@@ -113,4 +113,8 @@ def test_kernels_include_only_their_own_headers_and_only_downwards():
     assert includes
     known = {f"<{name}>" for name in (*files, "config.cuh") if name.endswith(".cuh")}
     assert [(name, header) for name, header in includes if header not in known] == []
-    assert [(name, header) for name, header in includes if name.startswith("ptx/") and "parts/" in header] == []
+    assert [
+        (name, header)
+        for name, header in includes
+        if name.startswith("ptx/") and not header.startswith(("<ptx/", "<types"))
+    ] == []

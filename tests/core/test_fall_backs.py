@@ -32,11 +32,11 @@ pytestmark = [
     pytest.mark.filterwarnings("error:anyattn"),
 ]
 
-WRONG = Fault("mma/gemm.cuh", "a[s], b + 2,", "a[s], b,")
-NOT_A_NUMBER = Fault("attention/epilogue.cuh", "if (sequence.bad) sum", "if (row.query == 170) sum")
-WRONG_LSE = Fault("attention/epilogue.cuh", "lse * LN_2", "lse")
-WRONG_EDGE = Fault("attention/modify_scores.cuh", "p.problem.window_right + 1", "p.problem.window_right + 2")
-UNBUILDABLE = Fault("mma/gemm.cuh", "constexpr int STRIPS", "#error planted\nconstexpr int STRIPS")
+WRONG = Fault("mma/gemm.cuh", "a[m], b + 2,", "a[m], b,")
+NOT_A_NUMBER = Fault("attention/epilogue.cuh", "if (seq.invalid) sum", "if (row.query == 170) sum")
+WRONG_LSE = Fault("attention/epilogue.cuh", "lse_log2 * LN_2", "lse_log2")
+WRONG_EDGE = Fault("attention/modify_scores.cuh", "problem.window_right + 1", "problem.window_right + 2")
+UNBUILDABLE = Fault("mma/gemm.cuh", "constexpr bool BIASED_S", "#error planted\nconstexpr bool BIASED_S")
 
 
 class Machine:
@@ -269,7 +269,7 @@ def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, ca
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
 def test_the_check_reads_a_mask_in_packets_too(machine, dtype):
-    machine.restart(fault=Fault("attention/dense_mask.cuh", "deal(packets[r][i / N]);", ";"))
+    machine.restart(fault=Fault("attention/dense_mask.cuh", "transpose_in_quad(vecs[r][i / N]);", ";"))
     target = machine.caller()
     mask = target.chance(0.7, 150, 256).to(dtype)
     with one_warning("failed its self-check"):

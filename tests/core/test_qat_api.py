@@ -238,7 +238,7 @@ def test_a_right_kernel_is_checked_once(machine):  # noqa: F811
 
 @emulated_only
 def test_a_wrong_kernel_gives_the_right_result_and_one_warning(machine):  # noqa: F811
-    machine.restart(fault=Fault("prepare/qat_bwd_postprocess.cu", "p.scale", "-p.scale"))
+    machine.restart(fault=Fault("prepare/qat_bwd_postprocess.cu", "params.scale", "-params.scale"))
     with one_warning("failed its self-check"):
         assert [runs_in_a_right_step(machine, queries) for queries in (150, 150, 99)] == [2, 0, 0]
     with anyattn.settings(strict=True), pytest.raises(RuntimeError, match=r"strict is set.*failed its self-check"):

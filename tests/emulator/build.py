@@ -40,8 +40,8 @@ class _Header(ctypes.Structure):
 
     _fields_ = (
         ("run", ctypes.c_void_p),
-        ("most_threads", ctypes.c_int),
-        ("resident_blocks", ctypes.c_int),
+        ("max_threads", ctypes.c_int),
+        ("ctas_per_sm", ctypes.c_int),
         ("parameter_bytes", ctypes.c_int),
         ("parameter_alignment", ctypes.c_int),
     )

@@ -16,7 +16,7 @@ from . import tensor_maps
 from .build import Edit, Kernel, runtime
 from .errors import EmulationError
 
-_MOST_PARAMETER_BYTES = 4096
+_MAX_PARAMETER_BYTES = 4096
 Span = tuple[int, int]
 
 
@@ -81,7 +81,7 @@ class EmulatedDevice:
 
     def _run(self, launch: Launch, kernel: Kernel, spans: Sequence[Span]) -> None:
         program, target = launch.program, self.card.target
-        parameters = torch.zeros(_MOST_PARAMETER_BYTES, dtype=torch.uint8, device="cpu")  # aligned to 64 bytes
+        parameters = torch.zeros(_MAX_PARAMETER_BYTES, dtype=torch.uint8, device="cpu")  # aligned to 64 bytes
         ctypes.memmove(parameters.data_ptr(), _fill_in(launch, spans), ctypes.sizeof(launch.parameters))
         grid = _Grid(
             kernel=ctypes.addressof(kernel.header),
@@ -106,11 +106,11 @@ def _check_launch(launch: Launch, kernel: Kernel) -> None:
     program, header = launch.program, kernel.header
     if not 1 <= launch.grid < 2**31:
         raise EmulationError(f"{program.name} is launched with {launch.grid} blocks")
-    if not 1 <= program.threads <= min(header.most_threads, 1024):
-        raise EmulationError(f"{program.name} is launched with {program.threads} threads, for {header.most_threads}")
+    if not 1 <= program.threads <= min(header.max_threads, 1024):
+        raise EmulationError(f"{program.name} is launched with {program.threads} threads, for {header.max_threads}")
     # ctypes cannot align a structure as a tensor map does, so it may lack the padding at the end.
     given, wanted = ctypes.sizeof(launch.parameters), header.parameter_bytes
-    if not wanted - header.parameter_alignment < given <= wanted <= _MOST_PARAMETER_BYTES:
+    if not wanted - header.parameter_alignment < given <= wanted <= _MAX_PARAMETER_BYTES:
         raise EmulationError(f"{program.name} takes {wanted} bytes of parameters, and is given {given}")
 
 

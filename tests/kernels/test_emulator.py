@@ -15,8 +15,8 @@ from support.small_kernels import HERE, SmallKernel, formulas
 
 MEMORY = SmallKernel("memory_guards", 32, 1024)
 ORDER = SmallKernel("order_guards", 256, 4104)
-PRODUCTS = SmallKernel("product_guards", 128, 1024)
-WARP_PRODUCT = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = true;")
+WGMMAS = SmallKernel("wgmma_guards", 128, 1024)
+ONE_MMA = SmallKernel("one_mma", 32, 0, "constexpr bool HAS_SCALED = true;")
 
 POISON = 0x7FFF7FFF
 WORDS = torch.arange(1, 1025, dtype=torch.int32)
@@ -35,7 +35,7 @@ def run(device, kernel, operation, **fields):
 
 
 def multiply(device, operation, faulty=False):
-    return PRODUCTS.run(device, operation=operation, faulty=faulty, out=torch.zeros(3, 2))
+    return WGMMAS.run(device, operation=operation, faulty=faulty, out=torch.zeros(3, 2))
 
 
 # Asynchronous work
@@ -52,7 +52,7 @@ def test_a_box_lands_only_at_the_wait_on_its_barrier(hopper):
     assert run(hopper, ORDER, "watch_box")[:2].tolist() == [POISON, 1]
 
 
-def test_products_land_only_at_the_wait_for_their_group(hopper):
+def test_wgmmas_land_only_at_the_wait_for_their_group(hopper):
     expected = torch.tensor([[math.nan, math.nan], [16, math.nan], [16, 16]])
     torch.testing.assert_close(multiply(hopper, "watch"), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -96,7 +96,7 @@ ACCESSES = pytest.mark.parametrize(
         ("store_shared_struct", 976, 16),
         ("copy_from", 4080, 16),
         ("copy_to", 1008, 16),
-        ("load_matrices", 1008, 16),
+        ("ldmatrix", 1008, 16),
         ("box_to", 896, 128),
     ],
 )
@@ -121,7 +121,7 @@ def test_an_access_needs_its_types_alignment_and_no_more(hopper, access, last, a
 def test_a_map_cannot_reach_past_its_tensor(hopper):
     for row in (31, 33):  # the last row of the tensor, and the first that the map itself rules out
         run(hopper, MEMORY, "box_from", offset=row)
-    with pytest.raises(EmulationError, match="copy_box of 128 bytes is out of bounds: at byte 4096 of tensor 0"):
+    with pytest.raises(EmulationError, match="tma_load of 128 bytes is out of bounds: at byte 4096 of tensor 0"):
         run(hopper, MEMORY, "box_from", offset=32)
 
 
@@ -200,17 +200,17 @@ def test_an_early_arrival_gives_a_wrong_result_in_some_launch(hopper, arrival):
     [
         ("half_at_barrier", "deadlock\n  threads 0 to 127: in sync_block, with 128 of 256 threads"),
         ("named_count", "deadlock\n  threads 0 to 255: in sync_named(3), with 256 of 288 threads"),
-        ("phase_count", "deadlock\n  threads 0 to 255: in barrier_wait at byte 4096, whose phase 0 lacks 1 of 257"),
-        ("phase_parity", "deadlock\n  threads 0 to 255: in barrier_wait at byte 4096, whose phase 0 lacks 1 of 1"),
+        ("phase_count", "deadlock\n  threads 0 to 255: in mbarrier_wait at byte 4096, whose phase 0 lacks 1 of 257"),
+        ("phase_parity", "deadlock\n  threads 0 to 255: in mbarrier_wait at byte 4096, whose phase 0 lacks 1 of 1"),
         ("box_bytes", "lacks 0 of 1 arrivals and 16 bytes"),
-        ("register_pool", "in grow_registers, from 128 to 224 with 64 free"),
+        ("register_pool", "in setmaxnreg_inc, from 128 to 224 with 64 free"),
         ("divergence", "the warp diverges"),
         ("exited_lane", "needs all 32 lanes, and lane 5 has exited"),
-        ("barrier_init", "it is not initialized yet"),
-        ("box_at_exit", "exits with a copy_box in flight"),
+        ("mbarrier_init", "it is not initialized yet"),
+        ("box_at_exit", "exits with a tma_load in flight"),
     ],
 )
-def test_a_deadlock_or_a_broken_meeting_is_an_error(hopper, mistake, message):
+def test_a_deadlock_or_a_broken_collective_is_an_error(hopper, mistake, message):
     with pytest.raises(EmulationError, match=re.escape(message)):
         run(hopper, ORDER, mistake, faulty=True, blocks=2)
     run(hopper, ORDER, mistake, blocks=2)
@@ -237,7 +237,7 @@ def test_accumulators_truncate(card, operation, bits, sign):
     # The accumulator's last place is worth 1, so rounding would add 2.
     sums = torch.full((32, 4), sign * 2.0**bits)
     fields = {"a": formulas.left_registers(a.to(dtype)), "b": formulas.right_registers(b.to(dtype)), "out": sums}
-    assert torch.equal(WARP_PRODUCT.run(EmulatedDevice(CARDS[card]), operation=operation, **fields), sums + sign)
+    assert torch.equal(ONE_MMA.run(EmulatedDevice(CARDS[card]), operation=operation, **fields), sums + sign)
 
 
 FROM_89 = {"8.9", "9.0", "10.0", "12.0", "12.1", "12.1, NVRTC 12.8"}
@@ -249,11 +249,11 @@ CARDS_WITH = {
     "mma_unit_scaled": {"12.0", "12.1"},
     "mma_fp4": {"12.0", "12.1"},
     "pack_e2m1": {"12.0", "12.1"},
-    "barrier_expect": FROM_90,
-    "barrier_wait": FROM_90,
+    "mbarrier_expect_tx": FROM_90,
+    "mbarrier_wait": FROM_90,
     "fence_async_proxy": FROM_90,
-    "copy_box": FROM_90,
-    "shrink_registers": {"9.0", "12.0", "12.1"},
+    "tma_load": FROM_90,
+    "setmaxnreg_dec": {"9.0", "12.0", "12.1"},
     "wgmma_fence": {"9.0"},
 }
 ALL_CARDS = CARDS | {"12.1, NVRTC 12.8": replace(CARDS["12.1"], nvrtc=(12, 8))}
@@ -303,7 +303,7 @@ def test_an_empty_grid_is_skipped_as_on_a_card(hopper):
 
 def test_emulate_lends_the_cpu_a_card_with_edited_sources():
     def edit(path, text):
-        return text.replace("100 / p.offset", "200 / p.offset") if path == "memory_guards.cu" else text
+        return text.replace("100 / params.offset", "200 / params.offset") if path == "memory_guards.cu" else text
 
     cpu = torch.device("cpu")
     with emulate("8.9", edit=edit) as device:
@@ -323,5 +323,5 @@ def test_every_wrapper_has_a_twin_and_a_test():
     real = wrappers(MEMORY.program.root / "ptx")
     tested = set(re.findall(r"\w+", "".join(path.read_text() for path in HERE.glob("*.cu"))))
     assert "wgmma" in real
-    assert real == wrappers(HERE.parent / "emulator/ptx")
+    assert real == wrappers(HERE.parents[1] / "emulator/ptx")
     assert not real - tested

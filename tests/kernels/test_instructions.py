@@ -25,12 +25,12 @@ SCALARS = SmallKernel("scalars", 256)
 THREADS = SmallKernel("threads", 384, 2048)
 MOVES = SmallKernel("moves", 64, 64 * 48)
 ATOMICS = SmallKernel("atomics", 64)
-BOXES = SmallKernel("boxes", 128, BOX_ROOM + 8, f"constexpr int WORDS = {BOX_ROOM // 4};")
-WARP_PRODUCT = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = false;")
+TMA_LOADS = SmallKernel("tma_loads", 128, BOX_ROOM + 8, f"constexpr int WORDS = {BOX_ROOM // 4};")
+ONE_MMA = SmallKernel("one_mma", 32, 0, "constexpr bool HAS_SCALED = false;")
 BLACKWELL = SmallKernel("blackwell", 32)
-GROUP_PRODUCTS = {
+WGMMA_CHAINS = {
     name: SmallKernel(
-        "group_product",
+        "wgmma_chain",
         128,
         IMAGE_BYTES,
         f"using T = {name};\nconstexpr int SHARED_BYTES = {IMAGE_BYTES};\n#define WIDTHS {str(widths)[1:-1]}",
@@ -61,13 +61,13 @@ def random_bits(dtype, *shape):
 @pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC")
 @pytest.mark.parametrize(
     "kernel",
-    [SCALARS, THREADS, MOVES, BOXES, WARP_PRODUCT, *GROUP_PRODUCTS.values()],
-    ids=["scalars", "threads", "moves", "boxes", "mma", *(f"wgmma-{name}" for name in GROUP_PRODUCTS)],
+    [SCALARS, THREADS, MOVES, TMA_LOADS, ONE_MMA, *WGMMA_CHAINS.values()],
+    ids=["scalars", "threads", "moves", "tma_loads", "mma", *(f"wgmma-{name}" for name in WGMMA_CHAINS)],
 )
 def test_compiles_for_hopper_as_written(kernel):
     compiled = compiler.compile_program(kernel.program, "sm_90a")
     assert not compiled.serialized, compiled.log
-    if kernel is THREADS:  # with fewer registers at the start, grow_registers would wait for ever
+    if kernel is THREADS:  # with fewer registers at the start, setmaxnreg_inc would wait for ever
         assert compiled.registers == 168
 
 
@@ -202,16 +202,16 @@ def test_atomics_lose_and_repeat_nothing(judge, operation, step):
     judge.check(lambda device: ATOMICS.run(device, blocks=4, **fields).sort().values, step * torch.arange(257))
 
 
-def test_copy_async_fills_the_rest_with_zeros(judge):
+def test_cp_async_fills_the_rest_with_zeros(judge):
     pieces, counts = random_bits(torch.uint8, 64, 16), torch.arange(64) % 17
-    check_move(judge, "copy_async", pieces, counts, pieces * (torch.arange(16) < counts[:, None]))
+    check_move(judge, "cp_async", pieces, counts, pieces * (torch.arange(16) < counts[:, None]))
 
 
-@pytest.mark.parametrize("operation", ["load_matrices", "load_transposed"])
-def test_load_matrices(judge, operation):
+@pytest.mark.parametrize("operation", ["ldmatrix", "ldmatrix_transposed"])
+def test_ldmatrix(judge, operation):
     rows, choices = random_bits(torch.int16, 64, 8), torch.randperm(64)
     matrices = rows[choices].view(2, 4, 8, 8)
-    if operation == "load_transposed":
+    if operation == "ldmatrix_transposed":
         matrices = matrices.mT
     check_move(judge, operation, rows, choices, matrices.reshape(2, 4, 32, 2).transpose(1, 2))
 
@@ -231,7 +231,7 @@ def box_formula(memory, tensor_map, corner, place):
 
 @pytest.mark.parametrize("width", [32, 64, 128])
 @pytest.mark.parametrize("case", ["inside", "outside", "small_tensor", "stride_0", "window", "mid_pattern"])
-def test_copy_box(judge, case, width):
+def test_tma_load(judge, case, width):
     memory = random_bits(torch.uint8, 2**17)
     for item_bytes in (1, 2, 4):
         step, row = 16 // item_bytes, 272
@@ -257,14 +257,14 @@ def test_copy_box(judge, case, width):
         fields = {"in": memory, "corners": torch.tensor(corners).int(), "out": torch.zeros_like(formula)}
         fields |= {"blocks": len(corners), "map": tensor_map, "place": place, "bytes": math.prod(box) * item_bytes}
         judge.compare(
-            lambda device, fields=fields: BOXES.run(device, **fields),
+            lambda device, fields=fields: TMA_LOADS.run(device, **fields),
             formula,
             case=f"{tensor_map}, to byte {place}, as [corner, word] for the corners {corners}",
         )
     judge.conclude()
 
 
-# Products
+# mma.sync
 
 
 def operand(dtype, values, *shape):
@@ -291,7 +291,7 @@ def rounding_bound(a, b, sums, wanted, bits):
 SAME_VALUE = Bound(distance=torch.zeros(()))
 
 
-def check_mma(judge, operation, values, product=formulas.plain_product, kernel=WARP_PRODUCT):
+def check_mma(judge, operation, values, product=formulas.plain_product, kernel=ONE_MMA):
     left, total = (TYPES[name] for name in operation.replace("scaled", "e4m3").split("_"))
     depth = 32 // left.itemsize
     a, b = (
@@ -342,7 +342,7 @@ def test_mma_rounding(judge, operation):
     ],
 )
 def test_mma_rounding_of_other_cards(card, operation, adder):
-    kernel = SmallKernel("warp_product", 32, 0, "constexpr bool HAS_SCALED = true;")
+    kernel = SmallKernel("one_mma", 32, 0, "constexpr bool HAS_SCALED = true;")
     check_mma(Judge(emulated=card), operation, "real", adder.product, kernel)
 
 
@@ -430,7 +430,7 @@ def test_mma_unit_scaled(blackwell, values):
     check_blackwell_product(blackwell, "unit_scaled", a, b, sums, values != "real", registers)
 
 
-# Warpgroups' products
+# wgmma
 
 
 def lay_out(matrix, width, start, transposed):
@@ -477,7 +477,7 @@ def compare_wgmma(judge, name, columns, transposed, a_is_shared, width, values, 
     else:
         formula, card_bound = formulas.plain_product(a, b, old), SAME_VALUE
     judge.compare(
-        lambda device: formulas.sum_matrix(GROUP_PRODUCTS[name].run(device, **fields)).reshape(64, columns),
+        lambda device: formulas.sum_matrix(WGMMA_CHAINS[name].run(device, **fields)).reshape(64, columns),
         formula,
         bound=SAME_VALUE,
         card_bound=card_bound,

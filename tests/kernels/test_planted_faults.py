@@ -10,23 +10,26 @@ from support.planting import Fault
 from support.targets import EMULATED_86, EMULATED_90
 
 BARRIERS = {
-    "mma: the block does not meet after its copies": (
+    "mma: the CTA does not synchronize after its loads": (
         EMULATED_86,
-        Fault("mma/gemm.cuh", "ptx::wait_copies<0>();\n  ptx::sync_block();", "ptx::wait_copies<0>();"),
+        Fault("mma/copy.cuh", "ptx::cp_async_wait<0>();\n  ptx::sync_block();", "ptx::cp_async_wait<0>();"),
     ),
-    "mma: copies are not awaited": (EMULATED_86, Fault("mma/gemm.cuh", "ptx::wait_copies<0>();", "")),
-    "wgmma: keys are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "shared.key_ring.await(steps);", "")),
-    "wgmma: products are not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<BEHIND>();", "")),
-    "wgmma: a buffer is refilled while it is read": (
+    "mma: cp.async is not awaited": (EMULATED_86, Fault("mma/copy.cuh", "ptx::cp_async_wait<0>();", "")),
+    "wgmma: K is not awaited": (
         EMULATED_90,
-        Fault("wgmma/pipeline.cuh", "ptx::barrier_wait(free(turn), ~(turn / SLOTS) & 1);", ""),
+        Fault("forward_wgmma.cu", "smem.k_pipeline.consumer_wait(step_index);", ""),
+    ),
+    "wgmma: QK is not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<WITH_PV>();", "")),
+    "wgmma: a stage is refilled while it is read": (
+        EMULATED_90,
+        Fault("wgmma/pipeline.cuh", "ptx::mbarrier_wait(empty(i), ~(i / DEPTH) & 1);", ""),
     ),
 }
 FRAGMENTS = {
-    "mma: the keys' registers": (EMULATED_86, Fault("mma/gemm.cuh", "a[s], b + 2,", "a[s], b,")),
-    "wgmma: the weights' step": (
+    "mma: K's registers": (EMULATED_86, Fault("mma/gemm.cuh", "a[m], b + 2,", "a[m], b,")),
+    "wgmma: P's k-step": (
         EMULATED_90,
-        Fault("forward_wgmma.cu", "words[left][step]", "words[left][step ^ 1]"),
+        Fault("forward_wgmma.cu", "words[p_split][k_step]", "words[p_split][k_step ^ 1]"),
     ),
 }
 

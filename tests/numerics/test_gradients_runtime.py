@@ -25,9 +25,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "err
 needs_nvrtc = pytest.mark.skipif(not nvrtc.find(), reason="a verdict is keyed on NVRTC's version")
 
 WRONG = {
-    "query": Fault("attention/grad.cuh", "f.scale_log2 * LN_2)", "f.scale_log2 * (TRANSPOSED ? LN_2 : 0.7f))"),
-    "key": Fault("attention/grad.cuh", "member + 1 < p.problem.group", "member + 2 < p.problem.group"),
-    "value": Fault("attention/grad.cuh", "value_sums, 1.f)", "value_sums, 1.02f)"),
+    "query": Fault("attention/grad.cuh", "fwd.scale_log2 * LN_2)", "fwd.scale_log2 * (TRANSPOSED ? LN_2 : 0.7f))"),
+    "key": Fault("attention/bwd_tiles.cuh", "member + 1 < params.problem.group", "member + 2 < params.problem.group"),
+    "value": Fault("attention/grad.cuh", "acc_dv, 1.f)", "acc_dv, 1.02f)"),
 }
 WINDOW = {"window": (50, 20), "align": "top_left"}
 

@@ -254,10 +254,10 @@ def test_the_kernels_pass_their_self_check_on_a_real_card(new_machine, monkeypat
     "fault",
     [
         ("sparse/tile_tokens.cu", "counted += !padding", "counted += 1"),
-        ("sparse/untile_tokens.cu", "slot(i) / p.tile_slots", "0"),
+        ("sparse/untile_tokens.cu", "slot(i) / params.tile_slots", "0"),
         ("sparse/join_results.cu", "* LOG2_E", ""),
         ("sparse/select_top.cu", "room_for_ties), first + lane)", "room_for_ties), first)"),
-        ("sparse/select_above.cu", "p.bias : p.last_bias", "p.bias : p.bias"),
+        ("sparse/select_above.cu", "params.bias : params.last_bias", "params.bias : params.bias"),
     ],
     ids=lambda fault: fault[0],
 )

@@ -32,7 +32,7 @@ constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile);
 static_assert(STAGES == 2, "the loop alternates between two stages");
 static_assert(SOURCE_AT + sizeof(BwdKvSource) <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE Stage stage_at(u32 smem, int index) { return {smem + STAGES_AT + index * Stage::BYTES}; }
+INLINE Stage stage_at(const BwdKvSource& source, int index) { return {source.smem + STAGES_AT + index * Stage::BYTES}; }
 
 INLINE void load_resident_tiles(const BwdParams& params, WorkTile work, u32 smem) {
   const FwdParams& fwd = params.fwd;
@@ -43,11 +43,11 @@ INLINE void load_resident_tiles(const BwdParams& params, WorkTile work, u32 smem
 
 INLINE void load_stage(const BwdParams& params, const BwdKvSource& source, const GroupIterator& tiles, int index) {
   const KvTile tile = tiles.current();
-  const int member = TRANSPOSED ? tiles.member : 0;
-  const Stage to = stage_at(source.smem, index);
-  cp_async_tile(to.k(), source.k_tile(params.fwd, member, tile));
-  cp_async_tile(to.v(), source.v_tile(params.fwd, member, tile));
-  if constexpr (TRANSPOSED) cp_async_tile(to.row_stats(), source.row_stats_tile(params, member, tile));
+  const int member = TRANSPOSED ? tiles.member : 0, first = tile.index * BLOCK_N, rows = tile.valid_keys(source.keys);
+  const Stage to = stage_at(source, index);
+  cp_async_tile(to.k(), source.k_tile(params.fwd, member, first, rows));
+  cp_async_tile(to.v(), source.v_tile(params.fwd, member, first, rows));
+  if constexpr (TRANSPOSED) cp_async_tile(to.row_stats(), source.row_stats_tile(params, member, first));
 }
 
 extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
@@ -77,7 +77,7 @@ extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
   for (int index = 0; !tiles.done(); index ^= 1) {
     // Wait for this stage, and start loading the next.
     const BwdKvSource source = ptx::load_shared<BwdKvSource>(ptx::shared_start() + SOURCE_AT);
-    const Stage stage = stage_at(source.smem, index);
+    const Stage stage = stage_at(source, index);
     const KvTile tile = tiles.current();
     const int member = tiles.member;
     const KeyBias key_bias(fwd, work_address, tile);

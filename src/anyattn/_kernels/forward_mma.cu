@@ -37,9 +37,9 @@ constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, WORK_AT = QTile::BYTES 
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile), BARRIER_AT = SOURCE_AT + sizeof(FwdKvSource);
 static_assert(BARRIER_AT + 8 <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE QTile q_tile(u32 smem) { return {smem}; }
-INLINE KTile k_tile(u32 smem, int stage) { return {smem + QTile::BYTES + stage * STAGE_BYTES}; }
-INLINE VTile v_tile(u32 smem, int stage) { return {k_tile(smem, stage).base + KTile::BYTES}; }
+INLINE QTile q_tile(const FwdKvSource& source) { return {source.smem}; }
+INLINE KTile k_tile(const FwdKvSource& source, int stage) { return {source.smem + QTile::BYTES + stage * STAGE_BYTES}; }
+INLINE VTile v_tile(const FwdKvSource& source, int stage) { return {k_tile(source, stage).base + KTile::BYTES}; }
 
 // With 128 keys a tile, the CTA has its SM to itself. It then has the registers to keep its FwdKvSource, and no other
 // CTA hides its waits, so it waits for V later.
@@ -53,10 +53,10 @@ template <class Issue> INLINE void issue_from_warp(u32 smem, int warp, Issue iss
 INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 0, [&](const WorkTile& work, u32 barrier) {
-      tma_load_k(k_tile(source.smem, stage), tma.key, work.seq, work.key_head, tile, barrier);
+      tma_load_k(k_tile(source, stage), tma.key, work.seq, work.key_head, tile, barrier);
     });
   } else {
-    cp_async_tile(k_tile(source.smem, stage), source.k_tile(tma.fwd, tile));
+    cp_async_tile(k_tile(source, stage), source.k_tile(tma.fwd, tile));
   }
 }
 
@@ -64,10 +64,10 @@ INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 1, [&](const WorkTile& work, u32 barrier) {
       const int first_slot = first_kv_slot(tma.fwd.problem, work.seq);
-      tma_load_v(v_tile(source.smem, stage), tma.value, work.seq, work.key_head, first_slot, tile, barrier);
+      tma_load_v(v_tile(source, stage), tma.value, work.seq, work.key_head, first_slot, tile, barrier);
     });
   } else {
-    cp_async_tile(v_tile(source.smem, stage), source.v_tile(tma.fwd, tile));
+    cp_async_tile(v_tile(source, stage), source.v_tile(tma.fwd, tile));
   }
 }
 
@@ -114,8 +114,8 @@ INLINE void attend(const FwdTmaParams& tma) {
   // Prologue: load Q and the first KV tile. Q always comes by cp.async.
   KvIterator tiles(params, work);
   if (!tiles.done()) {
-    cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source.smem));
-    if constexpr (FP4) load_q_block_scales(params, work, q_tile(source.smem));
+    cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
+    if constexpr (FP4) load_q_block_scales(params, work, q_tile(source));
     load_k(tma, source, 0, tiles.current());
     if constexpr (STAGES == 2) load_v(tma, source, 0, tiles.current());
   }
@@ -146,7 +146,7 @@ INLINE void attend(const FwdTmaParams& tma) {
 
     // S = Q K^T
     AccS acc_s;
-    gemm_qk(params, q_tile(source.smem), k_tile(source.smem, stage), acc_s);
+    gemm_qk(params, q_tile(source), k_tile(source, stage), acc_s);
     if constexpr (STAGES == 1 && !OWNS_SM) wait_for_v_and_load_k();
     if constexpr (HAS_KEY_BIAS)
       key_bias.scale_and_add<M_TILES_PER_WARP>(acc_s,
@@ -177,7 +177,7 @@ INLINE void attend(const FwdTmaParams& tma) {
     }
 
     // O += P V
-    const VTile v = v_tile(source.smem, stage);
+    const VTile v = v_tile(source, stage);
     if constexpr (QUANTIZED_V) gemm_pv_quantized<AccPV>(params, p, pv_scale, v, softmax);
     else gemm_pv<HEAD_DIM_V>(p, v, [&](int n) { return softmax[n / OUTPUTS].acc_o[n % OUTPUTS]; });
   }

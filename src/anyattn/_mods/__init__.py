@@ -1,7 +1,7 @@
 """Score functions. Each is one file, with its torch form and its CUDA."""
 
 from anyattn._mods.alibi import Alibi
-from anyattn._mods.base import Mod
+from anyattn._mods.base import Mod, cuda_source
 from anyattn._mods.softcap import Softcap
 
-__all__ = ["Alibi", "Mod", "Softcap"]
+__all__ = ["Alibi", "Mod", "Softcap", "cuda_source"]

@@ -11,6 +11,22 @@ from anyattn._mods.base import Coords, Mod, TableProbe, Tables
 
 _SLOPES = "alibi_slopes"
 
+_CUDA = """
+struct Alibi {
+  static constexpr bool IS_BIAS = true;
+  float slope;
+  float diagonal;  // the `col` at distance 0. Distance is symmetric, so this holds in the dK/dV pass too
+
+  INLINE Alibi(const FwdParams& params, const WorkTile& work, ScoreRow row)
+      : slope(-LOG2_E * ptx::load(at<float>(params.alibi_slopes, work.seq.index, row.head))),
+        diagonal(float(row.position + work.seq.diagonal - row.first_column)) {}
+
+  INLINE float score(const FwdParams&, float s, int col) const {
+    return ptx::fma(slope, ptx::abs(diagonal - float(col)), s);
+  }
+};
+"""
+
 
 @dataclass(frozen=True)
 class Alibi(Mod):
@@ -18,7 +34,7 @@ class Alibi(Mod):
     """Of the slopes: 1, or one for each batch entry or packed sequence."""
 
     name = "alibi"
-    cuda = ""
+    cuda = _CUDA
 
     def torch_score(self, s: Tensor, coords: Coords) -> Tensor:
         return torch.addcmul(s, coords.per_head(_SLOPES), coords.key_offset().abs(), value=-1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -73,3 +73,10 @@ class Mod:
     def probe(self, make: TableProbe) -> Mod:
         """The same function with values that show on the self-check's unit Gaussians."""
         return self
+
+
+def cuda_source(mods: Sequence[type[Mod]]) -> str:
+    """The end of a main loop's `config.cuh`: each mod's struct, and `ScoreMods`, which lists them in order."""
+    structs = "".join(mod.cuda for mod in dict.fromkeys(mods))
+    names = ", ".join(mod.__name__ for mod in mods)
+    return f"#include <attention/score_mods.cuh>\n{structs}\nusing ScoreMods = ModList<{names}>;\n"

@@ -4,7 +4,7 @@
 namespace ptx {
 
 WRAPPER void mma_unit_scaled(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  emulator::mma(d, a, b0, b1, emulator::E4M3, emulator::SCALED_SUMS);
+  emulator::mma(d, a, b0, b1, emulator::E4M3, emulator::SCALED_F32_ACC);
 }
 
 WRAPPER void mma_fp4(float* d, const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane) {

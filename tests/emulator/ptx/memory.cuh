@@ -37,8 +37,6 @@ WRAPPER void cp_async(u32 to, const void* from, int bytes) { emulator::cp_async(
 WRAPPER void cp_async_commit() { emulator::cp_async_commit(); }
 template <int PENDING> WRAPPER void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 
-template <bool TRANSPOSED> WRAPPER void ldmatrix(u32 (&to)[4], u32 row) {
-  emulator::ldmatrix(to, row, TRANSPOSED);
-}
+template <bool TRANSPOSED> WRAPPER void ldmatrix(u32 (&to)[4], u32 row) { emulator::ldmatrix(to, row, TRANSPOSED); }
 
 }  // namespace ptx

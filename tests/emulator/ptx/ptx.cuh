@@ -6,12 +6,12 @@
 // Inlined even at -O1, so that the runtime sees its caller's place in the kernel.
 #define WRAPPER inline __attribute__((always_inline))
 
-#define KERNEL(name, threads, ctas_per_sm, Parameters)                                                          \
-  void name##_body(const Parameters& p);                                                                   \
-  extern "C" __attribute__((visibility("default"))) const emulator::Kernel name##_kernel = {               \
-      [](const void* p) { name##_body(*static_cast<const Parameters*>(p)); }, threads, ctas_per_sm,             \
-      sizeof(Parameters), alignof(Parameters)};                                                            \
-  void name##_body(const Parameters& p)
+#define KERNEL(name, threads, ctas_per_sm, Parameters)                                                           \
+  void name##_body(const Parameters& params);                                                                    \
+  extern "C" __attribute__((visibility("default"))) const emulator::Kernel name##_kernel = {                     \
+      [](const void* params) { name##_body(*static_cast<const Parameters*>(params)); }, threads, ctas_per_sm,    \
+      sizeof(Parameters), alignof(Parameters)};                                                                  \
+  void name##_body(const Parameters& params)
 
 #include <ptx/thread.cuh>
 #include <ptx/math.cuh>

@@ -20,8 +20,8 @@ template <class T> WRAPPER T shuffle(T x, int lane) {
 template <class T> WRAPPER T shuffle_xor(T x, int lanes) { return shuffle(x, thread_index() ^ lanes); }
 WRAPPER bool any(bool x) { return emulator::any(x); }
 
-template <int COUNT> WRAPPER void setmaxnreg_dec() { emulator::set_registers(COUNT); }
-template <int COUNT> WRAPPER void setmaxnreg_inc() { emulator::set_registers(COUNT); }
+template <int COUNT> WRAPPER void setmaxnreg_dec() { emulator::setmaxnreg(COUNT); }
+template <int COUNT> WRAPPER void setmaxnreg_inc() { emulator::setmaxnreg(COUNT); }
 
 WRAPPER int opaque(int x) { return x; }
 

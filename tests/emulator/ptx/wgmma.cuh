@@ -16,7 +16,7 @@ WRAPPER void wgmma(Acc* d, const A& a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "no instruction of this width");
   static_assert(!SAME<T, i8> || N <= 24 || N % 16 == 0, "no integer instruction of this width");
   static_assert(!TRANSPOSED || sizeof(T) == 2, "only 16-bit operands can be transposed");
-  static_assert(SAME<Acc, Select<SAME<T, i8>, int, float>>, "the sums are int for i8, and otherwise float");
+  static_assert(SAME<Acc, Select<SAME<T, i8>, int, float>>, "the accumulator is int for i8, and otherwise float");
   if constexpr (SAME<A, u64>) {
     emulator::wgmma(d, nullptr, {emulator::FORMAT_OF<T>, N, TRANSPOSED, accumulate, true, a, b});
   } else {

@@ -10,7 +10,7 @@
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 1024, MOST_WARPS = MOST_THREADS / 32, MOST_SHARED_BYTES = 256 * 1024;
+constexpr int MAX_THREADS = 1024, MAX_WARPS = MAX_THREADS / 32, MAX_SHARED_BYTES = 256 * 1024;
 constexpr u32 ALL_LANES = ~0u;
 // NaN as f32, f16, bf16 and e4m3, and far from 0 as an integer.
 constexpr u32 POISON = 0x7FFF7FFF;
@@ -38,7 +38,7 @@ struct Thread {
 
 struct Warp;
 
-// An instruction for which the lanes of a warp meet. The last to come performs it for all.
+// An instruction that a warp's lanes execute together. Each lane joins it, and the last one performs it for all.
 struct Collective {
   const char* name;
   bool needs_all_lanes;
@@ -53,10 +53,10 @@ struct Warp {
   u32 live;
   u32 running;  // may run now
   u32 ready;    // may run once the scheduler next picks this warp
-  u32 met;      // wait for the other lanes at `collective`
+  u32 joined;      // wait for the other lanes at `collective`
   const Collective* collective;
   void* operands[32];
-  Hold hold;  // what keeps the whole warp waiting after it has met
+  Hold hold;  // what keeps the whole warp waiting after it has joined
 
   template <class T> T& of(int lane) const { return *static_cast<T*>(operands[lane]); }
   template <class T> T& of_first() const { return of<T>(__builtin_ctz(live)); }
@@ -65,8 +65,8 @@ struct Warp {
 
 struct Block {
   int index, warp_count, live_warps;
-  Thread threads[MOST_THREADS];
-  Warp warps[MOST_WARPS];
+  Thread threads[MAX_THREADS];
+  Warp warps[MAX_WARPS];
 };
 
 inline Launch launch;
@@ -88,14 +88,14 @@ inline void require_target(bool has_it, const char* instruction) {
 }
 
 // fibers.cpp
-constexpr int HOST = MOST_THREADS;
+constexpr int HOST = MAX_THREADS;
 void switch_fiber(int from, int to);
 [[noreturn]] void abandon_fibers();
 
 // scheduler.cpp
 void run_block(int index);
 void run_thread();
-void meet(const Collective& collective, void* operands);
+void join_collective(const Collective& collective, void* operands);
 void hold(Warp& warp, Hold reason);
 void release(Warp& warp);
 void sleep_thread();
@@ -103,10 +103,10 @@ void wake_lanes(int warp, u32 lanes);
 void give_way_to(int warp);
 void shuffle_warp_order();
 
-// meetings.cpp
-void reset_meetings();
+// collectives.cpp
+void reset_collectives();
 void open_block_barrier_if_full();
-std::string describe_meeting(const Warp& warp);
+std::string describe_hold(const Warp& warp);
 
 // memory.cpp
 void reset_memory();
@@ -114,18 +114,18 @@ void check_global(const char* access, u64 address, u32 bytes, u32 alignment);
 u8* shared_at(const char* access, u32 address, u32 bytes, u32 alignment);
 void poison(u8* start, u32 bytes);
 bool is_unfenced(u32 address);
-// Where the copy engine and wgmma put the 16 bytes at `address`, in a swizzle `width` bytes wide.
+// Where TMA and wgmma put the 16 bytes at `address`, in a swizzle `width` bytes wide.
 inline u32 swizzle(u32 address, u32 width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }
 
 // tma.cpp
 void reset_tma();
-bool land_boxes_for(const Warp& warp);
-void check_boxes_landed();
-std::string describe_barrier_wait(const Thread& thread);
+bool land_tma_loads_for(const Warp& warp);
+void check_tma_loads_landed();
+std::string describe_mbarrier_wait(const Thread& thread);
 
 // wgmma.cpp
 void reset_wgmma();
-bool land_products_for(const Warp& warp);
-void check_products_landed();
+bool land_wgmmas_for(const Warp& warp);
+void check_wgmmas_landed();
 
 }  // namespace emulator

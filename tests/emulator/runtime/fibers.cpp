@@ -13,7 +13,7 @@ struct Fiber {
   char* stack;
   bool started;
 };
-Fiber fibers[MOST_THREADS + 1];
+Fiber fibers[MAX_THREADS + 1];
 
 void fiber_main() {
   for (;;) run_thread();

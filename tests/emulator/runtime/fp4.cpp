@@ -96,7 +96,7 @@ void mma_fp4(float* d, const u32* a, u32 b0, u32 b1, u32 a_scales, u32 b_scales,
   NOTE_SITE();
   require_target(has_block_scaling(), "block-scaled mma");
   ScaledFragments fragments{d, a, {b0, b1}, a_scales, b_scales, b_lane};
-  meet(MMA_FP4, &fragments);
+  join_collective(MMA_FP4, &fragments);
 }
 
 }  // namespace emulator

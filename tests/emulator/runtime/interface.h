@@ -19,14 +19,14 @@ template <class To, class From> inline __attribute__((always_inline)) To bit_cas
 
 struct Kernel {
   void (*run)(const void* parameters);
-  int most_threads, resident_blocks, parameter_bytes, parameter_alignment;
+  int max_threads, ctas_per_sm, parameter_bytes, parameter_alignment;
 };
 
 // Not 0, so that an address that forgets the start is out of bounds.
 constexpr u32 SHARED_START = 1024;
 
 enum Format { F16, BF16, E4M3, I8, U8 };
-enum Sums { F32_SUMS, F16_SUMS, INTEGER_SUMS, SCALED_SUMS };
+enum AccKind { F32_ACC, F16_ACC, INT_ACC, SCALED_F32_ACC };
 
 int thread_index();
 int block_index();
@@ -37,7 +37,7 @@ void sync_warp();
 void named_barrier(int name, int threads, bool waits);
 u32 shuffle(u32 x, int lane);
 bool any(bool x);
-void set_registers(int count);
+void setmaxnreg(int count);
 
 float max(float a, float b);
 float max_or_nan(float a, float b);
@@ -67,7 +67,7 @@ void mbarrier_wait(u32 address, int parity);
 void fence_async_proxy();
 void tma_load(u32 to, const void* map, const int* corner, u32 barrier);
 
-void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, Sums sums);
+void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, AccKind acc_kind);
 void mma_fp4(float* d, const u32* a, u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane);
 
 // What all threads of a warpgroup must agree on.

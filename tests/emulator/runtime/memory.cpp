@@ -6,10 +6,10 @@ namespace {
 
 constexpr u32 WIDEST_ACCESS = 16;
 
-alignas(1024) u8 shared_memory[MOST_SHARED_BYTES];
+alignas(1024) u8 shared_memory[MAX_SHARED_BYTES];
 
 // For each 16 bytes, the number of proxy fences before an ordinary instruction last wrote there.
-u64 fences_before_write[MOST_SHARED_BYTES / 16], fences;
+u64 fences_before_write[MAX_SHARED_BYTES / 16], fences;
 
 struct Copy {
   u32 to, group;
@@ -19,17 +19,17 @@ struct CopyQueue {
   std::vector<Copy> in_flight;
   u32 committed_groups;
 };
-CopyQueue copy_queues[MOST_THREADS];
+CopyQueue copy_queues[MAX_THREADS];
 
 struct MatrixLoad { u32* to; const u8* row; };
 
 [[noreturn]] void report_stray_access(const char* access, u64 address, u32 bytes) {
   int nearest = -1;
-  u64 least_distance = 1 << 30;
+  u64 min_distance = 1 << 30;
   for (int slot = 0; slot < launch.span_count; ++slot) {
     const Span& span = launch.spans[slot];
     const u64 distance = address < span.start ? span.start - address : address - std::min(address, span.end);
-    if (span.start < span.end && distance < least_distance) nearest = slot, least_distance = distance;
+    if (span.start < span.end && distance < min_distance) nearest = slot, min_distance = distance;
   }
   if (nearest < 0) fail("%s of %u bytes is out of bounds: address %#llx is near no tensor", access, bytes, address);
   const Span& span = launch.spans[nearest];
@@ -42,13 +42,13 @@ void note_write(u32 address, u32 bytes) {
     fences_before_write[(address + offset - SHARED_START) / 16] = fences;
 }
 
-void perform_load_matrices(Warp& warp) {
+void perform_ldmatrix(Warp& warp) {
   for (int lane = 0; lane < 32; ++lane)
     for (int matrix = 0; matrix < 4; ++matrix)
       memcpy(&warp.of<MatrixLoad>(lane).to[matrix], warp.of<MatrixLoad>(8 * matrix + lane / 4).row + lane % 4 * 4, 4);
 }
 
-void perform_load_transposed(Warp& warp) {
+void perform_ldmatrix_transposed(Warp& warp) {
   u16 units[32][8];
   for (int lane = 0; lane < 32; ++lane) memcpy(units[lane], warp.of<MatrixLoad>(lane).row, 16);
   for (int lane = 0; lane < 32; ++lane)
@@ -58,8 +58,8 @@ void perform_load_transposed(Warp& warp) {
     }
 }
 
-constexpr Collective LOAD_MATRICES{"ldmatrix<false>", true, perform_load_matrices};
-constexpr Collective LOAD_TRANSPOSED{"ldmatrix<true>", true, perform_load_transposed};
+constexpr Collective LDMATRIX{"ldmatrix<false>", true, perform_ldmatrix};
+constexpr Collective LDMATRIX_TRANSPOSED{"ldmatrix<true>", true, perform_ldmatrix_transposed};
 
 }  // namespace
 
@@ -127,13 +127,13 @@ bool is_unfenced(u32 address) { return fences_before_write[(address - SHARED_STA
 
 void cp_async(u32 to, const void* from, int bytes) {
   NOTE_SITE();
-  if (bytes < 0 || bytes > 16) fail("copy_async of %d bytes: it takes 0 to 16", bytes);
+  if (bytes < 0 || bytes > 16) fail("cp_async of %d bytes: it takes 0 to 16", bytes);
   CopyQueue& queue = copy_queues[current->index];
   Copy copy{to, queue.committed_groups, {}};
-  if (bytes) check_global("copy_async", u64(from), bytes, 16);
+  if (bytes) check_global("cp_async", u64(from), bytes, 16);
   if (bytes == 16) memcpy(copy.bytes, from, 16);
   else if (bytes) memcpy(copy.bytes, from, bytes);
-  poison(shared_at("copy_async", to, 16, 16), 16);
+  poison(shared_at("cp_async", to, 16, 16), 16);
   queue.in_flight.push_back(copy);
 }
 
@@ -151,8 +151,8 @@ void cp_async_wait(int pending) {
 
 void ldmatrix(u32* to, u32 row, bool transposed) {
   NOTE_SITE();
-  MatrixLoad load{to, shared_at("load_matrices", row, 16, 16)};
-  meet(transposed ? LOAD_TRANSPOSED : LOAD_MATRICES, &load);
+  MatrixLoad load{to, shared_at("ldmatrix", row, 16, 16)};
+  join_collective(transposed ? LDMATRIX_TRANSPOSED : LDMATRIX, &load);
 }
 
 }  // namespace emulator

@@ -1,11 +1,11 @@
-// Chooses who runs, as unkindly as the card may: a warp runs until it must wait, the first in the order starves the
-// others, and asynchronous work lands only when no thread can go on without it.
+// Picks the next thread to run, in the legal order most likely to expose a race. A warp runs until it must wait, the
+// first warp in the order starves the others, and asynchronous work completes only when no thread can go on without it.
 #include <runtime/block.h>
 
 namespace emulator {
 namespace {
 
-int warp_order[MOST_WARPS];
+int warp_order[MAX_WARPS];
 int favoured_warp;  // runs next, whatever the order; -1 for none
 bool lanes_descend;
 u64 random_state;
@@ -19,10 +19,10 @@ std::string describe_wait(const Thread& thread) {
   const Warp& warp = block.warps[thread.warp()];
   if (!warp.has(thread.lane())) return "exited";
   std::string wait;
-  if (warp.met >> thread.lane() & 1) wait = text("%s, for the rest of the warp", warp.collective->name);
+  if (warp.joined >> thread.lane() & 1) wait = text("%s, for the rest of the warp", warp.collective->name);
   else if (warp.hold == Hold::WGMMA) wait = "wgmma_wait, for the rest of the warpgroup";
-  else if (warp.hold != Hold::NONE) wait = describe_meeting(warp);
-  else wait = describe_barrier_wait(thread);
+  else if (warp.hold != Hold::NONE) wait = describe_hold(warp);
+  else wait = describe_mbarrier_wait(thread);
   return "in " + wait + site_of(thread);
 }
 
@@ -51,7 +51,7 @@ Warp* first_ready_warp() {
 bool land_something() {
   for (int i = 0; i < block.warp_count; ++i) {
     const Warp& warp = block.warps[warp_order[i]];
-    if (land_products_for(warp) || land_boxes_for(warp)) return true;
+    if (land_wgmmas_for(warp) || land_tma_loads_for(warp)) return true;
   }
   return false;
 }
@@ -78,14 +78,14 @@ void run_others(Warp& warp) { run_a_lane_of(warp.running ? warp : pick_warp(), c
 void perform_collective(Warp& warp) {
   if (warp.collective->needs_all_lanes && warp.live != ALL_LANES)
     fail("%s needs all 32 lanes, and lane %d has exited", warp.collective->name, __builtin_ctz(~warp.live));
-  warp.met = 0;
+  warp.joined = 0;
   warp.running = warp.live;
   warp.collective->perform(warp);
 }
 
 void finish_block() {
-  check_products_landed();
-  check_boxes_landed();
+  check_wgmmas_landed();
+  check_tma_loads_landed();
   switch_fiber(current->index, HOST);
 }
 
@@ -109,7 +109,7 @@ void run_block(int index) {
   lanes_descend = turn % 2;
   favoured_warp = -1;
   random_state = turn;
-  reset_meetings();
+  reset_collectives();
   reset_memory();
   reset_tma();
   reset_wgmma();
@@ -124,7 +124,7 @@ void run_thread() {
   warp.live &= ~(1u << current->lane());
   warp.running &= warp.live;
   if (warp.live) {
-    if (warp.met == warp.live) perform_collective(warp);
+    if (warp.joined == warp.live) perform_collective(warp);
   } else if (--block.live_warps) {
     open_block_barrier_if_full();
   } else {
@@ -133,17 +133,17 @@ void run_thread() {
   run_others(warp);
 }
 
-void meet(const Collective& collective, void* operands) {
+void join_collective(const Collective& collective, void* operands) {
   Warp& warp = block.warps[current->warp()];
   const u32 lane = 1u << current->lane();
-  if (warp.met && warp.collective != &collective)
-    fail("the warp diverges: this lane is in %s, and lane %d in %s", collective.name, __builtin_ctz(warp.met),
+  if (warp.joined && warp.collective != &collective)
+    fail("the warp diverges: this lane is in %s, and lane %d in %s", collective.name, __builtin_ctz(warp.joined),
          warp.collective->name);
   warp.collective = &collective;
   warp.operands[current->lane()] = operands;
-  warp.met |= lane;
+  warp.joined |= lane;
   warp.running &= ~lane;
-  if (warp.met == warp.live) perform_collective(warp);
+  if (warp.joined == warp.live) perform_collective(warp);
   if (!(warp.running & lane)) run_others(warp);
 }
 

@@ -1,4 +1,4 @@
-// The copy engine, and the barriers in shared memory on which its copies complete.
+// TMA, and the mbarriers on which its loads complete.
 #include <runtime/block.h>
 
 namespace emulator {
@@ -15,7 +15,7 @@ constexpr u32 MAP_MARK = 0x50414D54;
 // A barrier's 8 bytes hold this mark and its index, so that a missing init or a stray write shows.
 struct BarrierHandle { u32 mark, index; };
 constexpr u32 BARRIER_MARK = 0x52524142;
-constexpr int MOST_COUNT = (1 << 20) - 1;
+constexpr int MAX_COUNT = (1 << 20) - 1;
 
 struct Box {
   Thread issuer;
@@ -26,7 +26,7 @@ struct Box {
 struct Barrier {
   u32 address;
   int arrivals, missing_arrivals, missing_bytes = 0, phase = 0;
-  u32 waiting_lanes[MOST_WARPS] = {};
+  u32 waiting_lanes[MAX_WARPS] = {};
   std::vector<Box> in_flight = {};
 };
 std::deque<Barrier> barriers;
@@ -58,9 +58,9 @@ int end_phase_if_complete(Barrier& barrier) {
 const Map& checked_map(const void* address) {
   const u64 offset = static_cast<const u8*>(address) - launch.parameters;
   if (offset >= u64(launch.kernel->parameter_bytes))
-    fail("copy_box is given a copy of a map, not the parameter itself");
+    fail("tma_load is given a copy of a map, not the parameter itself");
   const Map& map = *static_cast<const Map*>(address);
-  if (map.mark != MAP_MARK) fail("copy_box finds no tensor map at byte %llu of the parameters", offset);
+  if (map.mark != MAP_MARK) fail("tma_load finds no tensor map at byte %llu of the parameters", offset);
   return map;
 }
 
@@ -77,7 +77,7 @@ void read_box_row(u8* to, const Map& map, const int* corner, u32 row) {
   if (first >= end) return;
   address += first * map.item_bytes;
   const u32 bytes = (end - first) * map.item_bytes;
-  check_global("copy_box", address, bytes, 1);
+  check_global("tma_load", address, bytes, 1);
   memcpy(to + (first - corner[0]) * map.item_bytes, reinterpret_cast<const void*>(address), bytes);
 }
 
@@ -87,31 +87,31 @@ void reset_tma() { barriers.clear(); }
 
 void mbarrier_init(u32 address, int arrivals) {
   NOTE_SITE();
-  if (arrivals < 1 || arrivals > MOST_COUNT) fail("barrier_init with %d arrivals: it takes 1 to 2^20 - 1", arrivals);
+  if (arrivals < 1 || arrivals > MAX_COUNT) fail("mbarrier_init with %d arrivals: it takes 1 to 2^20 - 1", arrivals);
   const BarrierHandle handle{BARRIER_MARK, u32(barriers.size())};
-  memcpy(shared_at("barrier_init", address, 8, 8), &handle, 8);
+  memcpy(shared_at("mbarrier_init", address, 8, 8), &handle, 8);
   barriers.push_back({address, arrivals, arrivals});
 }
 
 void mbarrier_arrive(u32 address, int expected_bytes) {
   NOTE_SITE();
   if (expected_bytes) require_target(launch.architecture >= 90, "mbarrier.expect_tx");
-  if (expected_bytes < 0 || expected_bytes > MOST_COUNT) fail("barrier_expect of %d bytes", expected_bytes);
+  if (expected_bytes < 0 || expected_bytes > MAX_COUNT) fail("mbarrier_expect_tx of %d bytes", expected_bytes);
   Barrier& barrier = barrier_at("an arrival", address);
   if (!barrier.missing_arrivals)
     fail("an arrival too many on the barrier at byte %u, whose phase %d still waits for %d bytes",
          address - SHARED_START, barrier.phase, barrier.missing_bytes);
   barrier.missing_bytes += expected_bytes;
   --barrier.missing_arrivals;
-  // The woken go first, so that an arrival before the work that it announces shows.
+  // The woken warp runs first. That exposes a kernel which arrives before it has done the work that it announces.
   if (const int woken = end_phase_if_complete(barrier); woken >= 0) give_way_to(woken);
 }
 
 void mbarrier_wait(u32 address, int parity) {
   NOTE_SITE();
   require_target(launch.architecture >= 90, "mbarrier.try_wait");
-  if (parity != 0 && parity != 1) fail("barrier_wait with parity %d: it takes 0 or 1", parity);
-  Barrier& barrier = barrier_at("barrier_wait", address);
+  if (parity != 0 && parity != 1) fail("mbarrier_wait with parity %d: it takes 0 or 1", parity);
+  Barrier& barrier = barrier_at("mbarrier_wait", address);
   // The card polls, so a thread that sleeps through two phases misses both.
   while (barrier.phase % 2 == parity) {
     barrier.waiting_lanes[current->warp()] |= 1u << current->lane();
@@ -124,11 +124,11 @@ void tma_load(u32 to, const void* map_address, const int* corner, u32 barrier_ad
   require_target(launch.architecture >= 90, "cp.async.bulk.tensor");
   const Map& map = checked_map(map_address);
   if (i64(corner[0]) * map.item_bytes % 16)
-    fail("copy_box is misaligned: its first coordinate, %d, is no multiple of 16 bytes", corner[0]);
+    fail("tma_load is misaligned: its first coordinate, %d, is no multiple of 16 bytes", corner[0]);
   const u32 width = map.box[0] * map.item_bytes, rows = map.box[1] * map.box[2] * map.box[3] * map.box[4];
-  u8* destination = shared_at("copy_box", to, width * rows, 128);
+  u8* destination = shared_at("tma_load", to, width * rows, 128);
   poison(destination, width * rows);
-  Barrier& barrier = barrier_at("copy_box", barrier_address);
+  Barrier& barrier = barrier_at("tma_load", barrier_address);
   barrier.in_flight.push_back({*current, destination, std::vector<u8>(width * rows)});
   u8* staged = barrier.in_flight.back().bytes.data();
   for (u32 row = 0; row < rows; ++row) {
@@ -139,7 +139,7 @@ void tma_load(u32 to, const void* map_address, const int* corner, u32 barrier_ad
   }
 }
 
-bool land_boxes_for(const Warp& warp) {
+bool land_tma_loads_for(const Warp& warp) {
   for (Barrier& barrier : barriers) {
     if (!barrier.waiting_lanes[warp.index] || barrier.in_flight.empty()) continue;
     const Box& box = barrier.in_flight.front();
@@ -152,17 +152,17 @@ bool land_boxes_for(const Warp& warp) {
   return false;
 }
 
-void check_boxes_landed() {
+void check_tma_loads_landed() {
   for (const Barrier& barrier : barriers)
     if (!barrier.in_flight.empty())
-      fail_in(&barrier.in_flight.front().issuer, "the block exits with a copy_box in flight on the barrier at byte %u",
+      fail_in(&barrier.in_flight.front().issuer, "the block exits with a tma_load in flight on the barrier at byte %u",
               barrier.address - SHARED_START);
 }
 
-std::string describe_barrier_wait(const Thread& thread) {
+std::string describe_mbarrier_wait(const Thread& thread) {
   const auto is_awaited = [&](const Barrier& each) { return each.waiting_lanes[thread.warp()] >> thread.lane() & 1; };
   const Barrier& barrier = *std::find_if(barriers.begin(), barriers.end(), is_awaited);
-  return text("barrier_wait at byte %u, whose phase %d lacks %d of %d arrivals and %d bytes",
+  return text("mbarrier_wait at byte %u, whose phase %d lacks %d of %d arrivals and %d bytes",
               barrier.address - SHARED_START, barrier.phase, barrier.missing_arrivals, barrier.arrivals,
               barrier.missing_bytes);
 }

@@ -1,5 +1,5 @@
 // wgmma. The card may read the operands at any time from the issue to the wait, so they are read at both, and must
-// agree. Between the two, the accumulator's registers hold a mark and its sums live here.
+// agree. Between the two, the accumulator's registers hold a marker, and its values are kept here.
 #include <runtime/tensor_core.h>
 
 namespace emulator {
@@ -32,23 +32,23 @@ struct Descriptor {
 
 struct Piece { u32 words[4]; };
 
-struct Product {
+struct Wgmma {
   WgmmaForm form;
   Thread issuer;
   u32 warps_begun = 0;
   bool continues_chain = false;
-  Product* next_in_chain = nullptr;
+  Wgmma* next_in_chain = nullptr;
   u32* registers[128];
   std::vector<u32> sums;  // [warp][column][row], held by the first of a chain that is in flight
   u32 a_words[4][128];    // as multiply_add wants them
-  Piece a_pieces[4][32], b_pieces[2 * MOST_COLUMNS];
+  Piece a_pieces[4][32], b_pieces[2 * MAX_COLUMNS];
 
-  Product(const WgmmaForm& form) : form(form), issuer(*current) {}
+  Wgmma(const WgmmaForm& form) : form(form), issuer(*current) {}
 };
 
-// Products are numbered in the order of their issue.
+// wgmmas are numbered in the order of their issue.
 struct Warpgroup {
-  std::deque<Product> in_flight;
+  std::deque<Wgmma> in_flight;
   int landed;
 };
 struct WarpProgress {
@@ -56,9 +56,9 @@ struct WarpProgress {
   int awaited_end;
   bool fenced;
 };
-Warpgroup warpgroups[MOST_WARPS / 4];
-WarpProgress progress[MOST_WARPS];
-int issued[MOST_THREADS];
+Warpgroup warpgroups[MAX_WARPS / 4];
+WarpProgress progress[MAX_WARPS];
+int issued[MAX_THREADS];
 
 // Both call visit(index, address) for each 16 bytes of the operand.
 template <class Visit> void visit_a(const WgmmaForm& form, int warp, Visit visit) {
@@ -80,10 +80,10 @@ auto read_into(Piece* pieces) {
   };
 }
 
-auto compare_with(const Piece* pieces, const Product& product, char operand) {
-  return [=, &product](int i, u32 address) {
+auto compare_with(const Piece* pieces, const Wgmma& op, char operand) {
+  return [=, &op](int i, u32 address) {
     if (memcmp(&pieces[i], shared_at("wgmma's read", address, 16, 16), 16))
-      fail_in(&product.issuer, "byte %u of shared memory changed while a wgmma in flight read it as operand %c",
+      fail_in(&op.issuer, "byte %u of shared memory changed while a wgmma in flight read it as operand %c",
               address - SHARED_START, operand);
   };
 }
@@ -93,69 +93,69 @@ bool agree(const WgmmaForm& x, const WgmmaForm& y) {
          x.accumulate == y.accumulate && x.a_is_shared == y.a_is_shared && x.a == y.a && x.b == y.b;
 }
 
-void begin_product(Warpgroup& group, u32* d, const WgmmaForm& form) {
-  Product* previous = nullptr;
-  for (Product& other : group.in_flight) {
+void begin_wgmma(Warpgroup& group, u32* d, const WgmmaForm& form) {
+  Wgmma* previous = nullptr;
+  for (Wgmma& other : group.in_flight) {
     const u32* theirs = other.registers[current->index % 128];
     if (d >= theirs + other.form.columns / 2 || theirs >= d + form.columns / 2) continue;
     if (theirs != d || other.form.columns != form.columns) fail("wgmmas of different shapes share registers in flight");
     previous = &other;
   }
-  Product& product = group.in_flight.emplace_back(form);
-  if (previous) previous->next_in_chain = &product;
-  else product.sums.resize(64 * form.columns);
-  product.continues_chain = previous;
-  visit_b(form, read_into(product.b_pieces));
+  Wgmma& op = group.in_flight.emplace_back(form);
+  if (previous) previous->next_in_chain = &op;
+  else op.sums.resize(64 * form.columns);
+  op.continues_chain = previous;
+  visit_b(form, read_into(op.b_pieces));
 }
 
-void take_accumulator(Product& product, int thread) {
-  u32* registers = product.registers[thread];
-  u32* sums = &product.sums[thread / 32 * 16 * product.form.columns];
-  if (product.form.accumulate)
-    for (int r = 0; r < product.form.columns / 2; ++r) sums[place_of_sum(thread % 32, r)] = registers[r];
-  std::fill_n(registers, product.form.columns / 2, IN_FLIGHT);
+void take_accumulator(Wgmma& op, int thread) {
+  u32* registers = op.registers[thread];
+  u32* sums = &op.sums[thread / 32 * 16 * op.form.columns];
+  if (op.form.accumulate)
+    for (int r = 0; r < op.form.columns / 2; ++r) sums[index_of_d(thread % 32, r)] = registers[r];
+  std::fill_n(registers, op.form.columns / 2, IN_FLIGHT);
 }
 
-void return_accumulator(const Product& product, int thread) {
-  u32* registers = product.registers[thread];
-  const u32* sums = &product.sums[thread / 32 * 16 * product.form.columns];
-  for (int r = 0; r < product.form.columns / 2; ++r) {
+void return_accumulator(const Wgmma& op, int thread) {
+  u32* registers = op.registers[thread];
+  const u32* sums = &op.sums[thread / 32 * 16 * op.form.columns];
+  for (int r = 0; r < op.form.columns / 2; ++r) {
     if (registers[r] != IN_FLIGHT)
-      fail_in(&product.issuer, "register %d of a wgmma's accumulator was written before the wait", r);
-    registers[r] = sums[place_of_sum(thread % 32, r)];
+      fail_in(&op.issuer, "register %d of a wgmma's accumulator was written before the wait", r);
+    registers[r] = sums[index_of_d(thread % 32, r)];
   }
 }
 
-void decode_b(Operand& b, const Product& product) {
-  const int columns = product.form.columns;
-  if (!product.form.transposed) return b.decode(product.b_pieces[0].words, 8 * columns, product.form.format);
-  static u16 units[MOST_COLUMNS][16];
-  const u16* pieces = reinterpret_cast<const u16*>(product.b_pieces);
+void decode_b(Operand& b, const Wgmma& op) {
+  const int columns = op.form.columns;
+  if (!op.form.transposed) return b.decode(op.b_pieces[0].words, 8 * columns, op.form.format);
+  static u16 units[MAX_COLUMNS][16];
+  const u16* pieces = reinterpret_cast<const u16*>(op.b_pieces);
   for (int first = 0; first < columns; first += 8)
     for (int depth = 0; depth < 16; ++depth)
       for (int i = 0; i < 8; ++i) units[first + i][depth] = pieces[16 * first + 8 * depth + i];
-  b.decode(reinterpret_cast<const u32*>(units), 8 * columns, product.form.format);
+  b.decode(reinterpret_cast<const u32*>(units), 8 * columns, op.form.format);
 }
 
-void land(Product& product) {
-  const WgmmaForm& form = product.form;
+void land(Wgmma& op) {
+  const WgmmaForm& form = op.form;
   static Operand a, b;
-  visit_b(form, compare_with(product.b_pieces, product, 'b'));
-  decode_b(b, product);
-  if (!form.accumulate) std::fill(product.sums.begin(), product.sums.end(), 0);
+  visit_b(form, compare_with(op.b_pieces, op, 'b'));
+  decode_b(b, op);
+  if (!form.accumulate) std::fill(op.sums.begin(), op.sums.end(), 0);
   for (int warp = 0; warp < 4; ++warp) {
     if (form.a_is_shared) {
-      visit_a(form, warp, compare_with(product.a_pieces[warp], product, 'a'));
+      visit_a(form, warp, compare_with(op.a_pieces[warp], op, 'a'));
       for (int row = 0; row < 16; ++row)
         for (int word = 0; word < 8; ++word)
-          product.a_words[warp][16 * word + row] = product.a_pieces[warp][2 * row + word / 4].words[word % 4];
+          op.a_words[warp][16 * word + row] = op.a_pieces[warp][2 * row + word / 4].words[word % 4];
     }
-    a.decode(product.a_words[warp], 128, form.format);
-    multiply_add(&product.sums[warp * 16 * form.columns], a, b, form.columns,
+    a.decode(op.a_words[warp], 128, form.format);
+    multiply_add(&op.sums[warp * 16 * form.columns], a, b, form.columns,
                  form.format == E4M3 ? Adder{8, 13, 13, false} : Adder{8, 25, 23, false});
   }
-  if (product.next_in_chain) product.next_in_chain->sums.swap(product.sums);
-  else for (int thread = 0; thread < 128; ++thread) return_accumulator(product, thread);
+  if (op.next_in_chain) op.next_in_chain->sums.swap(op.sums);
+  else for (int thread = 0; thread < 128; ++thread) return_accumulator(op, thread);
 }
 
 void perform_commit(Warp& warp) {
@@ -196,19 +196,19 @@ void reset_wgmma() {
 void wgmma_fence() {
   NOTE_SITE();
   require_wgmma();
-  meet(WGMMA_FENCE, nullptr);
+  join_collective(WGMMA_FENCE, nullptr);
 }
 
 void wgmma_commit() {
   NOTE_SITE();
   require_wgmma();
-  meet(WGMMA_COMMIT, nullptr);
+  join_collective(WGMMA_COMMIT, nullptr);
 }
 
 void wgmma_wait(int pending) {
   NOTE_SITE();
   require_wgmma();
-  meet(WGMMA_WAIT, &pending);
+  join_collective(WGMMA_WAIT, &pending);
 }
 
 void wgmma(void* d, const u32* a_registers, const WgmmaForm& form) {
@@ -218,21 +218,21 @@ void wgmma(void* d, const u32* a_registers, const WgmmaForm& form) {
   Warpgroup& group = warpgroups[current->index / 128];
   const int thread = current->index % 128, warp = thread / 32;
   const size_t place = issued[current->index]++ - group.landed;
-  if (place == group.in_flight.size()) begin_product(group, static_cast<u32*>(d), form);
-  Product& product = group.in_flight[place];
-  if (!agree(product.form, form))
-    fail("the warpgroup diverges: thread %d gave this wgmma other descriptors or flags", product.issuer.index);
+  if (place == group.in_flight.size()) begin_wgmma(group, static_cast<u32*>(d), form);
+  Wgmma& op = group.in_flight[place];
+  if (!agree(op.form, form))
+    fail("the warpgroup diverges: thread %d gave this wgmma other descriptors or flags", op.issuer.index);
 
   if (!form.a_is_shared)
-    for (int r = 0; r < 4; ++r) product.a_words[warp][place_of_a(thread % 32, r)] = a_registers[r];
-  else if (!(product.warps_begun >> warp & 1)) visit_a(form, warp, read_into(product.a_pieces[warp]));
-  product.warps_begun |= 1u << warp;
-  product.registers[thread] = static_cast<u32*>(d);
-  if (!product.continues_chain) take_accumulator(product, thread);
+    for (int r = 0; r < 4; ++r) op.a_words[warp][index_of_a(thread % 32, r)] = a_registers[r];
+  else if (!(op.warps_begun >> warp & 1)) visit_a(form, warp, read_into(op.a_pieces[warp]));
+  op.warps_begun |= 1u << warp;
+  op.registers[thread] = static_cast<u32*>(d);
+  if (!op.continues_chain) take_accumulator(op, thread);
 }
 
-// A warpgroup's products land together, so one thread may release their operands for all, as on the card.
-bool land_products_for(const Warp& warp) {
+// A warpgroup's wgmmas land together, so one thread may release their operands for all, as on the card.
+bool land_wgmmas_for(const Warp& warp) {
   if (warp.hold != Hold::WGMMA) return false;
   const int first = warp.index / 4 * 4, end = progress[warp.index].awaited_end;
   for (int i = first; i < first + 4; ++i)
@@ -245,7 +245,7 @@ bool land_products_for(const Warp& warp) {
   return true;
 }
 
-void check_products_landed() {
+void check_wgmmas_landed() {
   for (const Warpgroup& group : warpgroups)
     if (!group.in_flight.empty()) fail_in(&group.in_flight.front().issuer, "the block exits with a wgmma in flight");
 }

@@ -27,7 +27,7 @@ struct Atomics {
   int operation;
 };
 
-struct Boxes {
+struct TmaLoads {
   TensorMap map;
   const u8* in;        // what the map describes
   const int* corners;  // five coordinates a block
@@ -35,22 +35,22 @@ struct Boxes {
   int place, bytes;    // of the box in shared memory
 };
 
-struct WarpProduct {
+struct OneMma {
   const u32 *a, *b;
-  u32* out;  // the sums, before and after
+  u32* out;  // the accumulator, before and after
   int operation;
 };
 
 struct Blackwell {
   const u32 *a, *b, *a_scales, *b_scales;  // a conversion takes eight floats a thread from a
-  u32* out;                                // the sums, before and after
+  u32* out;                                // the accumulator, before and after
   int operation;
 };
 
-struct GroupProduct {
-  const u32 *image, *a;    // all of shared memory, and the left operand's registers
+struct WgmmaChain {
+  const u32 *image, *a;    // all of shared memory, and the A operand's registers
   const u64* descriptors;  // of a and b for each step, as if shared memory began at 0
-  u32* out;                // the sums, before and after
+  u32* out;                // the accumulator, before and after
   int columns, transposed, a_is_shared, accumulate;
 };
 
@@ -68,7 +68,7 @@ struct OrderGuards {
   int operation, faulty;
 };
 
-struct ProductGuards {
+struct WgmmaGuards {
   float* out;
   int operation, faulty;
 };

@@ -5,6 +5,7 @@ enum Operation { EXCHANGE, ADD };
 
 extern "C" KERNEL(atomics, 64, 1, Atomics) {
   const int number = 1 + 64 * ptx::block_index() + ptx::thread_index();
+  u32* word = reinterpret_cast<u32*>(params.out);
   ptx::store(params.out + number, params.operation == ADD ? ptx::atomic_add(params.out, params.step)
-                                                : ptx::atomic_exchange(reinterpret_cast<u32*>(params.out), number * params.step));
+                                                          : ptx::atomic_exchange(word, number * params.step));
 }

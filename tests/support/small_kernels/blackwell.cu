@@ -13,11 +13,11 @@ extern "C" KERNEL(blackwell, 32, 1, Blackwell) {
   const auto a = ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.a) + index);
   const u32 b0 = ptx::load(params.b + 2 * index), b1 = ptx::load(params.b + 2 * index + 1);
   const auto place = reinterpret_cast<AlignedArray<float, 4>*>(params.out) + index;
-  AlignedArray<float, 4> sums = ptx::load(place);
-  if (params.operation == UNIT_SCALED) ptx::mma_unit_scaled(sums.at, a.at, b0, b1);
+  AlignedArray<float, 4> acc = ptx::load(place);
+  if (params.operation == UNIT_SCALED) ptx::mma_unit_scaled(acc.at, a.at, b0, b1);
   static_for<0, 4, 1>([&](auto lane) {
     if (params.operation == FP4_LANE_0 + lane.VALUE)
-      ptx::mma_fp4(sums.at, a.at, b0, b1, ptx::load(params.a_scales + index), ptx::load(params.b_scales + index), lane.VALUE);
+      ptx::mma_fp4(acc.at, a.at, b0, b1, ptx::load(params.a_scales + index), ptx::load(params.b_scales + index), lane.VALUE);
   });
-  ptx::store(place, sums);
+  ptx::store(place, acc);
 }

@@ -2,7 +2,7 @@
 #include <arguments.cuh>
 
 enum Operation {
-  LOAD, STORE, LOAD_STRUCT, LOAD_SHARED, STORE_SHARED, STORE_SHARED_STRUCT, COPY_FROM, COPY_TO, LOAD_MATRICES, BOX_TO,
+  LOAD, STORE, LOAD_STRUCT, LOAD_SHARED, STORE_SHARED, STORE_SHARED_STRUCT, COPY_FROM, COPY_TO, LDMATRIX, BOX_TO,
   BOX_FROM, READ_UNWRITTEN, INDEX_REGISTERS, DIVIDE, DEREFERENCE, SPIN
 };
 
@@ -11,7 +11,7 @@ struct Three { u32 words[3]; };
 struct Twelve { Sixteen parts[3]; };
 
 // The box has 128 bytes, and its barrier lies in the middle of shared memory.
-INLINE void tma_load(const MemoryGuards& params, u32 to, int row) {
+INLINE void load_box(const MemoryGuards& params, u32 to, int row) {
   if (ptx::thread_index()) return;
   const u32 barrier = ptx::shared_start() + 512;
   ptx::mbarrier_init(barrier, 1);
@@ -33,9 +33,9 @@ extern "C" KERNEL(memory_guards, 32, 1, MemoryGuards) {
     case STORE_SHARED_STRUCT: return ptx::store_shared(place, Twelve{});
     case COPY_FROM: return ptx::cp_async(start, from, 16);
     case COPY_TO: return ptx::cp_async(place, params.in, 16);
-    case LOAD_MATRICES: return ptx::ldmatrix<false>(registers, place);
-    case BOX_TO: return tma_load(params, place, 0);
-    case BOX_FROM: return tma_load(params, start, params.offset);
+    case LDMATRIX: return ptx::ldmatrix<false>(registers, place);
+    case BOX_TO: return load_box(params, place, 0);
+    case BOX_FROM: return load_box(params, start, params.offset);
     case READ_UNWRITTEN:
       for (int i = ptx::thread_index(); i < 256; i += 32) {
         ptx::store(params.out + 256 * ptx::block_index() + i, ptx::load_shared<u32>(start + 4 * i));

@@ -1,8 +1,8 @@
-// Ways through shared memory. Each thread takes the piece that its choice names, unless a comment says otherwise.
+// Loads and stores through shared memory. Each thread takes the piece that `choices` names for it, except in `copy`.
 #include <arguments.cuh>
 
 enum Operation {
-  BYTES_1, BYTES_2, BYTES_4, BYTES_8, BYTES_16, BYTES_12, BYTES_48, COPY_ASYNC, LOAD_MATRICES, LOAD_TRANSPOSED
+  BYTES_1, BYTES_2, BYTES_4, BYTES_8, BYTES_16, BYTES_12, BYTES_48, CP_ASYNC, LDMATRIX, LDMATRIX_TRANSPOSED
 };
 
 // Neither is aligned to its size.
@@ -51,8 +51,8 @@ extern "C" KERNEL(moves, 64, 1, Moves) {
     case BYTES_16: return move<AlignedArray<u32, 4>>(params, thread, choice);
     case BYTES_12: return move<Three>(params, thread, choice);
     case BYTES_48: return move<Twelve>(params, thread, choice);
-    case COPY_ASYNC: return copy(params, thread, choice);
-    case LOAD_MATRICES: return matrices<false>(params, thread, choice);
-    case LOAD_TRANSPOSED: return matrices<true>(params, thread, choice);
+    case CP_ASYNC: return copy(params, thread, choice);
+    case LDMATRIX: return matrices<false>(params, thread, choice);
+    case LDMATRIX_TRANSPOSED: return matrices<true>(params, thread, choice);
   }
 }

@@ -5,7 +5,7 @@ enum Operation {
   WATCH_COPIES, WATCH_BOX,
   BLOCK_BARRIER, WARP_BARRIER, BARRIER_BEFORE_REUSE, BARRIER_AFTER_COPY, NAMED_ARRIVAL, PHASE_ARRIVAL,
   HALF_AT_BARRIER, NAMED_COUNT, PHASE_COUNT, PHASE_PARITY, BOX_BYTES, REGISTER_POOL,
-  DIVERGENCE, EXITED_LANE, BARRIER_INIT, BOX_AT_EXIT
+  DIVERGENCE, EXITED_LANE, MBARRIER_INIT, BOX_AT_EXIT
 };
 
 constexpr int THREADS = 256;
@@ -121,7 +121,7 @@ struct Block {
         u32 words[4];
         return ptx::ldmatrix<false>(words, slot(thread));
       }
-      case BARRIER_INIT:
+      case MBARRIER_INIT:
         if (thread == 0) ptx::mbarrier_init(barrier, THREADS);
         if (!faulty) ptx::sync_block();
         return ptx::mbarrier_arrive(barrier);

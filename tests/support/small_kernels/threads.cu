@@ -1,4 +1,4 @@
-// The ways in which threads learn who they are and trade values. Each thread has a value and a choice.
+// Thread indices, shuffles, votes and barriers. Each thread has a value and a choice.
 #include <arguments.cuh>
 
 enum Operation {
@@ -23,22 +23,22 @@ INLINE int through_named_barriers(int thread, int value) {
 
 // In round r the first warpgroup hands on r times its values, through one buffer. The others add up what they get.
 INLINE int through_barrier_phases(int thread, int value) {
-  const u32 full = slot(THREADS), free = full + 8;
+  const u32 full = slot(THREADS), empty = full + 8;
   if (thread == 0) {
     ptx::mbarrier_init(full, 128);
-    ptx::mbarrier_init(free, 256);
+    ptx::mbarrier_init(empty, 256);
   }
   ptx::sync_block();
   int sum = 0;
   for (int round = 0; round < ROUNDS; ++round) {
     if (thread < 128) {
-      ptx::mbarrier_wait(free, ~round & 1);
+      ptx::mbarrier_wait(empty, ~round & 1);
       ptx::store_shared(slot(thread), round * value);
       ptx::mbarrier_arrive(full);
     } else {
       ptx::mbarrier_wait(full, round & 1);
       sum += ptx::load_shared<int>(slot(thread % 128));
-      ptx::mbarrier_arrive(free);
+      ptx::mbarrier_arrive(empty);
     }
   }
   return sum;

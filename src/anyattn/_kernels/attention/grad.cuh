@@ -63,25 +63,31 @@ struct Grad {
     if constexpr (QAT && TRANSPOSED) fake_quantizer.load(params, work_address, first_row, tile);
   }
 
-  // Scales S and applies the mods, but for the trailing biases. dP becomes (dP - delta) times their derivative.
-  template <class Mods>
+  // Applies the mods to S, all but the trailing biases, and multiplies dP by their derivatives. The FIRST also scales S
+  // and subtracts delta from dP.
+  template <class Mods, bool FIRST>
   INLINE void apply_mods_with_grad(const FwdParams& params, const WorkTile& work, int first_row, KvTile tile,
                                    Stage stage, float scale, Scores& s, Scores& dp) const {
-    const auto mods_of = [&](int r) {
+    using Mod = typename Mods::First;
+    const auto mod_of = [&](int r) {
       const Row row = work.row(params.tiling, first_row + 8 * r);
-      return Mods(params, work, {row.head, row.query, first_key_of_thread(tile), TRANSPOSED});
+      return Mod(params, work, {row.head, row.query, tile.index * BLOCK_N + first_column(), TRANSPOSED});
     };
-    const Mods mods[2] = {mods_of(0), mods_of(1)};
+    const Mod mods[2] = {mod_of(0), mod_of(1)};
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) {
-      s[i] = ptx::multiply(s[i], scale);
-      if constexpr (!Mods::ALL_BIASES) {
-        dp[i] -= row_stat(stage, DELTA, i);
-        mods[acc_row(i)].score_and_dscore(s[i], dp[i], column_offset(i / 4 * 2 + i % 2));
-      }
+      const int col = column_offset(i / 4 * 2 + i % 2);
+      const float x = FIRST ? ptx::multiply(s[i], scale) : s[i];
+      s[i] = mods[acc_row(i)].score(params, x, col);
+      const float ds = FIRST ? dp[i] - row_stat(stage, DELTA, i) : dp[i];
+      if constexpr (Mod::IS_BIAS) dp[i] = ds;
+      else dp[i] = mods[acc_row(i)].dscore(params, ds, x, s[i], col);
     }
+    if constexpr (!Mods::Rest::ALL_BIASES)
+      apply_mods_with_grad<typename Mods::Rest, false>(params, work, first_row, tile, stage, scale, s, dp);
   }
 
   // Turns S into P, in place. It touches `dp` only if DP_BEFORE_P.
+  template <class Mods = ScoreMods>
   INLINE void compute_p(const BwdParams& params, u32 work_address, int first_row, KvTile tile, int member, Stage stage,
                         const KeyBias& column_bias, Scores& s, Scores& dp) {
     const FwdParams& fwd = params.fwd;
@@ -92,9 +98,14 @@ struct Grad {
     }
     float scale = QAT ? 1.f : fwd.scale_log2;
     if (!is_plain(tile)) {
-      const auto work = [&] { return for_member(ptx::load_shared<WorkTile>(work_address), member); };
-      apply_mods_with_grad<ScoreMods>(fwd, work(), first_row, tile, stage, scale, s, dp);
-      modify_scores<ScoreMods::TrailingBiases>(fwd, work(), first_row, tile, s);
+      if constexpr (!Mods::ALL_BIASES) {
+        const WorkTile work = for_member(ptx::load_shared<WorkTile>(work_address), member);
+        apply_mods_with_grad<Mods, true>(fwd, work, first_row, tile, stage, scale, s, dp);
+      } else {
+        UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) s[i] = ptx::multiply(s[i], scale);
+      }
+      modify_scores<typename Mods::TrailingBiases>(fwd, for_member(ptx::load_shared<WorkTile>(work_address), member),
+                                                   first_row, tile, s);
       scale = 1.f;
     }
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)

@@ -9,7 +9,9 @@ struct KeyBias {
   // pass keys are rows, and `Grad` holds their biases.
   INLINE KeyBias(const FwdParams& params, u32 work_address, KvTile tile) {
     if constexpr (HAS_KEY_BIAS && !TRANSPOSED) {
-      const float* from = key_bias_of(params, ptx::load_shared<WorkTile>(work_address), tile);
+      const WorkTile work = ptx::load_shared<WorkTile>(work_address);
+      const float* from = at<float>(params.key_bias, work.seq.batch, work.first_head) +
+                          (first_kv_slot(params.problem, work.seq) + tile.index) * BLOCK_N;
       UNROLL for (int first = 0; first < BLOCK_N; first += 32)
         by_lane[first / 32] = ptx::load(from + first + lane_index());
     }

@@ -13,12 +13,6 @@ INLINE int first_kv_slot(const Problem& problem, const SeqlenInfo& seq) {
   return first_tile_slot(problem, seq.index, seq.first_key, BLOCK_N);
 }
 
-// The BLOCK_N key biases of a tile, for the work tile's query head.
-INLINE const float* key_bias_of(const FwdParams& params, const WorkTile& work, KvTile tile) {
-  return at<float>(params.key_bias, work.seq.batch, work.first_head) +
-         (first_kv_slot(params.problem, work.seq) + tile.index) * BLOCK_N;
-}
-
 // The scales of a sequence's tiles, by tile index. Here and below, `first_slot` is its `first_kv_slot`.
 INLINE const TileScales* tile_scales_of(const FwdParams& params, const SeqlenInfo& seq, int head, int first_slot) {
   return at<TileScales>(params.tile_scales, seq.batch, head, first_slot);
@@ -116,16 +110,15 @@ struct alignas(16) BwdKvSource {
             at(params.row_stats, seq.batch, head, first_kv_slot(fwd.problem, seq)), seq.keys, ptx::shared_start()};
   }
 
-  INLINE GlobalTile k_tile(const FwdParams& fwd, int member, KvTile tile) const {
-    return {k + member * fwd.key.head + tile.index * BLOCK_N * fwd.key.token, fwd.key.token, tile.valid_keys(keys),
-            2 * fwd.problem.head_dim};
+  // `first` is the tile's first token, and `rows` its valid ones.
+  INLINE GlobalTile k_tile(const FwdParams& fwd, int member, int first, int rows) const {
+    return {k + member * fwd.key.head + first * fwd.key.token, fwd.key.token, rows, 2 * fwd.problem.head_dim};
   }
-  INLINE GlobalTile v_tile(const FwdParams& fwd, int member, KvTile tile) const {
-    return {v + member * fwd.value.head + tile.index * BLOCK_N * fwd.value.token, fwd.value.token,
-            tile.valid_keys(keys), 2 * fwd.problem.head_dim_v};
+  INLINE GlobalTile v_tile(const FwdParams& fwd, int member, int first, int rows) const {
+    return {v + member * fwd.value.head + first * fwd.value.token, fwd.value.token, rows, 2 * fwd.problem.head_dim_v};
   }
   // 2 BLOCK_N floats, as 8 rows.
-  INLINE GlobalTile row_stats_tile(const BwdParams& params, int member, KvTile tile) const {
-    return {row_stats + member * params.row_stats.head + 8 * i64(tile.index * BLOCK_N), BLOCK_N, 8, BLOCK_N};
+  INLINE GlobalTile row_stats_tile(const BwdParams& params, int member, int first) const {
+    return {row_stats + member * params.row_stats.head + 8 * i64(first), BLOCK_N, 8, BLOCK_N};
   }
 };

@@ -42,34 +42,16 @@ struct ScoreRow {
   INLINE int key(int col) const { return transposed ? position : first_column + col; }
 };
 
-// The mods of one row, composed from first to last.
+// A list of mods, which apply from first to last. modify_scores.cuh applies them, and grad.cuh their derivatives.
 template <class... Mods> struct ModList {
   static constexpr bool EMPTY = true, ALL_BIASES = true;
   using TrailingBiases = ModList;
-
-  INLINE ModList(const FwdParams&, const WorkTile&, ScoreRow) {}
-  INLINE float score(float s, int) const { return s; }
 };
 
 template <class Mod, class... Others> struct ModList<Mod, Others...> {
+  using First = Mod;
   using Rest = ModList<Others...>;
   static constexpr bool EMPTY = false, ALL_BIASES = Mod::IS_BIAS && Rest::ALL_BIASES;
   // The biases at the end of the list. No derivative depends on them, so the backward loops apply them with the masks.
   using TrailingBiases = Select<ALL_BIASES, ModList, typename Rest::TrailingBiases>;
-
-  Mod mod;
-  Rest rest;
-
-  INLINE ModList(const FwdParams& params, const WorkTile& work, ScoreRow row)
-      : mod(params, work, row), rest(params, work, row) {}
-
-  INLINE float score(float s, int col) const { return rest.score(mod.score(s, col), col); }
-
-  // Applies all but the trailing biases to s, and multiplies ds by their derivatives.
-  INLINE void score_and_dscore(float& s, float& ds, int col) const {
-    const float result = mod.score(s, col);
-    if constexpr (!Mod::IS_BIAS) ds = mod.dscore(ds, s, result, col);
-    s = result;
-    if constexpr (!Rest::ALL_BIASES) rest.score_and_dscore(s, ds, col);
-  }
 };

@@ -45,7 +45,7 @@ template <int CHANNELS> struct Token {
   }
 
   // Multiplies by fixed signs and by Hadamard matrices of HADAMARD_SIZE channels, which spreads an outlier channel over
-  // the others. That scales Q . K by HADAMARD_SIZE. The signs and the order of the sums are split of nvfp4-v1.
+  // the others. That scales Q . K by HADAMARD_SIZE. The signs and the order of the sums are part of nvfp4-v1.
   static constexpr int HADAMARD_SIZE = CHANNELS & -CHANNELS;
   INLINE void rotate() { flip_signs(), hadamard(); }
   INLINE void rotate_back() { hadamard(), flip_signs(); }

@@ -38,7 +38,7 @@ struct ThreadCoord {
 };
 
 // The vector whose channel i is `value(i)`, rounded.
-template <class ElementV> INLINE ElementVec make_vec(ElementV value) {
+template <class Value> INLINE ElementVec make_vec(Value value) {
   ElementVec vec;
   UNROLL for (int i = 0; i < ceil_div(ElementVec::BYTES, 4); ++i) {
     if constexpr (SAME<Element, float>) vec.words.at[i] = ptx::as_bits(value(i));

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anyattn._jit.program import Program
-from anyattn._mods import Alibi, Mod, Softcap
+from anyattn._mods import Mod, cuda_source
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
 from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
@@ -102,8 +102,11 @@ def _variants(
 
 
 @functools.cache
-def program_for(path: str, threads: int, shared_bytes: int = 0, /, **constants: str | int) -> Program:
-    """The kernel in `_kernels/<path>.cu`, with a `config.cuh` that declares `constants`. A string names a type."""
+def program_for(path: str, threads: int, shared_bytes: int = 0, tail: str = "", /, **constants: str | int) -> Program:
+    """The kernel in `_kernels/<path>.cu`, with a `config.cuh` that declares `constants` and ends in `tail`.
+
+    A constant that is a string names a type.
+    """
     lines = [
         f"using {key} = {value};"
         if isinstance(value, str)
@@ -111,7 +114,7 @@ def program_for(path: str, threads: int, shared_bytes: int = 0, /, **constants: 
         for key, value in (constants | {"THREADS": threads, "SMEM_BYTES": shared_bytes}).items()
     ]
     folder, _, name = path.rpartition("/")
-    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, ""]), threads, shared_bytes, folder)
+    return Program(SOURCES, name, "\n".join(["#pragma once", *lines, tail]), threads, shared_bytes, folder)
 
 
 def format_constants(formats: Formats, block_n: int) -> dict[str, str | int]:
@@ -147,6 +150,7 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         f"{direction}_{variant.route}",
         tiles.threads,
         shared_bytes,
+        cuda_source(variant.mods),
         TRANSPOSED=transposed,
         **format_constants(formats, tiles.block_n),
         PV_WIDTH=tiles.pv_width,
@@ -163,8 +167,6 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         MASK_HAS_ROWS=variant.mask_has_rows,
         HAS_BLOCK_LISTS=variant.lists,
         SCHED_BARRIERS=tiles.sched_barriers,
-        HAS_SOFTCAP=Softcap in variant.mods,
-        HAS_SLOPES=Alibi in variant.mods,
         Output=variant.output,
         WIDE_STORES=variant.wide_stores,
     )

@@ -7,7 +7,7 @@ enum Operation {
 
 constexpr u32 ONES = 0x3C003C00;
 
-extern "C" KERNEL(product_guards, 128, 1, ProductGuards) {
+extern "C" KERNEL(wgmma_guards, 128, 1, WgmmaGuards) {
   const auto errs = [&](Operation mistake) { return params.faulty && params.operation == mistake; };
   const int thread = ptx::thread_index();
   const u32 shared = ptx::shared_start(), a[4] = {ONES, ONES, ONES, ONES};

@@ -10,7 +10,7 @@ struct Arrival { int name, threads; bool waits; };
 struct Exchange { u32 given; int lane; u32 taken; };
 
 NamedBarrier named_barriers[16];
-int free_registers, registers_held[MOST_WARPS], registers_wanted[MOST_WARPS];
+int free_registers, registers_held[MAX_WARPS], registers_wanted[MAX_WARPS];
 
 void open_barrier(NamedBarrier& barrier) {
   for (u32 warps = barrier.waiting_warps; warps; warps &= warps - 1) release(block.warps[__builtin_ctz(warps)]);
@@ -43,7 +43,7 @@ void perform_named_barrier(Warp& warp) {
   const u32 waiting = barrier.waiting_warps;
   open_barrier(barrier);
   if (arrival.waits || !waiting) return;
-  // Let the others overtake, so that an arrival before the work that it announces shows.
+  // The woken warps run first. That exposes a kernel which arrives before it has done the work that it announces.
   warp.running = 0;
   release(warp);
 }
@@ -71,7 +71,7 @@ void grant_registers(Warp& warp) {
   release(warp);
 }
 
-void perform_set_registers(Warp& warp) {
+void perform_setmaxnreg(Warp& warp) {
   registers_wanted[warp.index] = warp.of_first<int>();
   hold(warp, Hold::REGISTERS);
   grant_registers(warp);
@@ -84,15 +84,15 @@ constexpr Collective SYNC_NAMED{"sync_named", false, perform_named_barrier};
 constexpr Collective ARRIVE_NAMED{"arrive_named", false, perform_named_barrier};
 constexpr Collective SHUFFLE{"shuffle", false, perform_shuffle};
 constexpr Collective ANY{"any", false, perform_any};
-constexpr Collective SET_REGISTERS{"setmaxnreg", true, perform_set_registers};
+constexpr Collective SETMAXNREG{"setmaxnreg", true, perform_setmaxnreg};
 
 }  // namespace
 
-void reset_meetings() {
+void reset_collectives() {
   for (NamedBarrier& barrier : named_barriers) barrier = {};
   // A kernel that moves registers starts with as many as its launch bounds allow.
-  const int resident_threads = launch.kernel->most_threads * std::max(launch.kernel->resident_blocks, 1);
-  std::fill_n(registers_held, MOST_WARPS, std::min(65536 / resident_threads / 8 * 8, 256));
+  const int resident_threads = launch.kernel->max_threads * std::max(launch.kernel->ctas_per_sm, 1);
+  std::fill_n(registers_held, MAX_WARPS, std::min(65536 / resident_threads / 8 * 8, 256));
   free_registers = 0;
 }
 
@@ -102,9 +102,9 @@ void open_block_barrier_if_full() {
   shuffle_warp_order();
 }
 
-std::string describe_meeting(const Warp& warp) {
+std::string describe_hold(const Warp& warp) {
   if (warp.hold == Hold::REGISTERS)
-    return text("grow_registers, from %d to %d with %d free", registers_held[warp.index], registers_wanted[warp.index],
+    return text("setmaxnreg_inc, from %d to %d with %d free", registers_held[warp.index], registers_wanted[warp.index],
                 free_registers);
   int name = 0;
   while (!(named_barriers[name].waiting_warps >> warp.index & 1)) ++name;
@@ -115,12 +115,12 @@ std::string describe_meeting(const Warp& warp) {
 
 void sync_block() {
   NOTE_SITE();
-  meet(SYNC_BLOCK, nullptr);
+  join_collective(SYNC_BLOCK, nullptr);
 }
 
 void sync_warp() {
   NOTE_SITE();
-  meet(SYNC_WARP, nullptr);
+  join_collective(SYNC_WARP, nullptr);
 }
 
 void named_barrier(int name, int threads, bool waits) {
@@ -128,27 +128,27 @@ void named_barrier(int name, int threads, bool waits) {
   if (name < 1 || name > 15) fail("barrier %d does not exist: names are 1 to 15", name);
   if (threads <= 0 || threads % 32) fail("barrier %d is given %d threads, which is no number of warps", name, threads);
   Arrival arrival{name, threads, waits};
-  meet(waits ? SYNC_NAMED : ARRIVE_NAMED, &arrival);
+  join_collective(waits ? SYNC_NAMED : ARRIVE_NAMED, &arrival);
 }
 
 u32 shuffle(u32 x, int lane) {
   NOTE_SITE();
   Exchange exchange{x, lane & 31, 0};
-  meet(SHUFFLE, &exchange);
+  join_collective(SHUFFLE, &exchange);
   return exchange.taken;
 }
 
 bool any(bool x) {
   NOTE_SITE();
-  meet(ANY, &x);
+  join_collective(ANY, &x);
   return x;
 }
 
-void set_registers(int count) {
+void setmaxnreg(int count) {
   NOTE_SITE();
   require_target(launch.has_own_instructions, "setmaxnreg");
   if (count < 24 || count > 256 || count % 8) fail("%d registers: a count is a multiple of 8 from 24 to 256", count);
-  meet(SET_REGISTERS, &count);
+  join_collective(SETMAXNREG, &count);
 }
 
 }  // namespace emulator

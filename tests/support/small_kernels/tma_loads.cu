@@ -2,7 +2,7 @@
 #include <arguments.cuh>
 #include <config.cuh>
 
-extern "C" KERNEL(boxes, 128, 1, Boxes) {
+extern "C" KERNEL(tma_loads, 128, 1, TmaLoads) {
   const int thread = ptx::thread_index();
   const u32 shared = ptx::shared_start(), barrier = shared + 4 * WORDS;
   for (int i = thread; i < WORDS; i += 128) ptx::store_shared(shared + 4 * i, ~0u);
