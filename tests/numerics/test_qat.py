@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._routes.fallback import dense_chunks, nvfp4
 from anyattn._routes.cuda import builder
+from anyattn._routes.fallback import dense_chunks, nvfp4
 from support import limits, nvfp4_reference, reference, targets, watch
 from support.caller import poisoned_allocations
 from support.targets import on
