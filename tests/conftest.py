@@ -12,6 +12,9 @@ import pytest
 import torch
 
 import anyattn
+from support.machine import machine
+
+__all__ = ["machine"]
 
 GIB = 2**30
 IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ

@@ -100,6 +100,14 @@ def test_only_the_commands_import_rich():
     assert users == {"cli"}
 
 
+def test_only_the_table_of_gpus_compares_a_capability():
+    def compares(text):
+        tests = [node for node in ast.walk(ast.parse(text)) if isinstance(node, (ast.Compare, ast.Match))]
+        return any(re.search(r"capability|\.major\b|\.minor\b", ast.unparse(node)) for node in tests)
+
+    assert [path.name for path, text in python_files().items() if compares(text)] == ["archs.py"]
+
+
 def test_all_assembly_lies_in_ptx():
     assert {Path(name).parent.name for name, text in kernel_files().items() if ASSEMBLY.search(text)} == {"ptx"}
     # Python writes each kernel's `config.cuh`, and must not slip any in there.

@@ -86,6 +86,18 @@ def stream_reader() -> Callable[[int], int]:
     return reader
 
 
+def dispatch_keys_after(key: str) -> Any:
+    """It has no substitute, and raises AttributeError."""
+    return torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """`torch.compiler.disable`, which would import the compiler. It has no substitute, and raises AttributeError."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 @constant_when_compiled
 def is_forward_mode() -> bool:
     return bool(dual._current_level >= 0)

@@ -11,6 +11,7 @@ import anyattn.sparse  # for its ops
 from anyattn import attention, varlen_attention
 from anyattn._routes.fallback import sdpa_traced_dropout
 from support import watch
+from support.compiling import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
@@ -21,18 +22,6 @@ BF16 = torch.bfloat16
 def _fresh_compiler():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-def compiled(function, **options):
-    """The function, compiled whole, and a list of its graphs that grows."""
-    graphs = []
-
-    def backend(graph, inputs):
-        runnable = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        graphs.append(graph)  # Only now, since the line above may raise to start the trace again.
-        return runnable
-
-    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
 
 
 def operands(queries=9, keys=11, device="cpu", key_heads=4, **options):

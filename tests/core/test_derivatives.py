@@ -16,8 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import anyattn
 from anyattn._routes.fallback import dense_chunks
 from anyattn.sparse import TileGrid, adaptive_attention, video_sparse_attention
-from routes.test_torch_route import F64, FEATURES, attend, learning, moved
 from support import limits, reference, targets, watch
+from support.derivatives import penalized, sdpa, tangent_of, total
+from support.torch_route_cases import F64, FEATURES, attend, learning, moved
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
@@ -33,15 +34,6 @@ KERNELS = [
 def _seed():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-def penalized(function, *tensors):
-    """The gradients of a loss that is linear in the output, plus the square of its gradients."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    output = function(*leaves)
-    loss = (output * torch.arange(output.numel(), device=output.device).view(output.shape).remainder(5).sub(2)).sum()
-    first = torch.autograd.grad(loss, leaves, create_graph=True)
-    return torch.autograd.grad(loss + sum(gradient.square().sum() for gradient in first), leaves)
 
 
 def assert_near(got, want, limit):
@@ -178,10 +170,6 @@ def test_a_call_that_torch_fuses_raises_as_in_torch():
             penalized(function, *torch.randn(3, 1, 2, 16, 8))
 
 
-def tangent_of(function, *tensors):
-    return torch.func.jvp(function, tensors, tuple(tensor.flip(-2) for tensor in tensors))[1]
-
-
 def dual_tangent_of(function, *tensors):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(*(forward_ad.make_dual(x, x.flip(-2)) for x in tensors))).tangent
@@ -276,15 +264,6 @@ def test_under_the_patch_the_output_of_a_math_call_may_be_changed_in_place():
     want = gradient(tokens)
     with anyattn.patch():
         assert_close(gradient(tokens), want, rtol=1e-4, atol=1e-4)
-
-
-def sdpa(*tensors, **keywords):
-    """Looked up at each call, as in a model."""
-    return F.scaled_dot_product_attention(*tensors, **keywords)
-
-
-def total(function):
-    return lambda *tensors: function(*tensors).square().sum()
 
 
 def jacobian_by_batches(function, *tensors):

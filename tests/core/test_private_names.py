@@ -92,5 +92,4 @@ def test_no_other_file_needs_a_private_name():
     users = {
         path.name for path in PACKAGE.rglob("*.py") if private.search(re.sub(r'".*"', "", path.read_text("utf-8")))
     }
-    # The listener of an audit needs several at once, and warns if one is missing.
-    assert users - {"_compat.py"} == {"matrices.py"}
+    assert users == {"_compat.py"}

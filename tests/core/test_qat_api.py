@@ -17,13 +17,13 @@ from anyattn._core.ops import qat as qat_op
 from anyattn._jit.program import KernelError
 from anyattn._routes import cuda
 from anyattn._routes.fallback import qat as by_torch
-from core.test_compile import compiled
-from core.test_fall_backs import KINDS, emulated_only, machine, one_warning  # noqa: F401
 from emulator import CARDS
-from numerics.test_qat import FEW, assert_within, defined, each_recipe, limit_of, passes, upstream_for
 from support import limits, targets
 from support.caller import Caller
+from support.compiling import compiled
+from support.machine import KINDS, emulated_only, one_warning
 from support.planting import Fault
+from support.qat_cases import FEW, assert_within, defined, each_recipe, limit_of, passes, upstream_for
 from support.targets import on
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")
@@ -224,7 +224,7 @@ def test_a_forced_route_that_cannot_run_raises():
         qat_attention(X, X, X)
 
 
-def runs_in_a_right_step(machine, queries=150):  # noqa: F811
+def runs_in_a_right_step(machine, queries=150):
     before, target = len(machine.runs), machine.caller()
     inputs = target.inputs(queries, 130, batch=1, heads=2)
     upstream = upstream_for(target, inputs)
@@ -232,12 +232,12 @@ def runs_in_a_right_step(machine, queries=150):  # noqa: F811
     return len(machine.runs) - before
 
 
-def test_a_right_kernel_is_checked_once(machine):  # noqa: F811
+def test_a_right_kernel_is_checked_once(machine):
     assert [runs_in_a_right_step(machine, queries) for queries in (150, 150, 99)] == [4, 2, 2]
 
 
 @emulated_only
-def test_a_wrong_kernel_gives_the_right_result_and_one_warning(machine):  # noqa: F811
+def test_a_wrong_kernel_gives_the_right_result_and_one_warning(machine):
     machine.restart(fault=Fault("prepare/qat_bwd_postprocess.cu", "params.scale", "-params.scale"))
     with one_warning("failed its self-check"):
         assert [runs_in_a_right_step(machine, queries) for queries in (150, 150, 99)] == [2, 0, 0]
@@ -260,7 +260,7 @@ def test_the_checks_specimen_needs_the_calls_own_kernels(card, kind):
     assert own == checked
 
 
-def test_an_unchecked_kernel_waits_for_a_call_outside_a_capture(machine):  # noqa: F811
+def test_an_unchecked_kernel_waits_for_a_call_outside_a_capture(machine):
     call = partial(qat_attention, *machine.caller().inputs(70, 90, batch=1))
     with anyattn.settings(route="torch"):
         want = call()
@@ -273,7 +273,7 @@ def test_an_unchecked_kernel_waits_for_a_call_outside_a_capture(machine):  # noq
 
 
 @emulated_only
-def test_without_nvrtc_torch_serves_with_one_warning(machine):  # noqa: F811
+def test_without_nvrtc_torch_serves_with_one_warning(machine):
     machine.restart(nvrtc=None)
     with one_warning("NVRTC was not found"):
         assert [runs_in_a_right_step(machine, queries) for queries in (150, 99)] == [0, 0]

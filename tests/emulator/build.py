@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import os
@@ -13,6 +12,8 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import filelock
 
 from anyattn._jit.program import KernelError, Program
 
@@ -115,11 +116,9 @@ def _build(sources: dict[str, str], main: str, flags: Sequence[str]) -> Path:
         return library
     library.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     # The lock only saves work. It is the rename that keeps half a file from another process.
-    with library.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(library.with_suffix(".lock")):
         if not library.exists():
             _compile(sources, main, flags, library)
-        Path(lock.name).unlink(missing_ok=True)
     return library
 
 

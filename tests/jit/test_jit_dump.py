@@ -13,11 +13,13 @@ import anyattn
 from anyattn._jit import compiler, dump, nvrtc
 from anyattn._jit.program import KernelError, OutOfMemory
 from anyattn._routes.cuda import config
-from jit import test_jit_compiler
-from jit.test_jit_compiler import SOURCES, TARGET, fill, fresh_cubins, run_children, write_sources
+from support.tiny_kernel import SOURCES, TARGET, fill, fresh_cubins, run_children, write_sources
 
-pytestmark = [test_jit_compiler.pytestmark, pytest.mark.filterwarnings("error:anyattn")]
-root, entries, compiles = test_jit_compiler.root, test_jit_compiler.entries, test_jit_compiler.compiles
+pytestmark = [
+    pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC"),
+    pytest.mark.usefixtures("entries"),
+    pytest.mark.filterwarnings("error:anyattn"),
+]
 
 FILES = {"fill.cu", "parts/twice.cuh", "config.cuh", "flags.txt", "ptxas.log", "fill.cubin"}
 

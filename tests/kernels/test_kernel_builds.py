@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from anyattn._jit import compiler
 from tools import kernel_set
 
 CASES = list(kernel_set.covering_cases())
@@ -42,4 +41,4 @@ def test_the_oldest_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
 @pytest.mark.parametrize("found", OLDEST, ids=name)
 def test_the_oldest_nvrtc_compiles_the_steps_around_sparse_attention(found):
     for program in kernel_set.sparse_programs(torch.bfloat16, aligned=True):
-        assert compiler.compile_program(program, "sm_89", found).spill_bytes == 0, program
+        assert kernel_set.report(program, "sm_89", found).spill_bytes == 0, program

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from numerics.test_property import REPLAY, SEED, describe, draw_case, draw_variant
 from support import gradients, limits
 from support.caller import Sweep
 from support.gradients import FAMILIES, TRAINING, check
 from support.layouts import LAYOUTS, laid_out
+from support.random_cases import REPLAY, SEED, describe, draw_case, draw_variant
 from support.targets import CPU_TORCH, GPU_AUTOMATIC, GPU_TORCH, on
 
 

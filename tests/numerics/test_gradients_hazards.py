@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import anyattn
-from numerics.test_hazards_shapes import far_apart, four_gib
 from support import gradients, limits, reference, watch
 from support.caller import Sweep
 from support.gradients import FAMILIES, TRAINING, assert_same_bits, check, ours, upstream_for
+from support.large_tensors import far_apart, four_gib
 from support.targets import EMULATED_90, GPU_AUTOMATIC, gpu, on
 
 

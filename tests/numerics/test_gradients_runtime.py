@@ -12,14 +12,12 @@ from anyattn._core import runner_cache
 from anyattn._core.library import gradients as op_gradients
 from anyattn._jit import nvrtc
 from anyattn._jit.program import KernelError
-from core.test_compile import compiled
-from core.test_fall_backs import KINDS, emulated_only, machine, one_warning  # noqa: F401
 from support import gradients
+from support.compiling import compiled
 from support.gradients import FAMILIES, assert_same_bits, ours, through, upstream_for
+from support.machine import KINDS, emulated_only, one_warning
 from support.planting import Fault
 from support.targets import gpu, on
-
-# ruff: noqa: F811
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")
 needs_nvrtc = pytest.mark.skipif(not nvrtc.find(), reason="a verdict is keyed on NVRTC's version")

@@ -8,10 +8,10 @@ from torch import nn
 
 import anyattn
 from anyattn.sparse import TileGrid, adaptive_attention, video_sparse_attention
-from core.test_compile import compiled
 from support import limits, standing_in
 from support import sparse_formulas as formulas
 from support.caller import poisoned_allocations
+from support.compiling import compiled
 from support.gradients import FAMILIES
 from support.layouts import laid_out
 from support.targets import on

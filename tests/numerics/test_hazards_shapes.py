@@ -8,6 +8,7 @@ import torch
 import anyattn
 from support import limits
 from support.caller import Sweep
+from support.large_tensors import far_apart, four_gib
 from support.layouts import LAYOUTS, laid_out
 from support.targets import (
     CPU_TORCH,
@@ -166,19 +167,6 @@ def test_mutation_of_a_mask_and_of_packed_inputs(target):
     target.varlen_attention(*packed)
     for index, x in enumerate(tensors):
         limits.assert_same_bits(x, before[index], f"input {index}")
-
-
-def far_apart(storage, tensor, axis, start):
-    """A copy of `tensor` in `storage`, with its last slice along `axis` 4 GiB or more from its first."""
-    others = [length for index, length in enumerate(tensor.shape) if index != axis]
-    strides = list(torch.empty(others, device="meta").stride())
-    strides.insert(axis, math.ceil(2**32 / tensor.element_size() / (tensor.shape[axis] - 1) / 16) * 16)
-    return storage.view(tensor.dtype).as_strided(tensor.shape, strides, start).copy_(tensor)
-
-
-def four_gib(target):
-    """On the CPU this is cheap too: pages that are never touched take no memory."""
-    return torch.empty(2**32 + 2**24, dtype=torch.uint8, device=target.device)
 
 
 @on(FEW, where=kernels)

@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import anyattn
-from core.test_derivatives import penalized, sdpa, tangent_of, total
 from support import watch
 from support.caller import Sweep
+from support.derivatives import penalized, sdpa, tangent_of, total
 
 pytestmark = [pytest.mark.filterwarnings("ignore:There is a performance drop"), pytest.mark.slow]
 

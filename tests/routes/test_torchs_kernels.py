@@ -16,7 +16,9 @@ from anyattn._core.choice import choose
 from anyattn._routes.fallback import dense_chunks, sdpa, sdpa_backends, sdpa_masks, sdpa_split
 from anyattn._spec.call import Tensors
 from emulator import emulate
-from routes.test_torch_route import (
+from support import limits, reference, targets, watch
+from support.descriptions import call, card, hollow
+from support.torch_route_cases import (
     BF16,
     F32,
     F64,
@@ -27,8 +29,6 @@ from routes.test_torch_route import (
     moved,
     operands,
 )
-from support import limits, reference, targets, watch
-from support.descriptions import call, card, hollow
 
 on_each_device = pytest.mark.parametrize("device", watch.DEVICES)
 AS_ON_WINDOWS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from anyattn._core.ops.sparse import SparseCall
-from anyattn._jit import compiler, discovery, nvrtc
+from anyattn._jit import cache, compiler, discovery, nvrtc
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
 from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNTILE
@@ -108,6 +108,17 @@ def sparse_programs(dtype, aligned):
         yield from cuda.programs_of([op.plan(*call.layouts, **call.options)])
 
 
+def report(program, target, found):
+    """The compiled kernel with its ptxas log. Both come from the kernel cache while its sources stay the same."""
+    key = f"report {compiler.fingerprint(program, target, found)}"
+    if (stored := cache.read(key)) is not None:
+        log, _, cubin = stored.partition(b"\0")
+        return compiler.Compiled(cubin, log.decode())
+    compiled = compiler.compile_program(program, target, found)
+    cache.write(key, compiled.log.encode() + b"\0" + compiled.cubin)
+    return compiled
+
+
 def faults(case, found, done):
     """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
@@ -123,11 +134,11 @@ def faults(case, found, done):
         if (program, card.target, found.version) in done:
             continue
         done.add((program, card.target, found.version))
-        compiled = compiler.compile_program(program, card.target, found)
+        compiled = report(program, card.target, found)
         checks = {
             f"spills {compiled.spill_bytes} bytes": compiled.spill_bytes,
             f"has a stack of {compiled.stack_bytes} bytes": compiled.stack_bytes and not compiled.spill_bytes,
-            "has serialized products": compiled.serialized,
+            "has serialized wgmmas": compiled.serialized,
             f"wants {program.shared_bytes} bytes of shared memory": program.shared_bytes > card.shared_bytes,
             "has a warning": "warning" in compiled.log,
         }

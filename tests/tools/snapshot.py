@@ -30,7 +30,7 @@ import anyattn
 from anyattn import cli
 from anyattn._core import choice, runner_cache
 from anyattn._core.tuned import table
-from anyattn._jit import cache, compiler, devices, nvrtc
+from anyattn._jit import devices, nvrtc
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
 from anyattn._spec.call import BlockShape, Layout
@@ -187,21 +187,15 @@ def plans_section():
 
 def machine_code(program, target, found):
     """Only the `.text` sections count: the symbol table changes with every name."""
-    key = f"snapshot {compiler.fingerprint(program, target, found)}"
-    if (known := cache.read(key)) is None:
-        compiled = compiler.compile_program(program, target, found)
-        cubin = compiled.cubin
-        (start,), (step, count, names) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<3H", cubin, 58)
-        sections = [struct.unpack_from("<I20xQQ", cubin, start + index * step) for index in range(count)]
-        text = [
-            cubin[at : at + size]
-            for name, at, size in sections
-            if cubin.startswith(b".text.", sections[names][1] + name)
-        ]
-        assert text
-        known = f"{digest(text)}, {compiled.registers} registers, {compiled.spill_bytes} spilled".encode()
-        cache.write(key, known)
-    return known.decode()
+    compiled = kernel_set.report(program, target, found)
+    cubin = compiled.cubin
+    (start,), (step, count, names) = struct.unpack_from("<Q", cubin, 40), struct.unpack_from("<3H", cubin, 58)
+    sections = [struct.unpack_from("<I20xQQ", cubin, start + index * step) for index in range(count)]
+    text = [
+        cubin[at : at + size] for name, at, size in sections if cubin.startswith(b".text.", sections[names][1] + name)
+    ]
+    assert text
+    return f"{digest(text)}, {compiled.registers} registers, {compiled.spill_bytes} spilled"
 
 
 def code_section(cases, compilers):

@@ -68,6 +68,11 @@ def given_beyond(fields: Any, allowed: tuple[str, ...]) -> list[str]:
     return [name for name, value in others if value is not None and value is not False]
 
 
+def require_in_schema(options: Options, in_schema: tuple[str, ...]) -> None:
+    if lacking := given_beyond(options, in_schema):
+        raise NotImplementedError(f"a traced call cannot take {lacking[0]}: the custom op has no such argument")
+
+
 def unpack_blocks(blocks: Any) -> tuple[tuple[Any, ...], tuple[int, int | None]]:
     """Its fields of `Tensors`, and `Keywords.tiling`."""
     if not isinstance(blocks, Blocks):

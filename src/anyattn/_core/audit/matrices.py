@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from anyattn._compat import find
+from anyattn._compat import dispatch_keys_after, find, hide_from_compiler
 from anyattn._core.audit.callers import caller
 from anyattn._core.audit.ledger import ScoreMatrices
 from anyattn._core.dispatch import warn_once
@@ -53,8 +53,7 @@ class Listener:
 
 def _kernel(operator: Any, dim_at: int, listener: Listener) -> Callable[..., Any]:
     """Raises AttributeError if torch lacks one of the private names that it needs."""
-    after_key = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    frames = torch._C._dynamo.eval_frame
+    after_key = dispatch_keys_after(_KEY)
 
     def softmax(keys: Any, scores: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         note, dim = listener.note, arguments[dim_at] if len(arguments) > dim_at else None
@@ -63,9 +62,7 @@ def _kernel(operator: Any, dim_at: int, listener: Listener) -> Callable[..., Any
         return operator.redispatch(keys & after_key, scores, *arguments, **keywords)
 
     # Between the graphs of a compiled model, the compiler would take this for more of the model.
-    # `torch.compiler.disable` says the same, but imports the compiler, which takes seconds.
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(softmax.__code__, frames._FrameExecStrategy(skip, skip))
+    hide_from_compiler(softmax)
     return softmax
 
 

@@ -15,7 +15,7 @@ import torch
 from anyattn._compat import below_autograd, constant_when_compiled, is_forward_mode, is_transformed, needs_grad
 from anyattn._core import describe, flops, runner_cache
 from anyattn._core.args import normalize
-from anyattn._core.args.scalars import Options, given_beyond
+from anyattn._core.args.scalars import Options, given_beyond, require_in_schema
 from anyattn._core.dispatch import warn_once
 from anyattn._core.library import gradients as op_gradients
 from anyattn._core.observe import watched
@@ -60,8 +60,7 @@ _attention_backward = torch.ops.anyattn.attention_backward_v1.default
 
 
 def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
-    if lacking := given_beyond(options, _IN_SCHEMA):
-        raise NotImplementedError(f"a traced call cannot take {lacking[0]}: the custom op has no such argument")
+    require_in_schema(options, _IN_SCHEMA)
     flops.register()
     tensors = fallback.in_slots(tensors)
     if options.dropout_p > 0 and _is_torchs_dropout(tensors, options, settings):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anyattn._core import describe, flops, runner_cache
 from anyattn._core.args import normalize
-from anyattn._core.args.scalars import Options
+from anyattn._core.args.scalars import Options, require_in_schema
 from anyattn._core.ops.qat import passes_for
 from anyattn._routes.fallback.higher_order import first_order_only, refuse_forward_mode
 from anyattn._spec.call import QatPasses, Result, Tensors
@@ -25,6 +25,8 @@ _ARGUMENTS = (
     "Tensor? query_sizes, float? scale, bool is_causal, int? block_size, str recipe"
 )
 _NAMES, _TENSORS = flops.names_in(_ARGUMENTS), _ARGUMENTS.count("Tensor")
+# A recipe fixes the precision and has no dropout, so those two fields keep their defaults.
+_IN_SCHEMA = ("scale", "window_right", "block_size", "recipe", "precision", "dropout_p")
 
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
@@ -40,6 +42,7 @@ _attention_backward = torch.ops.anyattn.qat_attention_backward_v1.default
 
 
 def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
+    require_in_schema(options, _IN_SCHEMA)
     flops.register()
     lists = (tensors.block_indices, tensors.block_counts, tensors.key_sizes, tensors.query_sizes)
     scalars = (options.scale, options.window_right is not None, options.block_size, options.recipe)

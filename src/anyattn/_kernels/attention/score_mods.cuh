@@ -12,10 +12,10 @@
 //     INLINE Example(const FwdParams& params, const WorkTile& work, ScoreRow row);
 //
 //     // The new score. `row.query(col)` and `row.key(col)` say which it is.
-//     INLINE float score(float s, int col) const;
+//     INLINE float score(const FwdParams& params, float s, int col) const;
 //
 //     // ds times the derivative of `score` at s. `result` is what `score` returned.
-//     INLINE float dscore(float ds, float s, float result, int col) const;
+//     INLINE float dscore(const FwdParams& params, float ds, float s, float result, int col) const;
 //   };
 //
 // - Scores are in units of log2(e): s is log2(e) * scale * q . k. For a function f of natural scores, `score` returns

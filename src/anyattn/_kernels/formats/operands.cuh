@@ -15,6 +15,7 @@ using ElementP = FormatV::ElementP;
 
 // Whether Q and K come from a quantizing kernel, with scales, and with K's mean subtracted.
 constexpr bool QUANTIZED_QK = !SAME<ElementQK, Input>;
+static_assert(QUANTIZED_QK || !QUANTIZED_V, "V is quantized only together with Q and K");
 constexpr bool FP4 = FormatQK::BLOCK_SCALES;
 // NVFP4 subtracts Q's mean too, which a bias for each key makes up for.
 constexpr bool HAS_KEY_BIAS = FP4 || QAT;

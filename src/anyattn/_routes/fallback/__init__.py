@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
-from anyattn._routes.fallback import chunked, sdpa, sdpa_backends
+from anyattn._routes.fallback import chunk_inputs, chunked, sdpa, sdpa_backends
 from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
@@ -45,14 +45,8 @@ __all__ = [
 ]
 
 
-_SUPPORTED = frozenset(
-    {"mask", "causal", "window", "packed", "blocks", "gathered", "key_lengths", "sinks", "dropout", "return_lse"}
-    | {"gradients", "forward_mode", "deterministic"}
-)
-
-
 def plan(call: Call) -> Runner:
-    require_features(call.built_in_features, _SUPPORTED)
+    require_features(call.built_in_features, chunk_inputs.FEATURES)
     if call.gathered:
         return lambda tensors: chunked.attend(call, in_slots(tensors))
     return sdpa.plan(call, _in_chunks) if sdpa.can_adapt(call) else _in_chunks(call)

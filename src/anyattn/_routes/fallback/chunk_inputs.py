@@ -10,13 +10,20 @@ from anyattn._routes.fallback import block_chunks, dense_chunks
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange
 from anyattn._routes.fallback.softmax import Chunk
-from anyattn._spec.call import Call, Tensors
+from anyattn._spec.call import Call, Tensors, require_features
+
+FEATURES = frozenset(
+    {"mask", "causal", "window", "packed", "blocks", "gathered", "key_lengths", "sinks", "dropout", "return_lse"}
+    | {"gradients", "forward_mode", "deterministic"}
+)
+"""What the `torch` route computes in chunks, beside every `Mod`."""
 
 
 def chunks_of(
     call: Call, tensors: Tensors, key_range: KeyRange
 ) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each chunk with its Q, K and V. Grouped K and V heads are repeated, one for each query head."""
+    require_features(call.built_in_features, FEATURES | {"qat"})  # `qat.py` has rounded its operands already.
     dtype = compute_dtype(call)
     if key_range.lists is not None:
         for chunk in block_chunks.chunks(call, key_range.lists):

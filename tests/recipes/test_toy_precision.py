@@ -1,0 +1,51 @@
+"""The recipe for a precision in `docs/architecture.md`: one row of `PRECISIONS`, and nothing else."""
+
+import pytest
+import torch
+
+import anyattn
+from anyattn._spec.precisions import PRECISIONS, Arithmetic, Precision
+from emulator import emulate
+from support import limits, reference
+
+# No real precision keeps Q and K in f16 while P and V have 8 bits.
+TOY = Precision(
+    "pv8",
+    bits=8,
+    error_limit=0.04,
+    formats=(({"wgmma"}, Arithmetic("f16", "e4m3", "float")), ({"fast_f16_accum"}, Arithmetic("f16", "i8", "int"))),
+    max_head_dim=128,
+)
+
+
+@pytest.fixture(autouse=True)
+def _toy(monkeypatch):
+    monkeypatch.setitem(PRECISIONS, TOY.name, TOY)
+
+
+def inputs(head_dim=64):
+    return torch.randn(3, 2, 3, 210, head_dim, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+@pytest.mark.parametrize(("capability", "route", "pv"), [("9.0", "wgmma", "e4m3"), ("8.6", "mma", "i8")])
+def test_it_runs_in_its_own_arithmetic_within_its_limit(capability, route, pv):
+    with emulate(capability) as device, anyattn.settings(route=route, precision="pv8", strict=True):
+        assert anyattn.explain(*inputs(), is_causal=True).precision == "pv8"
+        output = anyattn.attention(*inputs(), is_causal=True)
+    limits.assert_output_within(output, reference.attention(*inputs(), is_causal=True)[0], TOY.error_limit)
+    loop = device.launched[-1]
+    assert loop.name == f"forward_{route}"
+    assert f"using ElementQK = f16;\nusing ElementV = {pv};" in loop.config
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "why"),
+    [("8.0", 64, r"pv8 needs compute capability 8\.6 or 8\.9 or 9\.0"), ("8.6", 160, "pv8 takes head sizes up to 128")],
+)
+def test_its_row_says_what_it_refuses(capability, head_dim, why):
+    with emulate(capability), anyattn.settings(route="mma"), pytest.raises(ValueError, match=why):
+        anyattn.attention(*inputs(head_dim), precision="pv8")
+
+
+def test_torch_serves_it_exactly_where_there_are_no_kernels():
+    assert torch.equal(anyattn.attention(*inputs(), precision="pv8"), anyattn.attention(*inputs()))
