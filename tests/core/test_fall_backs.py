@@ -138,7 +138,7 @@ def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, ca
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
-def test_the_check_reads_a_mask_in_packets_too(machine, dtype):
+def test_the_check_reads_a_mask_16_bytes_at_a_time_too(machine, dtype):
     machine.restart(fault=Fault("attention/dense_mask.cuh", "transpose_in_quad(vecs[r][i / N]);", ";"))
     target = machine.caller()
     mask = target.chance(0.7, 150, 256).to(dtype)

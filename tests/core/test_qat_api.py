@@ -249,7 +249,7 @@ def test_a_wrong_kernel_gives_the_right_result_and_one_warning(machine):
 
 @pytest.mark.parametrize("card", ["8.6", "12.0"])
 @pytest.mark.parametrize("kind", ["plain", "blocks", "misaligned", "channels first", "size 1", "size 40"])
-def test_the_checks_specimen_needs_the_calls_own_kernels(card, kind):
+def test_the_checks_probe_needs_the_calls_own_kernels(card, kind):
     operands, keywords = KINDS[kind](Caller(kind, targets.CPU_TORCH, "fp4", torch.float16, []))
     with anyattn.settings(route="torch"), mock.patch.object(by_torch, "passes", wraps=by_torch.passes) as planned:
         runner_cache.clear()

@@ -1,4 +1,4 @@
-"""The paths that only some tiles or masks take: tiles in pairs, the copy engine in `mma`, and masks read as bits."""
+"""The paths that only some tiles or masks take: tiles in pairs, TMA in `mma`, and masks read as bits."""
 
 import dataclasses
 import itertools
@@ -158,7 +158,7 @@ def engine_cases(places, arithmetic, stages, overlap):
     ],
     indirect=["target"],
 )
-def test_mma_with_the_copy_engine(target, stages, overlap, monkeypatch):
+def test_mma_with_tma(target, stages, overlap, monkeypatch):
     def with_the_engine(*arguments):
         return next(
             variant
@@ -228,7 +228,7 @@ def test_gradients_under_a_mask_that_is_read_as_bits(target, sparse, read_as_bit
 
 
 @pytest.mark.parametrize("family", [("9.0", "wgmma"), ("9.0", "mma"), ("12.0", "mma")], ids="-".join)
-def test_every_candidate_has_boxes_that_the_copy_engine_takes(family):
+def test_every_candidate_has_boxes_that_tma_takes(family):
     for precision, size in itertools.product(("exact", "int8", "fp8"), kernel_set.SIZES):
         case = kernel_set.Case(*family, precision, torch.bfloat16, size, size, kernel_set.Features())
         call, card = case.call(), case.card_with((13, 0))

@@ -108,6 +108,14 @@ def sparse_programs(dtype, aligned):
         yield from cuda.programs_of([op.plan(*call.layouts, **call.options)])
 
 
+def plans_of(case, version):
+    card, call = case.card_with(version), case.call()
+    if call.recipe:
+        return cuda.qat_plans(call, card, case.route)
+    packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
+    return cuda.plans_for(packed, card, case.variant(version))
+
+
 def report(program, target, found):
     """The compiled kernel with its ptxas log. Both come from the kernel cache while its sources stay the same."""
     key = f"report {compiler.fingerprint(program, target, found)}"
@@ -122,15 +130,9 @@ def report(program, target, found):
 def faults(case, found, done):
     """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
-    call = case.call()
-    packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
-    if card.target is None or (case.precision == "fp4" and cuda.refusal(call, card, case.route, "fp4")):
+    if card.target is None or (case.precision == "fp4" and cuda.refusal(case.call(), card, case.route, "fp4")):
         return  # the NVRTC is too old for the card
-    if call.recipe:
-        plans = cuda.qat_plans(call, card, case.route)
-    else:
-        plans = cuda.plans_for(packed, card, case.variant(found.version))
-    for program in cuda.programs_of(plans):
+    for program in cuda.programs_of(plans_of(case, found.version)):
         if (program, card.target, found.version) in done:
             continue
         done.add((program, card.target, found.version))
