@@ -1,4 +1,4 @@
-"""What every test shares: the environment, the `gpu` mark and the `target` fixture."""
+"""What every test shares: the environment, the tiers, the `gpu` mark and the `target` fixture."""
 
 import contextlib
 import gc
@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import anyattn
+from support import targets
 from support.machine import machine
 
 __all__ = ["machine"]
@@ -32,7 +33,19 @@ if IN_WORKER:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow tests too")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    quick_targets = {"", *(target.name for target in targets.QUICK)}
+    for item in items:
+        if _target_name(item) not in quick_targets and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+    # Whoever selects by mark gets all that has the mark.
+    if not config.option.full and not config.option.markexpr:
+        config.option.markexpr = "not slow"
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -40,6 +53,11 @@ def pytest_collection_modifyitems(items):
     if IN_WORKER:
         # Workers take runs of neighbouring tests. Grouped by target, they do not all compile the same kernel at once.
         items.sort(key=_target_name)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.option.full and terminalreporter.stats.get("deselected") and config.option.markexpr == "not slow":
+        terminalreporter.write_line("The slow tests were left out. `pytest --full` runs them too.")
 
 
 def _target_name(item):

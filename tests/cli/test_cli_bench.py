@@ -153,6 +153,7 @@ def test_fp4_is_among_the_defaults_where_it_has_a_kernel(bench, card, head_dim, 
     assert ("fp4" in [result["precision_asked"] for result in results]) == has_fp4
 
 
+@pytest.mark.slow
 def test_fp4_is_measured_on_its_kernel(bench):
     with emulate("12.0"):
         result = by_library(bench("--shape", "1x2x128x64", "--route", "mma", "--precision", "fp4"))["anyattn"]

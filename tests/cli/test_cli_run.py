@@ -114,6 +114,7 @@ def test_all_32_bits_of_an_exit_status_come_through(folder, status):
     assert finish(folder, *RUN, "dies.py").returncode == status
 
 
+@pytest.mark.slow
 def test_the_program_prints_its_audit_even_if_it_made_no_call(folder):
     write(folder / "idle.py", "import os, torch; print(os.getpid())")
     done = finish(folder, *RUN, "--audit", "idle.py")
@@ -161,6 +162,7 @@ sys.exit(int(input()))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WITHOUT_OUR_SITECUSTOMIZE)
 def test_without_our_sitecustomize_the_program_still_sees_what_python_would_show_it(folder, kind):
     python = WITHOUT_OUR_SITECUSTOMIZE[kind](folder)

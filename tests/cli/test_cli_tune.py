@@ -13,6 +13,8 @@ from anyattn._jit import compiler, nvrtc
 from anyattn._jit.program import KernelError
 from anyattn._routes import cuda, fallback
 from anyattn._routes.cuda import config
+from anyattn._routes.cuda.plan import programs_of
+from anyattn._routes.cuda.steps import clear
 from anyattn.cli import accuracy, inputs, main, timing
 from anyattn.cli.shapes import Shape
 from anyattn.cli.tune import candidates, schedule, tuner
@@ -263,16 +265,18 @@ def test_every_candidate_of_a_full_run_has_a_plan(capability):
         assert {each.route for each in offered} == ({"wgmma", "mma"} if capability == "9.0" else {"mma"})
         assert [each.is_default for each in offered] == [index < len(classes) for index in range(len(offered))]
         for each in offered:
-            assert sum(program.name.startswith("forward") for program in each._plan(described, given).programs) == 1
+            assert (
+                sum(program.name.startswith("forward") for program in programs_of([each._plan(described, given)])) == 1
+            )
 
 
 @pytest.mark.skipif(nvrtc.find() is None, reason="needs NVRTC")
 def test_a_candidate_is_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
-    assert compiler.spill_bytes(config.CLEAR, "sm_86") == 0
+    assert compiler.spill_bytes(clear.PROGRAM, "sm_86") == 0
     monkeypatch.setattr(compiler, "compile_program", None)
-    assert compiler.spill_bytes(config.CLEAR, "sm_86") == 0
-    assert compiler.cubins([config.CLEAR], "sm_86")[0].startswith(b"\x7fELF")
+    assert compiler.spill_bytes(clear.PROGRAM, "sm_86") == 0
+    assert compiler.cubins([clear.PROGRAM], "sm_86")[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

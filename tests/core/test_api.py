@@ -484,7 +484,7 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
     monkeypatch.setattr(runner_cache, "CAPACITY", 4)
     for queries in range(1, 9):
         anyattn.attention(**batched(query=randn(2, 4, queries, 8)))
-    assert len(runner_cache._plans) == 4
+    assert len(runner_cache._runners) == 4
 
     arguments = packed(max_seqlen_q=torch.tensor(3))
     arguments["output"] = anyattn.varlen_attention(**arguments)

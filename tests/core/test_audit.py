@@ -112,7 +112,7 @@ def test_a_fall_back_is_reported_as_what_ran():
     with (
         emulate("9.0"),
         mock.patch.object(choice, "_fastest", return_value=anyattn.Choice("wgmma", "fp8", "it is the fastest")),
-        mock.patch.object(cuda.Plan, "runner", side_effect=KernelError("it did not compile")),
+        mock.patch.object(cuda.Plan, "load", side_effect=KernelError("it did not compile")),
         mock.patch.object(dispatch, "_warned", set()),
         pytest.warns(RuntimeWarning, match="did not compile"),
         anyattn.audit() as audit,

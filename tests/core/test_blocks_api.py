@@ -138,6 +138,7 @@ def test_empty_calls(batch, queries, keys):
     assert not any(gradient.any() for gradient in torch.autograd.grad(output.sum(), inputs))
 
 
+@pytest.mark.slow
 @on_each_device
 def test_one_graph_serves_each_length_with_gradients(device):
     def attend(query, key, value, blocks):

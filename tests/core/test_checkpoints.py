@@ -87,6 +87,7 @@ def test_it_warns_after_the_setting_has_ended_and_raises_if_strict(tokens):
         output.sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "reentrant"),
     [(fp8, False), (with_tau, False), (frozen, True), (lambda x: adaptive_attention(x, x, x), True)],

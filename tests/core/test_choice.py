@@ -234,7 +234,7 @@ RAW, HALF_SUM, INTEGER = ("bf16", None, False), ("f16", "f16", False), ("i8", "i
 def test_each_cards_arithmetic(given, route, int8, fp8):
     def arithmetic(precision, dtype):
         formats = cuda.variant_for(call(dtype=dtype), given, route, precision).formats
-        return formats.key, formats.f16_splits, (formats.value, formats.tile_sum, formats.unit_scaled)
+        return formats.qk, formats.f16_splits, (formats.pv, formats.pv_accum, formats.unit_scaled)
 
     assert arithmetic("exact", BF16) == ("bf16", 1, RAW)
     assert arithmetic("exact", F32) == ("f16", 2, ("f16", "float", False))

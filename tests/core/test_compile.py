@@ -73,6 +73,7 @@ def with_gradients(function, inputs):
     return *results, *torch.autograd.grad(sum(result.square().sum() for result in results), leaves)
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("kind", CALLS)
 def test_one_graph_serves_every_length(device, kind):
@@ -84,6 +85,7 @@ def test_one_graph_serves_every_length(device, kind):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("kind", ["plain", "everything", "packed"])
 def test_gradients_are_as_in_eager_calls(device, kind):
@@ -95,6 +97,7 @@ def test_gradients_are_as_in_eager_calls(device, kind):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 @on_each_device
 def test_inductor_gets_the_strides_that_it_was_promised(device):
     def block(query, key, value):
@@ -132,6 +135,7 @@ def test_a_causal_bias_and_a_scale_from_numpy_are_traced():
     assert_close(fast(*inputs), attention(*inputs, is_causal=True, align="bottom_right", scale=0.5))
 
 
+@pytest.mark.slow
 def test_a_refusal_reaches_the_caller():
     with pytest.raises(ValueError, match=r"softcap is -1\.0"):
         torch.compile(lambda *inputs: attention(*inputs, softcap=-1.0), backend="eager")(*operands())
@@ -163,6 +167,7 @@ def dropped_weights(query, value, mask):
     return attention(query, query[:, :2], value, mask, dropout_p=0.5, enable_gqa=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["op", "fused", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_dropout_is_new_at_each_call_and_the_same_in_backward(monkeypatch, way):
     if way == "fused":
@@ -204,6 +209,7 @@ def exported(device="cpu", strict=False):
     return torch.export.export(Model(), tuple(everything(9, 11, device)), dynamic_shapes=shapes, strict=strict)
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_survives_saving(tmp_path, device, strict):
@@ -214,6 +220,7 @@ def test_an_exported_program_survives_saving(tmp_path, device, strict):
     assert_close(with_gradients(model, inputs), with_gradients(with_everything, inputs))
 
 
+@pytest.mark.slow
 def test_a_new_process_compiles_through_the_lazy_names_and_then_loads_a_program(tmp_path):
     torch.export.save(exported(), tmp_path / "model.pt2")
     process = watch.fresh_python(f"""

@@ -195,6 +195,7 @@ SPARSE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPARSE)
 def test_the_sparse_calls_have_the_derivatives_too(name):
     function, tensors = SPARSE[name], [torch.randn(1, 1, 256, 8, dtype=F64) for _ in range(3)]
@@ -286,6 +287,7 @@ DERIVATIVES = {
 }
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 @pytest.mark.parametrize("way", ["math alone", "five dimensions", "a learnt mask"])

@@ -60,6 +60,7 @@ def test_a_wrong_kernel_leaves_the_others_in_use(machine):
     assert machine.check() == 2
 
 
+@pytest.mark.slow
 def test_a_verdict_is_kept_by_kernel_card_and_driver(machine):
     assert [machine.check(queries) for queries in (150, 150, 99)] == [2, 1, 1]
     machine.restart()
@@ -72,6 +73,7 @@ def test_a_verdict_is_kept_by_kernel_card_and_driver(machine):
     assert len(machine.runs) == 4
 
 
+@pytest.mark.slow
 @emulated_only
 def test_a_verdict_reaches_other_processes(machine):
     machine.restart(fault=WRONG)
@@ -123,6 +125,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "capability", "arithmetic"), dict.fromkeys(VARIANTS))
 def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, capability, arithmetic):
     if machine.on_gpu and (capability == "12.0" or machine.real.card.capability < CARDS[capability].capability):
@@ -137,6 +140,7 @@ def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, ca
     assert probe == real
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
 def test_the_check_reads_a_mask_16_bytes_at_a_time_too(machine, dtype):
     machine.restart(fault=Fault("attention/dense_mask.cuh", "transpose_in_quad(vecs[r][i / N]);", ";"))
@@ -252,6 +256,7 @@ def tiled(*tensors):
     return TileGrid((2, 5, 15)).tile(tensors[0])
 
 
+@pytest.mark.slow
 @emulated_only
 @pytest.mark.parametrize(
     "call", [functools.partial(anyattn.attention, softcap=9.0), qat, tiled], ids=["attention", "qat", "step"]

@@ -58,6 +58,7 @@ def test_the_sparse_calls():
     assert counted(lambda: adaptive_attention(x, x, x)) == dense
 
 
+@pytest.mark.slow
 def test_a_counter_that_was_made_before_the_first_use():
     process = watch.fresh_python("""
 import anyattn, torch

@@ -110,9 +110,7 @@ def test_no_table_touches_fp4(route):
     choice = choose(call(), given, "fp4", route, table)
     assert choice == choose(call(), given, "fp4", route)
     assert choice.precision == "fp4"
-    assert lookup.variant_for(call(), given, choice.route, choice.precision, table[0]) == cuda.variant_for(
-        call(), given, "mma", "fp4"
-    )
+    assert choice.tiles is None
 
 
 UNLIKE = {

@@ -182,6 +182,7 @@ def automatic_route():
         assert anyattn.explain(*own).route == "torch"
 
 
+@pytest.mark.slow
 def test_ulysses_takes_the_route_of_the_whole_problem(ranks):
     ranks.run(automatic_route)
 
@@ -225,6 +226,7 @@ def emulated(route, precision):
         check_ring(problem, keywords | {"is_causal": True}, trains)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("route", "precision"), [("wgmma", "fp8"), ("mma", "int8"), ("wgmma", "exact")])
 def test_the_kernels_lossy_and_with_gradients(ranks, route, precision):
     ranks.run(emulated, route, precision)
@@ -292,6 +294,7 @@ def inside_a_model(method):
         assert_same_bits(got.bfloat16(), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_order_checkpointing_compile_frozen_inputs_and_autocast(ranks, method):
     ranks.run(inside_a_model, method)
@@ -475,6 +478,7 @@ def test_a_call_without_a_process_group_says_what_is_missing(method):
         getattr(anyattn.distributed, f"{method}_attention")(*Problem().tensors()[:3])
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     example = Path(__file__).parents[2] / "examples" / "sequence_parallel.py"
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

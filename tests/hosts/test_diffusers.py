@@ -144,6 +144,7 @@ def test_hooks_of_diffusers_survive_it(apply):
     assert ran == [model.transformer_blocks[0], model] * 2
 
 
+@pytest.mark.slow
 @torch.enable_grad()
 @pytest.mark.parametrize("compiled", [False, True])
 def test_gradients_with_checkpointing(apply, compiled):
@@ -158,6 +159,7 @@ def test_gradients_with_checkpointing(apply, compiled):
     assert sum(entry.count for entry in audit.calls) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["whole", "blocks"])
 def test_a_compiled_model_follows_apply_and_undo(apply, part):
     model, run = wan()

@@ -240,6 +240,7 @@ def test_a_layer_reaches_the_kernels_with_its_mask():
     assert [entry.route for entry in audit.calls] == ["wgmma"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", watch.DEVICES)
 @torch.no_grad()
 def test_memory_is_linear_in_the_length_with_a_padding_mask(device):
@@ -260,6 +261,7 @@ def function_model(query, key, value):
     return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patched_first", [False, True])
 @pytest.mark.parametrize("kind", ["function", "encoder", "encoder without the fast path"])
 @torch.no_grad()
@@ -273,6 +275,7 @@ def test_a_compiled_model_follows_each_patch_and_undo(kind, patched_first, monke
         assert {request.precision for request in seen.ran} == {precision} - {None}
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_takes_any_length_and_has_gradients():
     layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -154,6 +154,7 @@ def test_on_a_gpu_at_the_real_threshold():
             assert torch.equal(run(*tensors), adaptive_attention(*tensors, tau=1.3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", watch.DEVICES)
 def test_an_audit_measures_the_whole_call_against_dense_attention(device):
     torch.manual_seed(0)

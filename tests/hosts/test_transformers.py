@@ -281,6 +281,7 @@ def test_a_model_with_attention_of_its_own_is_refused():
         model(torch.ones(1, 5, dtype=torch.long))
 
 
+@pytest.mark.slow
 def test_a_registered_model_compiles_whole():
     model, tokens = small("llama", "anyattn", **DECODER, use_cache=False), torch.randint(1, 32, (2, 9))
     real = (torch.arange(9) >= torch.tensor([[0], [4]])).long()

@@ -12,7 +12,7 @@ import pytest
 import anyattn
 from anyattn._jit import compiler, dump, nvrtc
 from anyattn._jit.program import KernelError, OutOfMemory
-from anyattn._routes.cuda import config
+from anyattn._routes.cuda.steps import clear
 from support.tiny_kernel import SOURCES, TARGET, fill, fresh_cubins, run_children, write_sources
 
 pytestmark = [
@@ -68,7 +68,7 @@ def test_what_is_dumped(tmp_path, monkeypatch, folder, compiles, cached):
 
 @pytest.mark.parametrize("kernel", ["tiny", "the library's"])
 def test_the_dumped_sources_compile_to_the_dumped_cubin(root, folder, kernel):
-    program = fill(root) if kernel == "tiny" else config.CLEAR
+    program = fill(root) if kernel == "tiny" else clear.PROGRAM
     compiler.cubins([program], TARGET)
     (files,) = map(files_in, folder.iterdir())
     headers = {name: text for name, text in files.items() if name.endswith(".cuh")}

@@ -274,6 +274,7 @@ def test_an_instruction_that_the_card_lacks_is_refused(instruction):
                 run(EmulatedDevice(card), kernel, instruction)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not nvrtc.find() or nvrtc.find().version < (12, 9), reason="needs an NVRTC that knows every card")
 @pytest.mark.parametrize("instruction", CARDS_WITH)
 def test_the_assembler_refuses_the_same(instruction):

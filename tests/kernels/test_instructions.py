@@ -58,6 +58,7 @@ def random_bits(dtype, *shape):
     return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC")
 @pytest.mark.parametrize(
     "kernel",

@@ -208,6 +208,7 @@ def read_as_bits(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @on(gradients.FAMILIES)
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "blocks"])
 def test_gradients_under_a_mask_that_is_read_as_bits(target, sparse, read_as_bits):

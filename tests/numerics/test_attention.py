@@ -48,6 +48,7 @@ def test_grouped_heads(target, key_heads, value_heads):
     target.check(query, key[:, :key_heads], value[:, :value_heads], enable_gqa=True)
 
 
+@pytest.mark.quick
 @on(MAIN)
 def test_scale(target):
     query, key, value = target.inputs()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from anyattn import Blocks, attention
-from anyattn._core.args.scalars import unpack_blocks
-from anyattn._core.pipeline import run
+from anyattn._core.args.scalars import Keywords, unpack_blocks
+from anyattn._core.fast_path import run
 from support import limits, reference, targets
 from support.caller import Sweep
 from support.layouts import laid_out
@@ -243,7 +243,7 @@ def test_tokens_gathered_into_slots(target):
     sources[filled] = target.randn(200, dtype=torch.float32).argsort().int()
     lists, tiling = unpack_blocks(blocks)
     given = (laid_out(query, "tokens_first"), key, value, *[None] * 6, *lists, sources)
-    result = run(given, (None, 0.0, False, None, False, target.precision, None, None, tiling, True, None))
+    result = run(given, Keywords(precision=target.precision, tiling=tiling, return_lse=True))
     assert result[0].transpose(1, 2).is_contiguous()
     target.judge(result, *(x[:, :, sources.long()] for x in (query, key, value)), blocks=blocks)
 

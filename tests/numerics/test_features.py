@@ -24,6 +24,7 @@ def mask_of(target, kind, visible):
     return visible if kind == "bool" else additive(target, visible, torch.float32 if kind == "fp32" else None)
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 def test_mask_of_each_broadcast_shape(target, kind):
@@ -164,6 +165,7 @@ def test_alibi(target):
                 target.check(*target.inputs(queries, keys), alibi_slopes=slopes, **keywords)
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 def test_alibi_far_along_the_diagonal(target):
     # A bias made as slope * key - slope * query, in place of from the distance, loses its low bits here.
@@ -203,6 +205,7 @@ def test_everything_at_once(target, keywords):
     target.check(*inputs, attn_mask=mask, **every_feature(target, 4, [400, 133]), **keywords)
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize(
     ("queries", "keys", "batch", "heads", "key_heads"),
@@ -222,6 +225,7 @@ def test_decoding(target, queries, keys, batch, heads, key_heads):
     target.check(query, key, value, enable_gqa=True, is_causal=queries > 3, align="bottom_right")
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 def test_decoding_merges_parts_of_the_keys_that_are_empty_or_unequal(target):
     query, key, value = target.inputs(8, 6000, batch=4, heads=16, key_heads=2)
@@ -237,6 +241,7 @@ def test_decoding_merges_parts_of_the_keys_that_are_empty_or_unequal(target):
             limits.assert_same_bits(*(target.attention(query, key, value, **lengths) for _ in range(2)))
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_work)
 def test_decoding_with_everything_at_once(target):
     inputs = target.inputs(11, 3008, heads=24, key_heads=4)
@@ -321,6 +326,7 @@ def test_no_result_depends_on_max_seqlen(target, longest):
     target.check(*target.packed_inputs(PACKED_QUERIES, PACKED_KEYS)[:5], longest, longest)
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 def test_packed_decoding(target):
     arguments = target.packed_inputs([1, 4, 1, 16, 0, 2], [900, 33, 1, 2100, 50, 128], heads=24, key_heads=3)

@@ -44,6 +44,7 @@ def test_features_that_are_run_time_values(target):
                 check(target, *inputs, enable_gqa=True, **keywords)
 
 
+@pytest.mark.slow
 @on(TRAINING)
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_sinks(target, return_lse):
@@ -103,6 +104,7 @@ def variants(target):
         yield index, dataclasses.replace(variant, padded_sizes=sizes, **fixed[turn])
 
 
+@pytest.mark.slow
 @on(TRAINING)
 def test_drawn_gradients(target):
     with Sweep() as sweep:

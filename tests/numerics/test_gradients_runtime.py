@@ -127,6 +127,7 @@ def kinds_run(machine):
     return ["backward" if "backward" in run else "forward" for run in names]
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_backward_kernel_gives_the_right_gradients_and_one_warning(machine, name):
@@ -141,6 +142,7 @@ def test_a_wrong_backward_kernel_gives_the_right_gradients_and_one_warning(machi
     assert kinds_run(machine) == []
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("kind", "dtype"),
@@ -156,6 +158,7 @@ def test_right_backward_kernels_pass_with_room_to_spare(machine, monkeypatch, ki
     assert machine.runs[:2] == machine.runs[2:]
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("saving", [*SAVINGS, "compiled"])
 def test_the_check_may_fall_due_inside_a_checkpoint_or_a_compiled_graph(machine, saving):
@@ -168,6 +171,7 @@ def test_the_check_may_fall_due_inside_a_checkpoint_or_a_compiled_graph(machine,
 # The custom op
 
 
+@pytest.mark.slow
 @on(FAMILIES)
 def test_a_compiled_call_has_the_gradients_of_an_eager_one(target):
     fast, graphs = compiled(anyattn.attention, dynamic=True)
@@ -195,6 +199,7 @@ def checked(machine, monkeypatch):
     return machine
 
 
+@pytest.mark.slow
 @emulated_only
 @pytest.mark.parametrize(
     ("forward", "backward", "keywords", "kernels"),

@@ -79,6 +79,7 @@ def test_video_sparse_attention(target, gate_shape):
         assert limits.relative_error(got, want.double()) <= limits.ONE_ROW * target.limit
 
 
+@pytest.mark.slow
 @on(ONE_FAMILY)
 def test_compiled_video_sparse_attention(target):
     *inputs, upstream = (target.randn(1, 2, TOKENS, 64) for _ in range(5))

@@ -45,6 +45,7 @@ def test_tails_of_one_query(target):
     target.check(*(laid_out(x, "padded") for x in inputs), enable_gqa=True)
 
 
+@pytest.mark.slow
 @on(MAIN, where=cheap_shapes)
 @pytest.mark.parametrize("is_causal", [False, True], ids=["plain", "causal"])
 def test_tails_around_each_tile_size(target, is_causal):
@@ -85,6 +86,7 @@ def check_size(target, size, value_size):
     target.check(*(laid_out(x, "padded") for x in inputs), is_causal=True)
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes)
 @pytest.mark.parametrize(
     ("size", "value_size"),

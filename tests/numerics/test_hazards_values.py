@@ -139,6 +139,7 @@ def assert_unbiased(output, query, key, value, **keywords):
     assert abs(bias) < 0.005, f"mean signed error {bias:.3%}, limit 0.5%"
 
 
+@pytest.mark.slow
 @on(MAIN, where=lambda target: not target.place.on_gpu)
 def test_long_sums_for_a_few_queries(target):
     query, key, value = target.inputs(32, 32768, batch=1, heads=1)

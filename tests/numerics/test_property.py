@@ -41,6 +41,7 @@ def gpu_kernels_used(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @on(EVERY, where=cheap_shapes)
 def test_drawn_cases(target, gpu_kernels_used):
     variants, cases = counts(target)

@@ -71,6 +71,7 @@ PLACES = (targets.CPU_TORCH, targets.EMULATED_86, targets.EMULATED_90, targets.G
 EXACT = [target for place in PLACES for target in place.targets("exact-bf16")]
 
 
+@pytest.mark.quick
 @on(EXACT)
 @pytest.mark.parametrize("softcap", [None, 2.0], ids=["alone", "after softcap"])
 def test_output_and_gradients(target, softcap):

@@ -129,6 +129,7 @@ def test_the_work_follows_the_kept_tiles():
     assert counter.get_total_flops() == 4 * 8 * 2 * 2048 * 128
 
 
+@pytest.mark.slow
 def test_memory_is_linear_when_every_tile_is_kept(monkeypatch):
     monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 2**16)
     tokens = 4096

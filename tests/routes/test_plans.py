@@ -127,6 +127,7 @@ def test_an_exact_16_bit_call_needs_no_scratch_memory():
     assert scratch_bytes(descriptions.call(75600, batch=1, heads=40), "9.0", "exact") == 0
 
 
+@pytest.mark.slow
 @on([*EMULATED_90.targets("exact-bf16", "fp8-bf16"), *GPU_WGMMA.targets("exact-bf16", "int8-f16", "fp8-bf16")])
 @pytest.mark.parametrize("keys", [64, 128])
 @pytest.mark.parametrize("groups", [1, 2, 3])

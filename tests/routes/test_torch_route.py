@@ -109,6 +109,7 @@ def long_call(kind, tokens):
     )
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize(
     "kind",

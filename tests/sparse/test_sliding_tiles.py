@@ -83,6 +83,7 @@ def test_refusals(change, error, message):
         sliding_tile_blocks(**{"grid": TileGrid((8, 8, 8)), "windows": (1, 1, 1)} | change)
 
 
+@pytest.mark.slow
 def test_the_package_is_loaded_at_its_first_use():
     code = "import sys, anyattn; print('torch' in sys.modules, anyattn.sparse.sliding_tile_blocks.__name__)"
     assert watch.fresh_python(code).stdout.split() == ["False", "sliding_tile_blocks"]

@@ -266,6 +266,7 @@ def four(device="cpu", tiles=TILES, **options):
     return operands(tiles, heads=(2,) * 4, sizes=(16,) * 4, device=device, **options)
 
 
+@pytest.mark.slow
 @on_each_device
 @each_call
 @pytest.mark.parametrize("compiled", [False, True])
@@ -278,6 +279,7 @@ def test_gradients(function, device, compiled):
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @on(EXACT)
 @each_call
 def test_a_compiled_call_is_the_eager_one(target, function):

@@ -227,3 +227,9 @@ EVERY = [
     *POSED_120.targets("exact-f16", "int8-bf16"),
 ]
 """Each precision with each dtype, and the rarer cards. For tests of the number formats."""
+
+QUICK = [
+    *CPU_TORCH.targets("exact-bf16", "exact-f16", "exact-f32", "fp4-bf16", "fp4-f32"),
+    *(target for place in (EMULATED_90, EMULATED_86, GPU_WGMMA, GPU_MMA) for target in place.targets("exact-bf16")),
+]
+"""What plain `pytest` runs: the `torch` route, and one arithmetic of each family. Every other counts as slow."""
