@@ -149,6 +149,7 @@ def spoil(where):
     return lambda described, output: output.mul_(1.02) if where(described) else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "value", "why"),
     [

@@ -111,7 +111,7 @@ def test_a_fall_back_is_reported_as_what_ran():
     given = operands(64, dtype=torch.bfloat16)
     with (
         emulate("9.0"),
-        mock.patch.object(choice, "_fastest", return_value=anyattn.Choice("wgmma", "fp8", "it is the fastest")),
+        mock.patch.object(choice, "_fastest", return_value=choice.Decision("wgmma", "fp8", "it is the fastest")),
         mock.patch.object(cuda.Plan, "load", side_effect=KernelError("it did not compile")),
         mock.patch.object(dispatch, "_warned", set()),
         pytest.warns(RuntimeWarning, match="did not compile"),

@@ -57,6 +57,7 @@ def frozen(x):
     return fixed * x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "named"),
     [

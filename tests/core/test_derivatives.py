@@ -53,6 +53,7 @@ def through_the_op(function):
     return traced
 
 
+@pytest.mark.slow
 @targets.on(KERNELS)
 @pytest.mark.parametrize("way", ["eager", "op", "checkpoint"])
 def test_a_gradient_penalty_through_the_kernels(target, way):
@@ -77,6 +78,7 @@ def test_recording_the_backward_pass_changes_none_of_its_bits(target):
     assert all(map(torch.equal, plain, recorded))
 
 
+@pytest.mark.slow
 @targets.on(KERNELS)
 @pytest.mark.parametrize("way", ["is_grads_batched", "vmap", "tangent"])
 def test_a_transformed_upstream_gradient_through_the_kernels(target, way):

@@ -11,6 +11,8 @@ from anyattn.sparse import TileGrid, adaptive_attention, video_sparse_attention
 from support import targets
 from support.limits import assert_same_bits
 
+pytestmark = pytest.mark.slow
+
 KERNELS = [
     target
     for place in (targets.EMULATED_90, targets.EMULATED_86, targets.GPU_WGMMA, targets.GPU_MMA)

@@ -146,6 +146,7 @@ def test_the_output_may_be_changed_in_place_and_the_upstream_gradient_broadcast(
     assert_same([value.grad], passes(qat_attention, inputs, torch.ones_like(inputs[0]))[3:])
 
 
+@pytest.mark.slow
 @on(ONE_OF_EACH)
 def test_one_graph_serves_every_length(target):
     def model(query, key, value, blocks):

@@ -1,12 +1,15 @@
 """Each route and table names the features that it takes, so one that it has never heard of cannot be dropped."""
 
 import dataclasses
+import inspect
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from anyattn._core import choice
+from anyattn import Blocks
+from anyattn._core import api, choice, pipeline
 from anyattn._core.args import sdpa_forms
 from anyattn._core.args.scalars import Keywords, Options
 from anyattn._core.library import attention as attention_library
@@ -143,3 +146,26 @@ def test_each_field_of_a_call_shows_among_its_features():
     shown = [dataclasses.replace(SMALL, **{name: value}).features for name, value in ASKING.items()]
     assert {len(features) for features in shown} == {1}
     assert len(set(shown)) == len(ASKING)
+
+
+def optional_arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(function, each.name) for each in parameters if each.default is not each.empty]
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [pair for function in (api.attention, api.varlen_attention, api.explain) for pair in optional_arguments(function)],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+def test_each_public_argument_alone_reaches_the_pipeline(function, name, monkeypatch):
+    """The warm path's tuples and its shortcut are written by hand, and could leave one out."""
+    entered = mock.Mock()
+    monkeypatch.setattr(pipeline, "run", entered)
+    monkeypatch.setattr(pipeline, "choice_for", entered)
+    blocks = Blocks.from_mask(torch.ones(1, 1, 1, 1, dtype=torch.bool))
+    given, sought = (blocks, blocks.indices) if name == "blocks" else (object(),) * 2
+    function(X, X, X, *(X, X, 8, 8) * (function is api.varlen_attention), **{name: given})
+    tensors, keywords, *_ = entered.call_args.args
+    field = {"attn_mask": "mask", "blocks": "block_indices"}.get(name, name)
+    assert (tensors._asdict() | keywords._asdict())[field] is sought

@@ -50,6 +50,7 @@ def test_the_check_passes_with_no_fault(place):
     check(place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BARRIERS)
 def test_a_missing_barrier_fails(name):
     place, fault = BARRIERS[name]

@@ -276,6 +276,7 @@ def test_graphs(target, from_mask):
     target.judge(result, *inputs, blocks=current())
 
 
+@pytest.mark.slow
 @on(FAMILIES, where=lambda target: target.precision == "fp8" or target.place.route == "torch")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_compiled(target):

@@ -38,6 +38,7 @@ def test_mask_of_each_broadcast_shape(target, kind):
                 target.check(*inputs, attn_mask=mask_of(target, kind, visible))
 
 
+@pytest.mark.slow
 @on(FEW, where=cheap_shapes_and_work)
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 def test_mask_of_any_strides(target, kind):
@@ -100,6 +101,7 @@ def test_a_mask_is_read_anew_by_each_call(target):
     target.check(*inputs, attn_mask=mask.logical_not_())
 
 
+@pytest.mark.slow
 @on(MAIN, where=cheap_shapes_and_work)
 @pytest.mark.parametrize(
     ("queries", "keys", "align"), [(400, 400, None), (180, 450, "bottom_right"), (450, 180, "top_left")]

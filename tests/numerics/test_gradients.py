@@ -54,6 +54,7 @@ def test_sinks(target, return_lse):
     check(target, *inputs, sinks=sinks, key_lengths=lengths, enable_gqa=True, return_lse=return_lse, pooled_sinks=True)
 
 
+@pytest.mark.slow
 @on(FAMILIES)
 def test_forms_of_the_upstream_gradient(target):
     inputs = target.inputs(100, 70)

@@ -12,6 +12,8 @@ from support.gradients import FAMILIES, TRAINING, assert_same_bits, check, ours,
 from support.large_tensors import far_apart, four_gib
 from support.targets import EMULATED_90, GPU_AUTOMATIC, gpu, on
 
+pytestmark = pytest.mark.slow
+
 
 @on(TRAINING)
 def test_every_score_near_minus_100(target):
@@ -84,7 +86,6 @@ def test_padding_past_the_last_packed_sequence(target, spare):
     assert_padding_is_ignored(target, arguments, {"enable_gqa": True}, of_queries, of_keys)
 
 
-@pytest.mark.slow
 @on(FAMILIES)
 @pytest.mark.parametrize("size", [64, 128])
 def test_sparse_lists_and_padding_in_tiles(target, size):
@@ -200,7 +201,6 @@ def test_offsets_of_the_output_and_of_the_gradients(target, much_memory):
         gradients.judge([x[:, ends] for x in found], inputs, {}, (output.detach()[:, ends], None))
 
 
-@pytest.mark.slow
 @on(FAMILIES)
 @pytest.mark.parametrize("walk", ["window", "blocks"])
 def test_memory_is_linear_in_the_length(target, walk):

@@ -19,7 +19,7 @@ from support.machine import KINDS, emulated_only, one_warning
 from support.planting import Fault
 from support.targets import gpu, on
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")]
 needs_nvrtc = pytest.mark.skipif(not nvrtc.find(), reason="a verdict is keyed on NVRTC's version")
 
 WRONG = {
@@ -127,7 +127,6 @@ def kinds_run(machine):
     return ["backward" if "backward" in run else "forward" for run in names]
 
 
-@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_backward_kernel_gives_the_right_gradients_and_one_warning(machine, name):
@@ -142,7 +141,6 @@ def test_a_wrong_backward_kernel_gives_the_right_gradients_and_one_warning(machi
     assert kinds_run(machine) == []
 
 
-@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("kind", "dtype"),
@@ -158,7 +156,6 @@ def test_right_backward_kernels_pass_with_room_to_spare(machine, monkeypatch, ki
     assert machine.runs[:2] == machine.runs[2:]
 
 
-@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("saving", [*SAVINGS, "compiled"])
 def test_the_check_may_fall_due_inside_a_checkpoint_or_a_compiled_graph(machine, saving):
@@ -171,7 +168,6 @@ def test_the_check_may_fall_due_inside_a_checkpoint_or_a_compiled_graph(machine,
 # The custom op
 
 
-@pytest.mark.slow
 @on(FAMILIES)
 def test_a_compiled_call_has_the_gradients_of_an_eager_one(target):
     fast, graphs = compiled(anyattn.attention, dynamic=True)
@@ -199,7 +195,6 @@ def checked(machine, monkeypatch):
     return machine
 
 
-@pytest.mark.slow
 @emulated_only
 @pytest.mark.parametrize(
     ("forward", "backward", "keywords", "kernels"),

@@ -16,7 +16,7 @@ from support.gradients import FAMILIES
 from support.layouts import laid_out
 from support.targets import on
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
 GRID = (5, 6, 7)
 TILES, TOKENS = formulas.members(GRID, (4, 4, 4)), math.prod(GRID)
@@ -79,7 +79,6 @@ def test_video_sparse_attention(target, gate_shape):
         assert limits.relative_error(got, want.double()) <= limits.ONE_ROW * target.limit
 
 
-@pytest.mark.slow
 @on(ONE_FAMILY)
 def test_compiled_video_sparse_attention(target):
     *inputs, upstream = (target.randn(1, 2, TOKENS, 64) for _ in range(5))

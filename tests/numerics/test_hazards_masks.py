@@ -9,6 +9,8 @@ from support import limits
 from support.caller import Sweep
 from support.targets import FEW, MAIN, cheap_shapes_and_work, kernels, on
 
+pytestmark = pytest.mark.slow
+
 QUERIES, KEYS = 150, 272
 
 

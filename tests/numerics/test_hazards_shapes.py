@@ -24,6 +24,8 @@ from support.targets import (
     on,
 )
 
+pytestmark = pytest.mark.slow
+
 AROUND_TILES = [tile + step for tile in (16, 32, 64, 96, 128, 192, 256) for step in (-1, 0, 1)]
 
 
@@ -45,7 +47,6 @@ def test_tails_of_one_query(target):
     target.check(*(laid_out(x, "padded") for x in inputs), enable_gqa=True)
 
 
-@pytest.mark.slow
 @on(MAIN, where=cheap_shapes)
 @pytest.mark.parametrize("is_causal", [False, True], ids=["plain", "causal"])
 def test_tails_around_each_tile_size(target, is_causal):
@@ -86,7 +87,6 @@ def check_size(target, size, value_size):
     target.check(*(laid_out(x, "padded") for x in inputs), is_causal=True)
 
 
-@pytest.mark.slow
 @on(FEW, where=cheap_shapes)
 @pytest.mark.parametrize(
     ("size", "value_size"),

@@ -9,6 +9,8 @@ from support import limits, reference
 from support.caller import Sweep
 from support.targets import EVERY, FEW, MAIN, cheap_shapes, gpu_kernels, kernels, on, wide_range
 
+pytestmark = pytest.mark.slow
+
 
 @on(EVERY, where=wide_range)
 def test_range_of_values(target):
@@ -139,7 +141,6 @@ def assert_unbiased(output, query, key, value, **keywords):
     assert abs(bias) < 0.005, f"mean signed error {bias:.3%}, limit 0.5%"
 
 
-@pytest.mark.slow
 @on(MAIN, where=lambda target: not target.place.on_gpu)
 def test_long_sums_for_a_few_queries(target):
     query, key, value = target.inputs(32, 32768, batch=1, heads=1)

@@ -151,6 +151,7 @@ def test_blocks_with_padding_that_holds_nan(target, recipe):
     check_padded_blocks(target, recipe, 64, is_causal=True)
 
 
+@pytest.mark.slow
 @each_recipe_but_emulating()
 @pytest.mark.parametrize("size", [128, 256])
 def test_larger_blocks(target, recipe, size):
@@ -247,6 +248,7 @@ SERVED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("training", "serving"),
     [pytest.param(*pair, id=pair[0].name, marks=[pytest.mark.gpu] if pair[0].on_gpu else []) for pair in SERVED],

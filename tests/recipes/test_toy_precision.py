@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import anyattn
+from anyattn._core.choice import choose
+from anyattn._spec import precisions
 from anyattn._spec.precisions import PRECISIONS, Arithmetic, Precision
 from emulator import emulate
-from support import limits, reference
+from support import descriptions, limits, reference
 
 # No real precision keeps Q and K in f16 while P and V have 8 bits.
 TOY = Precision(
@@ -49,3 +51,14 @@ def test_its_row_says_what_it_refuses(capability, head_dim, why):
 
 def test_torch_serves_it_exactly_where_there_are_no_kernels():
     assert torch.equal(anyattn.attention(*inputs(), precision="pv8"), anyattn.attention(*inputs()))
+
+
+def test_a_row_that_a_gpu_cannot_run_leaves_the_coarser_ones_alone(monkeypatch):
+    call, card = descriptions.call(), descriptions.card("9.0")
+    before = choose(call, card, "fp8", None)
+    rows = list(PRECISIONS.values())
+    rows.insert(2, Precision("elsewhere", bits=8, error_limit=0.01, formats=TOY.formats[1:]))
+    monkeypatch.setattr(precisions, "up_to", lambda name: rows[: [row.name for row in rows].index(name) + 1])
+    monkeypatch.setitem(PRECISIONS, "elsewhere", rows[2])
+    assert choose(call, card, "fp8", None) == before
+    assert before.precision == "fp8"

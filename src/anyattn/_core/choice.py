@@ -108,8 +108,8 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None, tab
 
 
 def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decision:
-    if stand_in := PRECISIONS[precision].stand_in:
-        return _own_or_stand_in(call, card, precision, stand_in, case)
+    if substitute := PRECISIONS[precision].substitute:
+        return _own_or_substitute(call, card, precision, substitute, case)
     route = card.arch.routes[0]
     if why := cuda.refusal(call, card, route, precision):
         return to_torch(why)
@@ -137,15 +137,15 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decis
     return Decision(route, "exact", preface + reason)
 
 
-def _own_or_stand_in(call: Call, card: Card, precision: str, stand_in: str, case: Case | None) -> Decision:
-    """For a precision that only some GPUs and head dims have. It pays wherever its stand-in does."""
+def _own_or_substitute(call: Call, card: Card, precision: str, substitute: str, case: Case | None) -> Decision:
+    """For a precision that only some GPUs and head dims have. It pays wherever its substitute does."""
     route, least = card.arch.routes[0], PRECISIONS[precision].min_head_dim
     why_not = cuda.refusal(call, card, route, precision)
     if why_not is None and call.head_dim < least:
         why_not = f"{precision} keeps its error limit from head size {least} on"
-    if why_not is None and _quantized(call, card, stand_in, fused=False):
+    if why_not is None and _quantized(call, card, substitute, fused=False):
         return Decision(route, precision, _FASTEST)
-    finer = _fastest(call, card, stand_in, case)
+    finer = _fastest(call, card, substitute, case)
     if why_not and PRECISIONS[finer.precision].bits == 8:
         return replace(finer, reason=f"{why_not}, so the card's best 8-bit kernel stands in: {finer.reason}")
     return finer

@@ -1,4 +1,4 @@
-"""`resolve`: from a call's description to what runs it. No other code compiles, self-checks or falls back."""
+"""`resolve`: from a call's description to what runs it. Every call compiles, self-checks and falls back here."""
 
 from __future__ import annotations
 

@@ -42,6 +42,8 @@ def speedup(call: Call, card: Card, precision: str) -> float:
     """Torch's time without a mask over ours, on a GPU that has been timed. It is 0 for a precision that has not."""
     assert card.arch.speedups is not None
     gain = card.arch.speedups[round_up(call.widest_head_dim, 32)].get(precision, 0.0)
+    if not gain:
+        return 0.0
     gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain

@@ -31,17 +31,17 @@ _guarded: dict[Hashable, tuple[tuple[object, Guard, Replay], ...]] = runner_cach
 def run(given: tuple[Any, ...], keywords: tuple[Any, ...], settings: Settings | None = None) -> Any:
     """Any call. The tuples may stop short, so that a dense call's key does not pay for the fields of blocks."""
     settings = settings or read_settings()
-    key = None
+    cache_key = None
     if not (is_dynamo_compiling() or dispatch_modes() or is_jit_tracing()):
         try:
             scalars = keywords if keywords[0] is None is keywords[_LONGEST] else _with_pairs_spread(keywords)
-            key = runner_cache.key_of(given, scalars, settings)
-            replay = runner_cache.find(key)
+            cache_key = runner_cache.key_of(given, scalars, settings)
+            replay = runner_cache.find(cache_key)
         except TypeError:  # An argument cannot be hashed. The checks will say which.
-            key = replay = None
+            cache_key = replay = None
         if replay is not None:
             return replay(given)
-    return pipeline.run(Tensors(*given), Keywords(*keywords), settings, key, run)
+    return pipeline.run(Tensors(*given), Keywords(*keywords), settings, cache_key, run)
 
 
 def run_plain(
@@ -106,11 +106,11 @@ def _add_guard(
 ) -> Replay | None:
     """What an earlier call has left in `runner_cache`, if anything. It gets a guard for the next time."""
     try:
-        key: Any = runner_cache.key_of(given, keywords, settings)
-        replay: Replay | None = runner_cache.find(key)
+        cache_key: Any = runner_cache.key_of(given, keywords, settings)
+        replay: Replay | None = runner_cache.find(cache_key)
     except TypeError:  # An argument cannot be hashed. The checks will say which.
         return None
-    if replay and key[0] == rest[-1] and (fits := _guard_for(given[:3])):
+    if replay and cache_key[0] == rest[-1] and (fits := _guard_for(given[:3])):
         others = _guarded.get(sizes, ())[: _MOST_OF_ONE_SIZE - 1]
         runner_cache.put(_guarded, sizes, ((rest, fits, replay), *others))
     return replay

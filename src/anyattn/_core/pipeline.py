@@ -26,8 +26,8 @@ Restart = Callable[[Tensors, Keywords, Settings], Any]
 """Makes a call from the top, warm path included."""
 
 
-def run(given: Tensors, keywords: Keywords, settings: Settings, key: Hashable, restart: Restart) -> Any:
-    """`key` is the call's in `runner_cache`, or None if it can have none."""
+def run(given: Tensors, keywords: Keywords, settings: Settings, cache_key: Hashable, restart: Restart) -> Any:
+    """The runner is kept in `runner_cache` under `cache_key`, unless that is None."""
     # The rarer forms of torch's arguments become ordinary ones. `qat_attention` takes none of them.
     if keywords.recipe is None:
         if sdpa_forms.has_boxed_scalar(keywords):
@@ -50,8 +50,9 @@ def run(given: Tensors, keywords: Keywords, settings: Settings, key: Hashable, r
     runner = _resolve(call, given, keywords, options, settings)
     result = runner(tensors)
     restored = normalize.restore(result, given.query, broadcast)
-    if key is not None:
-        runner_cache.keep(key, replay.shortest_way(runner, broadcast, given, tensors, result, restored), call.device)
+    if cache_key is not None:
+        warm_call = replay.shortest_way(runner, broadcast, given, tensors, result, restored)
+        runner_cache.keep(cache_key, warm_call, call.device)
     return restored
 
 

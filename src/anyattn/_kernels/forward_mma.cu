@@ -9,6 +9,9 @@
 //   STAGES == 1    wait K[j] | S = Q K[j]^T | wait V[j] | softmax | O += P V[j] |
 //                            `-- load V[j] -->          `-- load K[j+1] -------->
 //
+//   OWNS_SM        wait K[j] | S = Q K[j]^T | row max, rescale | wait V[j] | exp2 | O += P V[j] |
+//   (one stage)              `-- load V[j] ------------------->            `-- load K[j+1] ---->
+//
 // Shared memory. Each tile starts at a multiple of 1024 bytes.
 //
 //   +----------------+---------------------------------------+----------+-------------+-----------+
@@ -96,6 +99,7 @@ INLINE void add_row_sums(const PFragment& p, const SoftmaxStep& step, Softmax& s
   }
 }
 
+// `tma` holds the parameters, and tensor maps that only USE_TMA reads.
 INLINE void attend(const FwdTmaParams& tma) {
   const FwdParams& params = tma.fwd;
   const WorkTile work = get_work_tile(params, ptx::block_index(), 0);
@@ -107,6 +111,7 @@ INLINE void attend(const FwdTmaParams& tma) {
   if (ptx::thread_index() == 0) {
     ptx::store_shared(work_address, work);
     ptx::store_shared(source_address, source);
+    // A phase of the mbarrier has two loads with two stages, and one with one.
     if constexpr (USE_TMA) ptx::mbarrier_init(source.smem + BARRIER_AT, STAGES), ptx::fence_async_proxy();
   }
   if constexpr (USE_TMA) ptx::sync_block();

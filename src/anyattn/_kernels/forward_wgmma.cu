@@ -7,9 +7,9 @@
 //     for each step:     StageInfo, K ----------- k_pipeline -->   S = Q K^T
 //                        V ---------------------- v_pipeline -->   O += P V
 //
-// The softmax is hidden behind GEMMs in one of two ways:
+// Where registers allow, the softmax is hidden behind GEMMs in one of two ways:
 //
-//   PINGPONG: three warpgroups take turns at QK      OVERLAP_PV: one warpgroup runs PV a step behind
+//   PINGPONG: three warpgroups take turns at QK      OVERLAP_PV: each warpgroup runs its PV a step behind
 //
 //   0  | QK | softmax | PV | QK | softmax | ...      tensor cores  | QK[j] | PV[j-1]   |      | QK[j+1] | PV[j]
 //   1       | QK | softmax | PV | QK | ...           CUDA cores            | softmax[j] | pack |         | ...
@@ -33,6 +33,8 @@
 #include <common/shared_tile.cuh>
 #include <wgmma/gemm.cuh>
 #include <wgmma/pipeline.cuh>
+
+static_assert(!FormatV::CHANNEL_SCALES && !FP4, "only the `mma` family has int8 V and NVFP4");
 
 constexpr bool PINGPONG = WARPGROUPS == 3;
 
@@ -225,7 +227,7 @@ struct Consumer {
       smem.v_pipeline.consumer_wait(step_index - 1);
       issue_pv(step_index - 1);
     }
-    ptx::wgmma_wait<WITH_PV>();
+    ptx::wgmma_wait<WITH_PV>();  // waits for QK, and leaves PV in flight
     fence_operands(acc_s);
     pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);

@@ -16,7 +16,8 @@ struct Span {
 };
 
 // The call's extents. Query i sees key j when -window_left <= j - i - diagonal <= window_right, where the diagonal is
-// `keys - queries` if `bottom_right`, and otherwise 0.
+// `keys - queries` if `bottom_right`, and otherwise 0. A causal call has `window_right` 0. An open side is
+// `queries + keys`.
 struct Problem {
   const Span* spans;  // packed calls only: the sequences, between two spans for the rows before and after them
   const int* key_lengths;

@@ -44,7 +44,7 @@ class Precision:
     """Below this it misses its error limit, and only a forced route runs it."""
     max_head_dim: int | None = None
     """Set where it takes less than the kernels do."""
-    stand_in: str | None = None
+    substitute: str | None = None
     """The finer precision that serves where this one cannot."""
 
     def arithmetic(self, flags: Set[str]) -> Arithmetic | None:
@@ -109,7 +109,7 @@ PRECISIONS = {
             head_dim_step=64,
             min_head_dim=32,  # Padded and rotated, fewer channels repeat each other, and so do their rounding errors.
             max_head_dim=128,
-            stand_in="fp8",
+            substitute="fp8",
         ),
     )
 }

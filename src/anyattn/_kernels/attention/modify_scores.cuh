@@ -33,7 +33,7 @@ INLINE u32 scores_before(int end) {
   return (u64(1) << (columns / (4 * KEY_RUN) * KEY_RUN + min_of<u32>(columns % (4 * KEY_RUN), KEY_RUN))) - 1;
 }
 
-// `s` is in units of log2(e), and a hidden score becomes -inf. `first_row` is the thread's, within the work tile.
+// `s` comes times log2(e), and a hidden score becomes -inf. `first_row` is the thread's, within the work tile.
 template <class Mods = ScoreMods>
 INLINE void modify_scores(const FwdParams& params, const WorkTile& work, int first_row, KvTile tile, Scores& s) {
   const int first_key = tile.index * BLOCK_N + first_column<KEY_RUN>();  // of the thread, within the sequence

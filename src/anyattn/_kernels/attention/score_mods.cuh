@@ -18,7 +18,7 @@
 //     INLINE float dscore(const FwdParams& params, float ds, float s, float result, int col) const;
 //   };
 //
-// - Scores are in units of log2(e): s is log2(e) * scale * q . k. For a function f of natural scores, `score` returns
+// - Scores come times log2(e): s is log2(e) * scale * q . k. For a function f of natural scores, `score` returns
 //   LOG2_E * f(LN_2 * s), and the derivative is f'(LN_2 * s).
 // - Quantized K has its mean subtracted, which shifts each row of S by a constant. The softmax ignores that, and so
 //   does a bias. If any mod is not a bias, the loop adds the constant back first, so a mod sees the true score.

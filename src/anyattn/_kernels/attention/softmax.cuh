@@ -1,4 +1,5 @@
-// The online softmax of a thread's two rows, with their accumulator of O. Scores are in units of log2(e).
+// The online softmax of a thread's two rows, with their accumulator of O. Scores are multiplied by log2(e), so that
+// the softmax uses exp2.
 //
 // One step, from S = Q K^T to the A operand of PV, is:
 //
@@ -89,6 +90,7 @@ INLINE bool are_plain(const StepTiles& tiles) {
   return is_plain(tiles.tile[0]) && is_plain(tiles.tile[KV_TILES_PER_STEP - 1]);
 }
 
+// `row_max` may lag the true maximum by up to RESCALE_THRESHOLD.
 struct Softmax {
   float acc_o[OUTPUTS][HEAD_DIM_V / 2];
   float row_max[2], row_sum[2], rounded_row_sum[2];  // `acc_o` and the sums are in units of 2^(row_max - P_MAX_LOG2)

@@ -7,7 +7,7 @@
 // Beside any of the defaults below, a specialization gives:
 //
 //   ElementP            the element of P when V has this format
-//   P_MAX_LOG2          P is scaled so that the exponential of its row's maximum is 2^P_MAX_LOG2, to use the range
+//   P_MAX_LOG2          to use the range, P is scaled to 2^P_MAX_LOG2 at the step's `p_base` (see softmax.cuh)
 //   QUANTIZED_MAX       the magnitude to which prepare/quantize.cu scales the largest element, if it writes this format
 //   pack_p(p, fragment) converts a thread's fp32 P to a PFragment, the A operand of PV
 template <class Element, int SPLITS = 1> struct Format;

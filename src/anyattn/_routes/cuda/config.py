@@ -1,6 +1,6 @@
 """What a call's kernels are compiled for, and the `config.cuh` that says so.
 
-No length, stride or count of heads is part of it, so a new shape needs no new kernel.
+A new batch size, head count or length needs no new kernel, except that decoding has its own.
 """
 
 from __future__ import annotations

@@ -90,7 +90,15 @@ class Tiling(NamedTuple):
 
 def tiling_for(problem: Problem, block_m: int, decoding: bool) -> Tiling:
     if not decoding:
-        return Tiling(problem.tile_slots(problem.queries, block_m), 8, block_m, problem.group, 1, 1, problem.keys)
+        return Tiling(
+            query_tiles=problem.tile_slots(problem.queries, block_m),
+            query_bits=8,  # 2^8 exceeds every BLOCK_M, so all of a tile's rows are queries of one head.
+            tile_queries=block_m,
+            group_tiles=problem.group,
+            tile_heads=1,
+            splits=1,
+            split_keys=problem.keys,
+        )
     bits = max(_ceil_log2(problem.queries), _ceil_log2(block_m) - _ceil_log2(problem.group))
     tile_heads = block_m >> bits
     # The number of keys alone decides, so that a row's result does not depend on the batch that it is in.

@@ -66,7 +66,7 @@ def _gradient_refusal(call: Call, precision: str) -> str | None:
         )
     if call.needs_torchs_grad:
         return "the kernels compute no gradients for a mask or for slopes, or under torch.func"
-    if call.key_heads != call.value.shape[1] or call.gathered:
+    if call.key_heads != call.value.shape[1]:
         return "the kernels compute gradients only where keys and values are alike in heads"
     return None
 

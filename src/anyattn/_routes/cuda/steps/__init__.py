@@ -1,1 +1,1 @@
-"""One file for each small kernel around the main loops. A step adds its launches and returns what they write."""
+"""The steps that come before a main loop. Each adds a small kernel's launch to a `PlanBuilder`."""
