@@ -1,5 +1,5 @@
-// The backward pass on Hopper, by TMA and wgmma, with the producer and consumers of forward_wgmma.cu. It runs twice: once
-// for dQ, and once with TRANSPOSED for dK and dV. Names are those of the dQ pass (see attention/bwd_tiles.cuh).
+// The backward pass on Hopper, by TMA and wgmma, with the producer and consumers of forward_wgmma.cu. It runs twice:
+// once for dQ, and once with TRANSPOSED for dK and dV. Names are those of the dQ pass (see attention/bwd_tiles.cuh).
 //
 //   producer                                                            consumers
 //   for each work tile:  WorkTile, Command, Q, dO ---- q_pipeline --->    released after the tile's last dP

@@ -1,6 +1,6 @@
 // The forward pass on Hopper, by TMA and wgmma. It has FlashAttention-3's shape: a warp-specialized CTA that loops over
-// work tiles. One producer thread finds the work, iterates over its KV tiles and issues the loads. One to three consumer
-// warpgroups, with 64 query rows each, compute. A step is one KV tile, or two (KV_TILES_PER_STEP).
+// work tiles. One producer thread finds the work, iterates over its KV tiles and issues the loads. One to three
+// consumer warpgroups, with 64 query rows each, compute. A step is one KV tile, or two (KV_TILES_PER_STEP).
 //
 //   producer                                                     consumers
 //   for each work tile:  WorkTile, Command, Q --- q_pipeline -->   released after the tile's last QK
@@ -234,8 +234,8 @@ struct Consumer {
     if (info.last) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
 
-    // P = softmax(S). Plain tiles of an integer S go to exp2 directly: its conversions to float cost nothing if they are
-    // interleaved with the exponentials, with no branch between.
+    // P = softmax(S). Plain tiles of an integer S go to exp2 directly: its conversions to float cost nothing if they
+    // are interleaved with the exponentials, with no branch between.
     SoftmaxStep step;
     bool direct = SAME<AccQK, int> && are_plain(tiles);
     if (direct) {
@@ -269,8 +269,8 @@ struct Consumer {
     tile_scale[0] = step.tile_scale[0], tile_scale[1] = step.tile_scale[1];
     v_scale = info.v_scale(), v_scale_log2_ratio = info.v_scale_log2_ratio();
     ++step_index;
-    // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The vote
-    // would slow the other precisions by up to 7%.
+    // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The
+    // vote would slow the other precisions by up to 7%.
     return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(info.last) : info.last;
   }
 

@@ -22,7 +22,7 @@ from anyattn._spec.settings import read as read_settings
 
 def run(op: SparseOp, *tensors: Tensor | None, **options: Any) -> Sequence[Tensor]:
     """With gradients it is the torch form on every route. `_tiling` has backward passes that use the kernels."""
-    if is_differentiated(*tensors) or is_traced(*tensors):
+    if needs_grad(*tensors) or is_traced(*tensors) or is_transformed():
         return op.by_torch(*tensors, **options)
     settings = read_settings()
     key = runner_cache.key_of(tensors, (op, *options.items()), settings)

@@ -17,7 +17,8 @@ extern "C" KERNEL(blackwell, 32, 1, Blackwell) {
   if (params.operation == UNIT_SCALED) ptx::mma_unit_scaled(acc.at, a.at, b0, b1);
   static_for<0, 4, 1>([&](auto lane) {
     if (params.operation == FP4_LANE_0 + lane.VALUE)
-      ptx::mma_fp4(acc.at, a.at, b0, b1, ptx::load(params.a_scales + index), ptx::load(params.b_scales + index), lane.VALUE);
+      ptx::mma_fp4(acc.at, a.at, b0, b1, ptx::load(params.a_scales + index), ptx::load(params.b_scales + index),
+                   lane.VALUE);
   });
   ptx::store(place, acc);
 }

@@ -25,7 +25,8 @@ template <int OPERATION> INLINE void perform(const Needs& params) {
     ptx::mbarrier_init(barrier, 1);
     if constexpr (OPERATION == TMA_LOAD) ptx::tma_load(ptx::shared_start(), params.map, 0, 0, 0, 0, 0, barrier);
     if constexpr (OPERATION == TMA_LOAD || OPERATION == MBARRIER_EXPECT_TX) ptx::mbarrier_expect_tx(barrier, 128);
-    if constexpr (OPERATION == TMA_LOAD || OPERATION == MBARRIER_WAIT) ptx::mbarrier_wait(barrier, OPERATION != TMA_LOAD);
+    if constexpr (OPERATION == TMA_LOAD || OPERATION == MBARRIER_WAIT)
+      ptx::mbarrier_wait(barrier, OPERATION != TMA_LOAD);
     ptx::store(params.out, words[0] + ptx::as_bits(acc[0]));
   }
 }

@@ -31,7 +31,8 @@ template <int N, bool TRANSPOSED, bool A_IS_SHARED> INLINE void run_chain(const 
 template <int N> INLINE void run_if_chosen(const WgmmaChain& params) {
   if (params.columns != N) return;
   if constexpr (sizeof(T) == 2) {
-    if (params.transposed) return params.a_is_shared ? run_chain<N, true, true>(params) : run_chain<N, true, false>(params);
+    if (params.transposed)
+      return params.a_is_shared ? run_chain<N, true, true>(params) : run_chain<N, true, false>(params);
   }
   params.a_is_shared ? run_chain<N, false, true>(params) : run_chain<N, false, false>(params);
 }
@@ -40,7 +41,8 @@ template <int... N> INLINE void run_one_of(const WgmmaChain& params) { (run_if_c
 
 extern "C" KERNEL(wgmma_chain, 128, 1, WgmmaChain) {
   for (int i = ptx::thread_index(); i < SHARED_BYTES / 16; i += 128)
-    ptx::store_shared(ptx::shared_start() + 16 * i, ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.image) + i));
+    ptx::store_shared(ptx::shared_start() + 16 * i,
+                      ptx::load(reinterpret_cast<const AlignedArray<u32, 4>*>(params.image) + i));
   ptx::fence_async_proxy();
   ptx::sync_block();
   run_one_of<WIDTHS>(params);

@@ -54,7 +54,8 @@ class KvIterator {
       end = begin_key < end_key ? ceil_div(end_key, BLOCK_N) : position;
     }
     first_inner = ceil_div(seq.key_begin(params.problem, last), BLOCK_N);
-    // For a tile with no flags the softmax takes the maximum before it scales, which is right only for a positive scale.
+    // For a tile with no flags the softmax takes the maximum before it scales, which is right only for a positive
+    // scale.
     end_inner = params.scale_log2 > 0 ? seq.key_end(params.problem, first) / BLOCK_N : 0;
     if constexpr (HAS_MASK) kinds = at(params.tile_kinds, seq.batch, work.head_tile, work.query_tile);
     if constexpr (HAS_MASK && TRANSPOSED) kind_stride = int(params.tile_kinds.channel);

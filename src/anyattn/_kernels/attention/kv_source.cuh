@@ -61,8 +61,9 @@ struct GlobalTile {
 // The valid bytes in a row of Q or K. The caller's own rows are not padded to HEAD_DIM.
 INLINE int qk_row_bytes(const FwdParams& params) { return QUANTIZED_QK ? QK_ROW_BYTES : 2 * params.problem.head_dim; }
 
-// The `mma` loops keep one of the two structs below in shared memory and read it back in each iteration, so that neither
-// it nor the addresses that follow from it hold registers through the GEMMs. `smem` comes back in the same read.
+// The `mma` loops keep one of the two structs below in shared memory and read it back in each iteration, so that
+// neither it nor the addresses that follow from it hold registers through the GEMMs. `smem` comes back in the same
+// read.
 
 // One KV head of one sequence.
 struct alignas(16) FwdKvSource {

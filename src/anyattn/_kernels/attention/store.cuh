@@ -3,8 +3,8 @@
 #include <common/array.cuh>
 #include <common/fragment.cuh>
 
-// Every lane of the warp must call this, since neighbours exchange 16-bit elements to write whole 32-byte sectors. For a
-// row that does not exist, pass 0 channels.
+// Every lane of the warp must call this, since neighbours exchange 16-bit elements to write whole 32-byte sectors. For
+// a row that does not exist, pass 0 channels.
 template <class T = Output, int N>
 INLINE void store_row(u8* to, i64 stride, int channels, const float (&acc)[N], int r, float factor) {
   // A padding row of a sparse block may hold NaN, and must come out as zeros.

@@ -1,4 +1,5 @@
-// The tables in which prepare/list_tiles.cu and prepare/classify_mask_tiles.cu tell a main loop which KV tiles to visit.
+// The tables in which prepare/list_tiles.cu and prepare/classify_mask_tiles.cu tell a main loop which KV tiles to
+// visit.
 #pragma once
 #include <attention/work_tile.cuh>
 

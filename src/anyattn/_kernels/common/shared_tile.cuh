@@ -41,7 +41,8 @@ template <int ROWS_, int ROW_BYTES_, int SEGMENTS = 1> struct SharedTile {
     ptx::ldmatrix<TRANSPOSE>(to, address(offset, rows, bytes));
   }
 
-  // NVFP4 keeps its block scales in the last ninth of the tile's rows: for each k-step of 32 bytes, a word for each row.
+  // NVFP4 keeps its block scales in the last ninth of the tile's rows: for each k-step of 32 bytes, a word for each
+  // row.
   INLINE u32 block_scales(int k_step, int row) const {
     constexpr int CODE_ROWS = ROWS / 9 * 8;
     return base + swizzle(CODE_ROWS, 4 * (k_step * CODE_ROWS + row));

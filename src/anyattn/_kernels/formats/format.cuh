@@ -21,7 +21,7 @@ struct FormatDefaults {
   static constexpr int KEY_RUN = 2;              // the adjacent keys of which a thread holds scores
 };
 
-// For 8-bit P: the first of the scores i, i + 1, i + 4 and i + 5 that make word j of a k-step's A operand. The MMA takes
-// them for four adjacent keys, which they are not, so prepare/quantize.cu permutes the keys of V to match. P then needs
-// no shuffle.
+// For 8-bit P: the first of the scores i, i + 1, i + 4 and i + 5 that make word j of a k-step's A operand. The MMA
+// takes them for four adjacent keys, which they are not, so prepare/quantize.cu permutes the keys of V to match. P then
+// needs no shuffle.
 INLINE constexpr int first_score_of_bytes(int k_step, int j) { return 16 * k_step + j / 2 * 8 + j % 2 * 2; }

@@ -8,7 +8,8 @@ static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
 
 extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   int index = ptx::block_index();
-  const int slot = pop_coordinate(index, params.query_tiles), head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
+  const int slot = pop_coordinate(index, params.query_tiles);
+  const int head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
   int tile = slot;
   const SeqlenInfo seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, false);
   const int row = ptx::thread_index() / 4, position = seq.first_query + tile * BLOCK_N + row;

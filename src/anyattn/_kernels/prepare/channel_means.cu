@@ -1,6 +1,6 @@
 // The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. It is that of
-// 256 evenly spaced visible tokens at most: subtracting any vector leaves attention exact, so a sample serves and spares
-// a pass over K. The sample and the order of the sums are part of nvfp4-v1.
+// 256 evenly spaced visible tokens at most: subtracting any vector leaves attention exact, so a sample serves and
+// spares a pass over K. The sample and the order of the sums are part of nvfp4-v1.
 #include <prepare/token.cuh>
 #include <prepare/visible_tokens.cuh>
 #include <config.cuh>
@@ -24,8 +24,8 @@ INLINE int visible_of_16(const VisibleTokens& visible, int first) {
   return count;
 }
 
-// Thread i writes the position of sample i to shared memory. Returns the number of samples. Where the visible tokens have
-// gaps, each thread first counts those of one segment, so that a sample's rank can be turned into its position.
+// Thread i writes the position of sample i to shared memory. Returns the number of samples. Where the visible tokens
+// have gaps, each thread first counts those of one segment, so that a sample's rank can be turned into its position.
 INLINE int choose_samples(const VisibleTokens& visible, u32 shared) {
   const int thread = ptx::thread_index(), start = visible.begin / 16 * 16;
   const int segment = ceil_div(visible.end - start, 16 * THREADS) * 16;
@@ -45,7 +45,8 @@ INLINE int choose_samples(const VisibleTokens& visible, u32 shared) {
     if (visible.has_gaps()) {
       int i = 0;
       for (; rank >= visible_in_segment(i); ++i) rank -= visible_in_segment(i);
-      for (key = start + i * segment; rank >= visible_of_16(visible, key); key += 16) rank -= visible_of_16(visible, key);
+      for (key = start + i * segment; rank >= visible_of_16(visible, key); key += 16)
+        rank -= visible_of_16(visible, key);
       while (!visible.has(key) || rank-- > 0) ++key;
     }
     ptx::store_shared(shared + SAMPLE_AT + 4 * thread, key);
@@ -69,7 +70,8 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
   const bool of_keys = head < key_heads;
   head -= of_keys ? 0 : key_heads;
   const SeqlenInfo seq = seqlen_at(params.problem, index);
-  const int samples = choose_samples(of_keys ? VisibleTokens::keys(params, seq, head) : VisibleTokens::queries(params, seq), shared);
+  const int samples =
+      choose_samples(of_keys ? VisibleTokens::keys(params, seq, head) : VisibleTokens::queries(params, seq), shared);
 
   Token<CTA_CHANNELS> tokens[4];
   UNROLL for (int i = 0; i < 4; ++i) {
@@ -86,12 +88,14 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
       return ptx::abs(x) <= FLOAT_MAX ? ptx::multiply(x, 1.f / SAMPLES) : 0.f;
     };
     const float total = reduce_sum<4, 16>(sum_in_pairs<4>(term));
-    if (lane_index() < 4) ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * CTA_CHANNELS + tokens[0].channel(i)), total);
+    if (lane_index() < 4)
+      ptx::store_shared(shared + SUMS_AT + 4 * (thread / 32 * CTA_CHANNELS + tokens[0].channel(i)), total);
   }
   ptx::sync_block();
   if (thread >= CTA_CHANNELS) return;
   const u32 sums = shared + SUMS_AT + 4 * thread;
-  const float total = sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * CTA_CHANNELS); });
+  const float total =
+      sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * CTA_CHANNELS); });
   ptx::store(at<float>(of_keys ? params.key_means : params.query_means, seq.index, head) + first_channel + thread,
              total * (SAMPLES / float(max_of(samples, 1))));
 }

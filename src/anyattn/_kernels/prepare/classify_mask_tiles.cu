@@ -43,7 +43,8 @@ INLINE int end_in_list(TileList* list, int tile) {
 
 extern "C" KERNEL(classify_mask_tiles, THREADS, 1, ClassifyMaskTilesParams) {
   int index = ptx::block_index();
-  const int tile = pop_coordinate(index, ceil_div(params.key_tiles, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
+  const int tile =
+      pop_coordinate(index, ceil_div(params.key_tiles, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
   if (tile >= params.key_tiles) return;
   const int query_tile = pop_coordinate(index, params.tiling.query_tiles);
   const WorkTile work = work_tile_at(params.problem, params.tiling, query_tile, index);

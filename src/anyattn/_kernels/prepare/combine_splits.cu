@@ -1,5 +1,5 @@
-// Split-KV decoding: merges the splits' partial outputs by their LSEs, in a fixed order, and adds the sink. A CTA takes a
-// row, and a thread a channel.
+// Split-KV decoding: merges the splits' partial outputs by their LSEs, in a fixed order, and adds the sink. A CTA takes
+// a row, and a thread a channel.
 #include <attention/sinks.cuh>
 #include <common/array.cuh>
 #include <common/warp.cuh>
@@ -10,7 +10,8 @@ extern "C" KERNEL(combine_splits, THREADS, 1, CombineSplitsParams) {
   const int head = row / params.queries % params.heads, batch = row / params.queries / params.heads;
   const float* lse_partial = at<float>(params.lse_partial, batch, head, query);
   float lse_max = -FLOAT_MAX;
-  for (int split = lane_index(); split < params.splits; split += 32) lse_max = ptx::max(lse_max, ptx::load(lse_partial + split));
+  for (int split = lane_index(); split < params.splits; split += 32)
+    lse_max = ptx::max(lse_max, ptx::load(lse_partial + split));
   lse_max = reduce_max<1, 16>(lse_max);
 
   for (int channel = ptx::thread_index(); channel < params.head_dim_v; channel += THREADS) {

@@ -1,6 +1,6 @@
-// Turns a packed call's cu_seqlens into Spans that are safe to follow whatever those hold: in order, inside the tensors,
-// and covering every query. Each offset is clamped between the largest before it and the number of tokens. A sequence
-// whose offsets had to change is marked invalid. The grid is one CTA.
+// Turns a packed call's cu_seqlens into Spans that are safe to follow whatever those hold: in order, inside the
+// tensors, and covering every query. Each offset is clamped between the largest before it and the number of tokens. A
+// sequence whose offsets had to change is marked invalid. The grid is one CTA.
 #include <common/array.cuh>
 #include <config.cuh>
 
@@ -47,10 +47,12 @@ extern "C" KERNEL(index_sequences, THREADS, 1, IndexSequencesParams) {
     keys.advance(i);
     span.queries = queries.position - span.first_query;
     if (i > 0) {
-      const int room = keys.position - span.first_key, length = params.key_lengths ? ptx::load(params.key_lengths + i - 1) : room;
+      const int room = keys.position - span.first_key;
+      const int length = params.key_lengths ? ptx::load(params.key_lengths + i - 1) : room;
       span.keys = starts_well && queries.intact && keys.intact && length <= room ? length : -1;
     }
     ptx::store(params.spans + i, span);
-    if (i + 1 == count) ptx::store(params.spans + count, {queries.position, params.queries - queries.position, keys.position, 0});
+    if (i + 1 == count)
+      ptx::store(params.spans + count, {queries.position, params.queries - queries.position, keys.position, 0});
   }
 }

@@ -42,13 +42,15 @@ INLINE int inclusive_scan(int x) {
 
 // Pushes one entry of a query block's list. Query block n uses chain n % 32. A link is 0 at a chain's end, and
 // otherwise 1 + (n / 32) * width + entry.
-INLINE void add_to_chain(const ListTilesParams& params, const WorkTile& work, int query_block, int entry, int key_block) {
+INLINE void add_to_chain(const ListTilesParams& params, const WorkTile& work, int query_block, int entry,
+                         int key_block) {
   u32* chain = at<u32>(params.chains, work.seq.batch, work.first_head, key_block) + query_block % 32;
   const u32 next = ptx::atomic_exchange(chain, u32(query_block / 32) * params.width + entry + 1);
   ptx::store(at<u32>(params.links, work.seq.batch, work.first_head, query_block) + entry, next);
 }
 
-template <class Visit> INLINE void follow_chain(const ListTilesParams& params, const WorkTile& work, int key_block, Visit visit) {
+template <class Visit>
+INLINE void follow_chain(const ListTilesParams& params, const WorkTile& work, int key_block, Visit visit) {
   for (u32 link = ptx::load(at<u32>(params.chains, work.seq.batch, work.first_head, key_block) + lane_index()); link;) {
     const int query_block = (link - 1) / params.width * 32 + lane_index(), entry = (link - 1) % params.width;
     visit(query_block);
@@ -59,7 +61,8 @@ template <class Visit> INLINE void follow_chain(const ListTilesParams& params, c
 // Allocates a transposed list's entries, enough for every tile of the blocks on its chains, and returns their start.
 INLINE i64 allocate_entries(const ListTilesParams& params, const WorkTile& work, int key_block) {
   int count = 0;
-  follow_chain(params, work, key_block, [&](int) { count = min_of(count + params.block_size / BLOCK_N, params.max_entries); });
+  follow_chain(params, work, key_block,
+               [&](int) { count = min_of(count + params.block_size / BLOCK_N, params.max_entries); });
   count = reduce_lanes<1, 16>(count, [&](int a, int b) { return min_of(a + b, params.max_entries); });
   const u64 start = lane_index() == 0 ? ptx::atomic_add(params.entries_used, count) : 0;
   return i64(ptx::shuffle(u32(start >> 32), 0)) << 32 | ptx::shuffle(u32(start), 0);
@@ -73,7 +76,8 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTilesParams) {
   const int query_tile = pop_coordinate(index, params.tiling.query_tiles);
   const WorkTile work = work_tile_at(params.problem, params.tiling, query_tile, index);
   const SeqlenInfo& seq = work.seq;
-  const int query_block = work.first_query / params.block_size, key_blocks = ceil_div(params.problem.keys, params.block_size);
+  const int query_block = work.first_query / params.block_size;
+  const int key_blocks = ceil_div(params.problem.keys, params.block_size);
   const int* indices = at<int>(params.indices, seq.batch, work.first_head, query_block);
   const int count =
       params.problem.transposed ? 0 : ptx::load(at<int>(params.counts, seq.batch, work.first_head, query_block));
@@ -91,7 +95,8 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTilesParams) {
   const int valid_rows = clamp(query_size - work.first_query % params.block_size, 0, work.queries);
   const int window_begin = seq.key_begin(params.problem, work.first_query);
   const int window_end = invalid || !valid_rows ? 0 : seq.key_end(params.problem, work.first_query + valid_rows - 1);
-  int* ends = params.entries + (params.problem.transposed ? allocate_entries(params, work, query_block) : number * params.max_entries);
+  int* ends = params.entries +
+              (params.problem.transposed ? allocate_entries(params, work, query_block) : number * params.max_entries);
   const u32 marks = ptx::shared_start() + warp * SORT_BLOCKS;
   int listed = 0;
   for (int first = window_begin / params.block_size; first * params.block_size < window_end; first += SORT_BLOCKS) {
@@ -114,7 +119,8 @@ extern "C" KERNEL(list_tiles, THREADS, 8, ListTilesParams) {
         const int tile_start = (low / BLOCK_N + i) * BLOCK_N, tile_end = min_of(tile_start + BLOCK_N, end);
         ptx::store(ends + listed + own_end - tiles + i, tile_end);
         if (params.visible_keys.data)
-          mark_visible(at(params.visible_keys, seq.batch, work.key_head), tile_start, tile_end, window_begin, window_end);
+          mark_visible(at(params.visible_keys, seq.batch, work.key_head), tile_start, tile_end,
+                       window_begin, window_end);
       }
       listed += ptx::shuffle(own_end, 31);
     }

@@ -19,7 +19,8 @@ extern "C" KERNEL(qat_bwd_postprocess, THREADS, 1, QatBwdPostprocessParams) {
   }
   if (own >= params.tokens) return;
   u8* to = at(params.to, batch, head, token);
-  if (sizeof(Input) == 2 && params.head_dim == HEAD_DIM) return sum.store<Select<sizeof(Input) == 2, Input, f16>, 1>(to, 1.f);
+  if (sizeof(Input) == 2 && params.head_dim == HEAD_DIM)
+    return sum.store<Select<sizeof(Input) == 2, Input, f16>, 1>(to, 1.f);
   UNROLL for (int i = 0; i < sum.COUNT; ++i)
     if (sum.channel(i) < params.head_dim) store_element<Input>(to + sum.channel(i) * sizeof(Input), sum.x[i]);
 }

@@ -55,8 +55,8 @@ INLINE void scale_channels(Token<HEAD_DIM_V>& token, float* scales) {
   UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] *= ptx::load_shared<float>(factors + 4 * token.channel(i));
 }
 
-// Stores the tile as V^T, with its keys permuted: position k of every 16 holds the key that the A operand of 8-bit P has
-// there (see `first_score_of_bytes`).
+// Stores the tile as V^T, with its keys permuted: position k of every 16 holds the key that the A operand of 8-bit P
+// has there (see `first_score_of_bytes`).
 INLINE void store_transposed(const Token<HEAD_DIM_V>& token, float factor, u8* to) {
   constexpr int KEY_GROUPS = ceil_div(BLOCK_N, 32);
   const u32 codes = ptx::shared_start() + CODES_AT;

@@ -50,7 +50,8 @@ template <int N> INLINE Token<N> rounded(const Token<N>& token, float outer) {
 }
 
 template <int N>
-INLINE void store_for_group(const QuantizeParams& params, const KvCoord& coord, const Array& to, const Token<N>& token) {
+INLINE void store_for_group(const QuantizeParams& params, const KvCoord& coord, const Array& to,
+                            const Token<N>& token) {
   for (int member = 0; member < params.problem.group && coord.exists(); ++member)
     token.template store<bf16, 1>(at(to, coord.seq.batch, coord.head * params.problem.group + member, coord.key), 1.f);
 }

@@ -12,7 +12,8 @@ extern "C" KERNEL(realign, THREADS, 1, RealignParams) {
   if (batch_head >= i64(params.batch) * params.heads) return;
   const int first = int(index - row * chunks) * 8, token = int(row - batch_head * params.tokens);
   const int batch = int(batch_head) / params.heads, head = int(batch_head) % params.heads;
-  const int source = params.sources ? ptx::load(params.sources + token) : token, count = source < 0 ? 0 : params.head_dim - first;
+  const int source = params.sources ? ptx::load(params.sources + token) : token;
+  const int count = source < 0 ? 0 : params.head_dim - first;
   Chunk chunk;
   if (params.aligned && count >= 8) {
     chunk = ptx::load(at<Chunk>(params.from, batch, head, source, first));

@@ -22,7 +22,9 @@ INLINE void cp_async(u32 to, const void* from, int bytes) {
 }
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups are in flight.
-template <int PENDING> INLINE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Four 8 by 8 matrices of 16-bit units. Lane 8i + j gives the address of row j of matrix i.
 template <bool TRANSPOSED> INLINE void ldmatrix(u32 (&to)[4], u32 row) {

@@ -23,11 +23,13 @@ struct ThreadCoord {
   u32 batch, head;
   int chunk, row, row_step, channel, channel_step;
 
-  // The head varies fastest, so that neighbouring CTAs read neighbouring memory of a (batch, tokens, heads, dim) tensor.
+  // The head varies fastest, so that neighbouring CTAs read neighbouring memory of a (batch, tokens, heads, dim)
+  // tensor.
   INLINE ThreadCoord(const RowChunks& chunks, u32 cta)
       : batch(cta / chunks.heads / chunks.count), head(cta % chunks.heads), chunk(cta / chunks.heads % chunks.count),
         row(ptx::thread_index() >> chunks.column_bits), row_step(THREADS >> chunks.column_bits),
-        channel((ptx::thread_index() - (row << chunks.column_bits)) * VEC_SIZE), channel_step(VEC_SIZE << chunks.column_bits) {}
+        channel((ptx::thread_index() - (row << chunks.column_bits)) * VEC_SIZE),
+        channel_step(VEC_SIZE << chunks.column_bits) {}
 
   INLINE Column in(const Array& x, u32 first = 0) const {
     return {x.data + batch * x.batch + head * x.head + first * x.channel, x.token};

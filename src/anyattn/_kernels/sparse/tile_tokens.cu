@@ -2,7 +2,8 @@
 #include <sparse/row_chunks.cuh>
 
 // Adds up the threads' sums in a fixed order. `counted` is the number of tokens in this thread's sums.
-INLINE void store_means(const TiledOperand& x, const ThreadCoord& coord, int first, const float (&sums)[VEC_SIZE], int counted) {
+INLINE void store_means(const TiledOperand& x, const ThreadCoord& coord, int first, const float (&sums)[VEC_SIZE],
+                        int counted) {
   const u32 shared_sums = ptx::shared_start(), shared_counts = shared_sums + 4 * VEC_SIZE * THREADS;
   const int thread = ptx::thread_index();
   if (first) ptx::sync_block();
@@ -40,7 +41,8 @@ extern "C" KERNEL(tile_tokens, THREADS, CTAS_PER_SM, TileTokensParams) {
       int tokens[LOADS_IN_FLIGHT];
       UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) tokens[i] = slot(i) < count ? slot(i) : -1;
       if (params.sources) {
-        UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) tokens[i] = ptx::load(params.sources + min_of(slot(i), end - 1));
+        UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i)
+          tokens[i] = ptx::load(params.sources + min_of(slot(i), end - 1));
       }
       // Padding loads a token too, and drops it, so that no branch separates the loads and all are in flight together.
       ElementVec vecs[LOADS_IN_FLIGHT];
