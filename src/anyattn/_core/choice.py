@@ -133,7 +133,7 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decis
     preface = "" if precision == "exact" else "quantizing would not pay, and "
     if fused and (why := _why_torch_leads(call, card)):
         return to_torch(preface + why)
-    reason = "it is faster than torch's kernel" if direct else "torch has no fused kernel for this call"
+    reason = "it is faster than torch's kernel" if direct else "no fused kernel of torch's takes this call as it is"
     return Decision(route, "exact", preface + reason)
 
 
