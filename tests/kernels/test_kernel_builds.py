@@ -6,7 +6,14 @@ import torch
 from tools import kernel_set
 
 CASES = list(kernel_set.covering_cases())
-GROUPS = sorted({(case.card, case.route, case.precision) for case in CASES})
+# A test has a few cases only, so that no worker is left compiling alone at the end of a run.
+CASES_PER_TEST = 4
+GROUPS = {
+    "-".join((*kind, str(start // CASES_PER_TEST))): cases[start : start + CASES_PER_TEST]
+    for kind in sorted({case[:3] for case in CASES})
+    for cases in [[case for case in CASES if case[:3] == kind]]
+    for start in range(0, len(cases), CASES_PER_TEST)
+}
 FEW_CASES = list(kernel_set.arithmetic_cases())
 COMPILERS = kernel_set.compilers()
 OLDEST = sorted(COMPILERS, key=lambda found: found.version)[:1]
@@ -27,9 +34,9 @@ def assert_clean(cases, found, monkeypatch):
 
 
 @pytest.mark.parametrize("found", [found for found in COMPILERS if found.version >= (12, 8)], ids=name)
-@pytest.mark.parametrize("group", GROUPS, ids="-".join)
+@pytest.mark.parametrize("group", GROUPS)
 def test_kernels_compile_cleanly(group, found, monkeypatch):
-    assert_clean([case for case in CASES if case[:3] == group], found, monkeypatch)
+    assert_clean(GROUPS[group], found, monkeypatch)
 
 
 @pytest.mark.parametrize("found", OLDEST, ids=name)
