@@ -27,7 +27,7 @@ from anyattn.cli import accuracy, coverage, machine
 
 Layer = tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool, "float | None"]
 
-CHECKPOINTS = {"dinov2": "facebook/dinov2-small", "gpt2": "openai-community/gpt2"}
+CHECKPOINTS = {"dinov2": "facebook/dinov2-small", "gpt2": "openai-community/gpt2", "pythia": "EleutherAI/pythia-14m"}
 MEAN_LIMITS = {"dinov2": {"int8": 0.0068, "fp8": 0.015}, "gpt2": {"int8": 0.0165, "fp8": 0.026}}
 
 
@@ -40,14 +40,14 @@ def photograph() -> dict[str, torch.Tensor]:
     return {"pixel_values": (resized - 0.45) / 0.225}
 
 
-def prose() -> dict[str, torch.Tensor]:
+def prose(checkpoint: str) -> dict[str, torch.Tensor]:
     """1,024 tokens of Python's language reference, which every installation has."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
 
     words = [word for topic in ("objects", "execmodel", "types") for word in topics[topic].split()]
-    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINTS["gpt2"])
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     return {"input_ids": tokenizer(" ".join(words), truncation=True, max_length=1024, return_tensors="pt").input_ids}
 
 
@@ -69,7 +69,7 @@ def capture(argv: Sequence[str]) -> int:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(CHECKPOINTS[arguments.model], attn_implementation="sdpa").float()
-    layers = record(model, photograph() if arguments.model == "dinov2" else prose())
+    layers = record(model, photograph() if arguments.model == "dinov2" else prose(CHECKPOINTS[arguments.model]))
     torch.save(layers, arguments.file)
     print(f"{arguments.file}: {len(layers)} layers of {tuple(layers[0][0].shape)}")
     return 0

@@ -16,7 +16,7 @@ from support.small_kernels.comparison import Bound
 from support.small_kernels.formulas import E4M3, Adder
 from support.small_kernels.judge import Judge
 
-TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "e4m3": E4M3, "i8": torch.int8, "u8": torch.uint8}
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "e4m3": E4M3, "i8": torch.int8}
 TYPES |= {"f32": torch.float32, "i32": torch.int32}
 WGMMA_WIDTHS = dict.fromkeys(("f16", "bf16", "e4m3"), (32, 40, 64, 72, 96, 128, 136)) | {"i8": (32, 64, 96, 128)}
 BOX_ROOM, IMAGE_BYTES = 4096, 36 * 1024
@@ -115,6 +115,7 @@ FLOAT_FORMULAS = {
     "fma": (lambda a, b, c, d: fused(a, b, c), 0, 0),
     "multiply_then_add": (lambda a, b, c, d: a * b + c, 0, 0),
     "tanh": (lambda a, b, c, d: a.double().tanh().float(), 2, 2),
+    "sqrt": (lambda a, b, c, d: a.double().sqrt().float(), 0, 0),
     "log2": (lambda a, b, c, d: a.double().log2().float(), 1, 1),
     "max": (lambda a, b, c, d: greater(a.double(), b.double(), torch.fmax).float(), 0, 0),
     "max_or_nan": (lambda a, b, c, d: greater(a, b, torch.maximum), 0, 0),
@@ -201,6 +202,11 @@ def test_loads_and_stores(judge, size):
 def test_atomics_lose_and_repeat_nothing(judge, operation, step):
     fields = {"out": torch.zeros(257, dtype=torch.int64), "step": step, "operation": operation}
     judge.check(lambda device: ATOMICS.run(device, blocks=4, **fields).sort().values, step * torch.arange(257))
+
+
+def test_atomic_max_keeps_the_largest_as_an_unsigned_number(judge):
+    fields = {"out": torch.zeros(257, dtype=torch.int64), "step": 2**24 - 1, "operation": "max"}
+    judge.check(lambda device: ATOMICS.run(device, blocks=4, **fields)[:1], torch.tensor([256 * (2**24 - 1)]))
 
 
 def test_cp_async_fills_the_rest_with_zeros(judge):
@@ -318,9 +324,8 @@ def check_mma(judge, operation, values, product=formulas.plain_product, kernel=O
 FLOAT_MMAS = ["f16_f32", "bf16_f32", "e4m3_f32", "f16_f16", "e4m3_f16"]
 
 
-@pytest.mark.parametrize("operation", ["i8_i32", "u8_i32"])
-def test_integer_mma(judge, operation):
-    check_mma(judge, operation, "whole")
+def test_integer_mma(judge):
+    check_mma(judge, "i8_i32", "whole")
 
 
 @pytest.mark.parametrize("values", ["whole", "special"])

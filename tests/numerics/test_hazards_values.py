@@ -40,6 +40,19 @@ def test_range_of_a_sum_of_large_values(target):
     limits.assert_nowhere(~((output.double() / 2000 - 1).abs() <= target.limit), output, "the output is not 2000")
 
 
+@on(EVERY, where=lambda target: target.dtype == torch.float16 and kernels(target))
+def test_range_of_the_largest_f16_value(target):
+    """Rounding P or V may take their product past 65504. Peaked rows have the largest such error."""
+    with Sweep() as sweep:
+        for queries, spread, sign in ((150, 1, 1), (150, 4, -1), (3, 4, 1)):
+            query, key, value = target.inputs(queries, 700)
+            output = target.attention(query * spread, key, value.fill_(sign * 65504))
+            with sweep.case(f"{queries} queries times {spread}"):
+                limits.assert_output_within(output, value[:, :, :queries].double(), 1.5 * target.limit)
+    value[0, 0, 5, 7] = math.inf
+    assert not target.attention(query, key, value)[0, 0, :, 7].isfinite().any()
+
+
 @on(EVERY)
 def test_range_of_scores(target):
     query, key, value = target.inputs()

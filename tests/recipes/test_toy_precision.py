@@ -15,7 +15,7 @@ TOY = Precision(
     "pv8",
     bits=8,
     error_limit=0.04,
-    formats=(({"wgmma"}, Arithmetic("f16", "e4m3", "float")), ({"fast_f16_accum"}, Arithmetic("f16", "i8", "int"))),
+    formats=(({"wgmma"}, Arithmetic("f16", "e4m3", "float")), ({"fp8_mma"}, Arithmetic("f16", "e4m3", "f16"))),
     max_head_dim=128,
 )
 
@@ -29,7 +29,7 @@ def inputs(head_dim=64):
     return torch.randn(3, 2, 3, 210, head_dim, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
-@pytest.mark.parametrize(("capability", "route", "pv"), [("9.0", "wgmma", "e4m3"), ("8.6", "mma", "i8")])
+@pytest.mark.parametrize(("capability", "route", "pv"), [("9.0", "wgmma", "e4m3"), ("8.9", "mma", "e4m3")])
 def test_it_runs_in_its_own_arithmetic_within_its_limit(capability, route, pv):
     with emulate(capability) as device, anyattn.settings(route=route, precision="pv8", strict=True):
         assert anyattn.explain(*inputs(), is_causal=True).precision == "pv8"
@@ -42,7 +42,7 @@ def test_it_runs_in_its_own_arithmetic_within_its_limit(capability, route, pv):
 
 @pytest.mark.parametrize(
     ("capability", "head_dim", "why"),
-    [("8.0", 64, r"pv8 needs compute capability 8\.6 or 8\.9 or 9\.0"), ("8.6", 160, "pv8 takes head sizes up to 128")],
+    [("8.0", 64, r"pv8 needs compute capability 8\.9 or 9\.0"), ("8.9", 160, "pv8 takes head sizes up to 128")],
 )
 def test_its_row_says_what_it_refuses(capability, head_dim, why):
     with emulate(capability), anyattn.settings(route="mma"), pytest.raises(ValueError, match=why):

@@ -137,6 +137,10 @@ def gpu_kernels(target):
     return gpu(target) and kernels(target)
 
 
+def eight_bit(target):
+    return kernels(target) and target.precision in ("int8", "fp8")
+
+
 def cheap_shapes(target):
     """cuDNN takes a large part of a second to plan each new shape, so sweeps leave it out."""
     return kernels(target) or not gpu(target)
@@ -227,6 +231,14 @@ EVERY = [
     *POSED_120.targets("exact-f16", "int8-bf16"),
 ]
 """Each precision with each dtype, and the rarer cards. For tests of the number formats."""
+
+EIGHT_BIT = [
+    *filter(eight_bit, MAIN),
+    *EMULATED_90.targets("int8-bf16"),
+    *GPU_WGMMA.targets("int8-bf16", "int8-f32"),
+    *GPU_MMA.targets("int8-bf16"),
+]
+"""`int8` and `fp8` in each card's arithmetic."""
 
 QUICK = [
     *CPU_TORCH.targets("exact-bf16", "exact-f16", "exact-f32", "fp4-bf16", "fp4-f32"),

@@ -111,6 +111,7 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decis
     if substitute := PRECISIONS[precision].substitute:
         return _own_or_substitute(call, card, precision, substitute, case)
     route = card.arch.routes[0]
+    precision = precisions.finest_alike(precision, card.has | {route})
     if why := cuda.refusal(call, card, route, precision):
         return to_torch(why)
     # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.

@@ -33,9 +33,12 @@ def work(call: Call) -> int:
 
 
 def reuse(call: Call) -> int:
-    """How many keys a query meets, or how many queries a key, whichever is less."""
+    """How many keys a query meets, or how many queries a key, whichever is less.
+
+    Grouped heads share the cost of quantizing V, but each pays for its own K.
+    """
     queries, keys = lengths(call)
-    return min(queries * call.heads // call.key_heads, keys)
+    return min(2 * queries * call.heads // (call.heads + call.key_heads), keys)
 
 
 def speedup(call: Call, card: Card, precision: str) -> float:

@@ -56,7 +56,7 @@ template <class Issue> INLINE void issue_from_warp(u32 smem, int warp, Issue iss
 INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 0, [&](const WorkTile& work, u32 barrier) {
-      tma_load_k(k_tile(source, stage), tma.key, work.seq, work.key_head, tile, barrier);
+      tma_load_k(k_tile(source, stage), tma.key, work.seq, k_head(work), tile, barrier);
     });
   } else {
     cp_async_tile(k_tile(source, stage), source.k_tile(tma.fwd, tile));
@@ -67,7 +67,7 @@ INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 1, [&](const WorkTile& work, u32 barrier) {
       const int first_slot = first_kv_slot(tma.fwd.problem, work.seq);
-      tma_load_v(v_tile(source, stage), tma.value, work.seq, work.key_head, first_slot, tile, barrier);
+      tma_load_v(v_tile(source, stage), tma.value, work.seq, v_head(work), first_slot, tile, barrier);
     });
   } else {
     cp_async_tile(v_tile(source, stage), source.v_tile(tma.fwd, tile));

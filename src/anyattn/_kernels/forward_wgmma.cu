@@ -34,7 +34,7 @@
 #include <wgmma/gemm.cuh>
 #include <wgmma/pipeline.cuh>
 
-static_assert(!FormatV::CHANNEL_SCALES && !FP4, "only the `mma` family has int8 V and NVFP4");
+static_assert(!FP4, "only the `mma` family has NVFP4");
 
 constexpr bool PINGPONG = WARPGROUPS == 3;
 
@@ -139,19 +139,19 @@ struct Producer {
   INLINE void load_step(KvIterator& tiles, const WorkTile& work) {
     const FwdParams& params = tma.fwd;
     const SeqlenInfo& seq = work.seq;
-    const int head = work.key_head, first_slot = first_kv_slot(params.problem, seq);
-    const StageInfo info = next_step(tiles, tile_scales_of(params, seq, head, first_slot));
+    const int first_slot = first_kv_slot(params.problem, seq);
+    const StageInfo info = next_step(tiles, tile_scales_of(params, seq, k_head(work), first_slot));
 
     const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
     ptx::store_shared(smem.info(step_index), info);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
       const KTile to = {smem.k(step_index).base + t * KTile::BYTES};
-      tma_load_k(to, tma.key, seq, head, info.uniform.tile[t], k_full);
+      tma_load_k(to, tma.key, seq, k_head(work), info.uniform.tile[t], k_full);
     }
 
     const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t)
-      tma_load_v(smem.v(step_index, t), tma.value, seq, head, first_slot, info.uniform.tile[t], v_full);
+      tma_load_v(smem.v(step_index, t), tma.value, seq, v_head(work), first_slot, info.uniform.tile[t], v_full);
   }
 
   INLINE void load_work_tile(const WorkTile& work) {

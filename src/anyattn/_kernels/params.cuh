@@ -119,24 +119,36 @@ struct ClassifyMaskTilesParams {
   Problem problem;  // with the dimensions that the mask lacks set to 1
   Tiling tiling;
   Array mask, tile_kinds, tile_lists, visible_keys;
+  Array query_biases, key_biases;  // cleared: the `rank_of` the largest bias in each row and in each column
   int key_tiles;
   int aligned;  // whether the mask can be read 16 bytes at a time
 };
 
-// Also the argument of channel_means, which writes the means that the quantizing kernels read.
+// Also the argument of the kernels that gather statistics for the quantizing ones.
 struct QuantizeParams {
-  Problem problem;
+  Problem problem;  // with balanced Q and K it has no groups, but a KV head for each query head
+  int kv_repeat;    // those of its KV heads that read one head of the caller's K and V
+  int value_share;  // those that share one head of `value_out`
   Array query, key, value;
   Array query_out, key_out, value_out, row_scales, tile_scales;
   Array key_means;              // by sequence and KV head
+  Array key_ranges, balances;   // likewise, for balanced Q and K
   Array query_means, key_bias;  // fp4 and QAT only
   Array visible_keys;           // a byte for each key: whether the mask and the block lists show it to any query
+  Array weighted_keys;          // the same, less the keys that find_weighted_keys drops
   const int* sources;           // a gather: for each token, its index in the inputs, or -1 for zeros
   const int* query_sizes;       // the valid queries in each `block_size`
   int block_size, padded_head_dim;
   float scale_log2;
   int query_tiles, key_tiles;
-  int aligned;  // whether the three inputs can be read 16 bytes at a time
+  int key_splits;  // in key_ranges, the CTAs that share a head's keys
+  int aligned;     // whether the three inputs can be read 16 bytes at a time
+};
+
+struct FindWeightedKeysParams {
+  QuantizeParams quantize;
+  Array query_biases, key_biases;  // from classify_mask_tiles
+  Array distance_slopes;           // by sequence and head: the most that a mod adds to a score for each token of distance
 };
 
 struct RealignParams {

@@ -52,3 +52,4 @@ template <class T> INLINE constexpr T clamp(T x, T low, T high) { return min_of(
 template <class T> INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, FLOAT_MAX = 3.4028234663852886e38f;
+constexpr float F16_MAX = 65504.f;

@@ -46,6 +46,9 @@ class Alibi(Mod):
     def params(self, tables: Tables) -> dict[str, object]:
         return {"alibi_slopes": tables.per_head(_SLOPES, self.rows)}
 
+    def bound(self, tables: Tables) -> dict[str, object]:
+        return {"distance_slopes": tables.per_head(_SLOPES, self.rows)}
+
     def probe(self, make: TableProbe) -> Mod:
         make.per_head(_SLOPES, lambda gaussians: gaussians.abs() / 256)
         return Alibi(rows=1)

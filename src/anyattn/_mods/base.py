@@ -66,6 +66,10 @@ class Mod:
         """Its fields of the kernels' `FwdParams`."""
         return {}
 
+    def bound(self, tables: Tables) -> dict[str, object] | None:
+        """Its fields of `FindWeightedKeysParams`, which bound what it adds to a score's magnitude. None if unknown."""
+        return None
+
     def refusal(self) -> str | None:
         """Why the kernels cannot take these values, or None if they can."""
         return None

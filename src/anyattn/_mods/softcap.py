@@ -47,6 +47,9 @@ class Softcap(Mod):
     def params(self, tables: Tables) -> dict[str, object]:
         return {"softcap_log2": self.cap * LOG2_E}
 
+    def bound(self, tables: Tables) -> dict[str, object]:
+        return {}  # It only shrinks a score.
+
     def refusal(self) -> str | None:
         # The kernels hold the cap and its reciprocal in fp32.
         fits = 2.0**-100 <= self.cap <= 2.0**100

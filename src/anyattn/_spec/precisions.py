@@ -52,6 +52,11 @@ class Precision:
 
 
 _ANY: Set[str] = frozenset()
+_INT8_FORMATS = (
+    ({"fast_f16_accum"}, Arithmetic("i8", "f16", "f16")),
+    ({"fp32_input"}, Arithmetic("i8", "f16", "float")),
+    (_ANY, Arithmetic("i8", INPUT)),
+)
 NVFP4 = Arithmetic("e2m1", "e2m1", "float")
 
 PRECISIONS = {
@@ -78,11 +83,7 @@ PRECISIONS = {
             "int8",
             bits=8,
             error_limit=0.013,
-            formats=(
-                ({"fast_f16_accum"}, Arithmetic("i8", "f16", "f16")),
-                ({"fp32_input"}, Arithmetic("i8", "f16", "float")),
-                (_ANY, Arithmetic("i8", INPUT)),
-            ),
+            formats=_INT8_FORMATS,
             tuned_for=("16-bit",),
             quantize_cost=650,
         ),
@@ -94,8 +95,9 @@ PRECISIONS = {
                 ({"wgmma"}, Arithmetic("i8", "e4m3", "float")),
                 ({"block_scaled_mma"}, Arithmetic("i8", "e4m3", "float", unit_scaled=True)),
                 ({"fp8_mma"}, Arithmetic("i8", "e4m3", "f16")),
-                # Ampere has no FP8, and on later data-centre GPUs `mma.sync` converts it to f16.
-                (_ANY, Arithmetic("i8", "i8", "int")),
+                # Ampere has no FP8, and on later data-centre GPUs `mma.sync` converts it to f16. Integers cannot stand
+                # in for it, as `_kernels/formats/int8.cuh` explains.
+                *_INT8_FORMATS,
             ),
             tuned_for=("16-bit",),
             quantize_cost=1200,
@@ -119,6 +121,13 @@ PRECISIONS = {
 def in_effect(precision: str, input_bytes: int) -> str:
     """`precision`, or "exact" if inputs of this width have nothing for it to round."""
     return precision if PRECISIONS[precision].bits < 8 * input_bytes else "exact"
+
+
+def finest_alike(precision: str, flags: Set[str]) -> str:
+    """The finest precision of as many bits that has this one's arithmetic under these flags."""
+    asked = PRECISIONS[precision]
+    alike = (each for each in up_to(precision) if each.bits == asked.bits)
+    return next(each.name for each in alike if each.arithmetic(flags) == asked.arithmetic(flags))
 
 
 def up_to(precision: str) -> list[Precision]:

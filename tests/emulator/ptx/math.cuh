@@ -10,6 +10,7 @@ WRAPPER float abs(float x) { return __builtin_fabsf(x); }
 WRAPPER float ceil(float x) { return __builtin_ceilf(x); }
 WRAPPER float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WRAPPER float multiply(float a, float b) { return a * b; }  // the build fuses nothing
+WRAPPER float sqrt(float x) { return __builtin_sqrtf(x); }
 WRAPPER float tanh(float x) { return __builtin_tanhf(x); }
 WRAPPER float log2(float x) { return __builtin_log2f(x); }
 

@@ -22,6 +22,11 @@ WRAPPER u64 atomic_add(u64* at, u64 value) {
   store(at, before + value);
   return before;
 }
+WRAPPER u32 atomic_max(u32* at, u32 value) {
+  const u32 before = load(at);
+  store(at, max_of(before, value));
+  return before;
+}
 
 WRAPPER u32 shared_start() { return emulator::SHARED_START; }
 template <class T> WRAPPER T load_shared(u32 from) {

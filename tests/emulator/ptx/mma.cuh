@@ -4,7 +4,7 @@
 namespace emulator {
 
 template <class T>
-constexpr Format FORMAT_OF = SAME<T, f16> ? F16 : SAME<T, bf16> ? BF16 : SAME<T, e4m3> ? E4M3 : SAME<T, i8> ? I8 : U8;
+constexpr Format FORMAT_OF = SAME<T, f16> ? F16 : SAME<T, bf16> ? BF16 : SAME<T, e4m3> ? E4M3 : I8;
 
 }  // namespace emulator
 
@@ -16,7 +16,7 @@ template <class T> WRAPPER void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1)
 }
 
 template <class T> WRAPPER void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  static_assert(SAME<T, i8> || SAME<T, u8>, "an int accumulator takes i8 or u8");
+  static_assert(SAME<T, i8>, "an int accumulator takes i8");
   emulator::mma(d, a, b0, b1, emulator::FORMAT_OF<T>, emulator::INT_ACC);
 }
 

@@ -25,7 +25,7 @@ struct Kernel {
 // Not 0, so that an address that forgets the start is out of bounds.
 constexpr u32 SHARED_START = 1024;
 
-enum Format { F16, BF16, E4M3, I8, U8 };
+enum Format { F16, BF16, E4M3, I8 };
 enum AccKind { F32_ACC, F16_ACC, INT_ACC, SCALED_F32_ACC };
 
 int thread_index();

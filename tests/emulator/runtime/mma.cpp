@@ -53,7 +53,7 @@ void perform_mma(Warp& warp) {
   }
   static Operand a, b;
   a.decode(a_words, 128, format);
-  b.decode(b_words, 64, format == U8 ? I8 : format);
+  b.decode(b_words, 64, format);
   if (format == E4M3 && launch.architecture >= 90 && launch.architecture < 120) multiply_add_via_f16(acc, a, b, kind);
   else multiply_add(acc, a, b, 8, mma_adder(format, kind));
 #pragma GCC unroll 32

@@ -45,7 +45,7 @@ template <Format FORMAT> Floats element(Ints words, int place) {
   if (FORMAT == F16) return widen<5, 10>(words >> 16 * place);
   if (FORMAT == BF16) return Floats(words >> 16 * place << 16);
   if (FORMAT == E4M3) return widen<4, 3>(words >> 8 * place);
-  return to_floats(FORMAT == I8 ? words << (24 - 8 * place) >> 24 : words >> 8 * place & 0xFF);
+  return to_floats(words << (24 - 8 * place) >> 24);
 }
 
 template <Format FORMAT> void decode_as(Operand& operand, const u32* words, int count) {
@@ -116,8 +116,8 @@ void add_products(u32* sums, const Operand& a, const Operand& b, int columns, co
 }  // namespace
 
 void Operand::decode(const u32* words, int count, Format new_format) {
-  constexpr void (*DECODERS[])(Operand&, const u32*, int) = {decode_as<F16>, decode_as<BF16>, decode_as<E4M3>,
-                                                             decode_as<I8>, decode_as<U8>};
+  constexpr void (*DECODERS[])(Operand&, const u32*, int) = {
+      decode_as<F16>, decode_as<BF16>, decode_as<E4M3>, decode_as<I8>};
   format = new_format;
   DECODERS[format](*this, words, count);
 }

@@ -2,7 +2,7 @@
 #include <arguments.cuh>
 #include <config.cuh>
 
-enum Operation { F16_F32, BF16_F32, E4M3_F32, F16_F16, E4M3_F16, I8_I32, U8_I32, SCALED_F32 };
+enum Operation { F16_F32, BF16_F32, E4M3_F32, F16_F16, E4M3_F16, I8_I32, SCALED_F32 };
 
 template <class Acc, int COUNT, class Mma> INLINE void with_acc(const OneMma& params, int index, Mma mma) {
   const auto place = reinterpret_cast<AlignedArray<Acc, COUNT>*>(params.out) + index;
@@ -22,7 +22,6 @@ extern "C" KERNEL(one_mma, 32, 1, OneMma) {
     case F16_F16: return with_acc<u32, 2>(params, index, [&](u32* d) { ptx::mma<f16>(d, a.at, b0, b1); });
     case E4M3_F16: return with_acc<u32, 2>(params, index, [&](u32* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
     case I8_I32: return with_acc<int, 4>(params, index, [&](int* d) { ptx::mma<i8>(d, a.at, b0, b1); });
-    case U8_I32: return with_acc<int, 4>(params, index, [&](int* d) { ptx::mma<u8>(d, a.at, b0, b1); });
     case SCALED_F32:
       if constexpr (HAS_SCALED)
         with_acc<float, 4>(params, index, [&](float* d) { ptx::mma_unit_scaled(d, a.at, b0, b1); });

@@ -2,7 +2,7 @@
 #include <arguments.cuh>
 
 enum Operation {
-  ABS, CEIL, FMA, MULTIPLY_THEN_ADD, TANH, LOG2, MAX_INT, MAX, MAX_OR_NAN, EXP2, RECIPROCAL, PERMUTE_BYTES,
+  ABS, CEIL, FMA, MULTIPLY_THEN_ADD, SQRT, TANH, LOG2, MAX_INT, MAX, MAX_OR_NAN, EXP2, RECIPROCAL, PERMUTE_BYTES,
   PACK_F16, PACK_BF16, PACK_E4M3, PACK_U8, UNPACK_F16, UNPACK_BF16
 };
 
@@ -15,6 +15,7 @@ INLINE u32 result_of(int operation, const u32 (&word)[4]) {
     case FMA: return as_bits(ptx::fma(a, b, c));
     case MULTIPLY_THEN_ADD: return as_bits(multiply(a, b) + c);
     case TANH: return as_bits(ptx::tanh(a));
+    case SQRT: return as_bits(ptx::sqrt(a));
     case LOG2: return as_bits(ptx::log2(a));
     case MAX_INT: return ptx::max(int(word[0]), int(word[1]));
     case MAX: return as_bits(ptx::max(a, b));

@@ -4,10 +4,23 @@
 #include <attention/softmax.cuh>
 #include <attention/store.cuh>
 
+// A mean of f16 values is within f16's range, but the rounding of P or V may take it just past, to infinity. This pulls
+// such elements of row r back. `factor` is what they are about to be multiplied by.
+INLINE void keep_within_f16(float (&acc_o)[HEAD_DIM_V / 2], int r, float factor) {
+  float amax = 0.f;
+  UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) amax = ptx::max(amax, ptx::abs(acc_o[acc_index(r, i)]));
+  if (!(amax * factor > F16_MAX)) return;
+  const float most = F16_MAX * ptx::reciprocal(factor);
+  UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) {
+    float& x = acc_o[acc_index(r, i)];
+    if (is_finite(x)) x = clamp(x, -most, most);
+  }
+}
+
 // SUMS_REDUCED says that a GEMM made the row sums, so each thread has the whole row's and not only its own columns'.
 // A row that sees no key gets zeros and an LSE of -inf.
 template <bool SUMS_REDUCED>
-INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_row, const Softmax& softmax) {
+INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_row, Softmax& softmax) {
   const SeqlenInfo& seq = work.seq;
   UNROLL for (int r = 0; r < 2; ++r) {
     const Row row = work.row(params.tiling, first_row + 8 * r);
@@ -36,6 +49,7 @@ INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_ro
       if (row.exists && first_column() == 0)
         ptx::store(at<float>(params.lse, seq.batch, row.head, token, 1), (softmax.row_max[r] + ptx::log2(sum)) * LN_2);
     }
+    if constexpr (SAME<Input, f16> || SAME<Output, f16>) keep_within_f16(softmax.acc_o[0], r, factor);
     u8* to = at(params.out, seq.batch, row.head, token) + work.split * params.split_bytes;
     store_row(to, params.out.channel, channels, softmax.acc_o[0], r, factor);
   }

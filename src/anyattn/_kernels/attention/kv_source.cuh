@@ -8,6 +8,12 @@
 #include <common/tma.cuh>
 #include <formats/operands.cuh>
 
+// The heads of K and of V that a forward loop reads. Balanced K depends on Q, so each query head has its own. So has V
+// beside it, where a mask or block lists decide which values enter its scales. `tile_scales` goes with K.
+constexpr bool V_BY_QUERY_HEAD = FormatQK::BALANCED && QUANTIZED_V && (HAS_MASK || HAS_BLOCK_LISTS);
+INLINE int k_head(const WorkTile& work) { return FormatQK::BALANCED ? work.first_head : work.key_head; }
+INLINE int v_head(const WorkTile& work) { return V_BY_QUERY_HEAD ? work.first_head : work.key_head; }
+
 // The slot, among its head's, of the sequence's first KV tile.
 INLINE int first_kv_slot(const Problem& problem, const SeqlenInfo& seq) {
   return first_tile_slot(problem, seq.index, seq.first_key, BLOCK_N);
@@ -75,9 +81,9 @@ struct alignas(16) FwdKvSource {
   static INLINE FwdKvSource of(const FwdParams& params, const WorkTile& work) {
     const SeqlenInfo& seq = work.seq;
     const int first_slot = first_kv_slot(params.problem, seq);
-    return {at(params.key, seq.batch, work.key_head, FP4 ? first_slot : seq.first_key),
-            at(params.value, seq.batch, work.key_head, V_TRANSPOSED ? first_slot : seq.first_key),
-            tile_scales_of(params, seq, work.key_head, first_slot), seq.keys, ptx::shared_start()};
+    return {at(params.key, seq.batch, k_head(work), FP4 ? first_slot : seq.first_key),
+            at(params.value, seq.batch, v_head(work), V_TRANSPOSED ? first_slot : seq.first_key),
+            tile_scales_of(params, seq, k_head(work), first_slot), seq.keys, ptx::shared_start()};
   }
 
   INLINE GlobalTile k_tile(const FwdParams& params, KvTile tile) const {
@@ -94,9 +100,7 @@ struct alignas(16) FwdKvSource {
   INLINE float k_scale(KvTile tile) const {
     return QUANTIZED_QK ? ptx::load(scales[tile.index].k + lane_index() % 4) : 1.f;
   }
-  INLINE float v_scale(KvTile tile) const {
-    return QUANTIZED_V && !FormatV::CHANNEL_SCALES ? ptx::load(&scales[tile.index].v) : 1.f;
-  }
+  INLINE float v_scale(KvTile tile) const { return QUANTIZED_V ? ptx::load(&scales[tile.index].v) : 1.f; }
 };
 
 // The streamed tensors of a backward pass, for one sequence, from one head on. `member` counts the heads from there.

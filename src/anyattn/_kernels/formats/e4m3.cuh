@@ -10,7 +10,6 @@ constexpr float E4M3_BITS_OF_ONE = 56.f - 0.458f;
 INLINE constexpr bool skips_exp2(int index) { return index / 8 % 4; }
 
 template <> struct Format<e4m3> : FormatDefaults {
-  using ElementP = e4m3;
   static constexpr float P_MAX_LOG2 = 8.f, QUANTIZED_MAX = 448.f;
 
   template <class Fragment> static INLINE void pack_p(const Scores& p, Fragment& to) {

@@ -3,7 +3,6 @@
 #include <formats/format.cuh>
 
 template <class T> struct Format16 : FormatDefaults {
-  using ElementP = T;
   // The scaling keeps small probabilities out of f16's subnormals. bf16 has fp32's range.
   static constexpr float P_MAX_LOG2 = SAME<T, bf16> ? 0.f : 8.f, QUANTIZED_MAX = 16384.f;
 

@@ -46,7 +46,6 @@ template <bool BOUNDED, int COUNT> INLINE float p_block_scale(const Scores& p, i
 }
 
 template <> struct Format<e2m1> : FormatDefaults {
-  using ElementP = e2m1;
   static constexpr bool HOLDS_NAN = false, ROTATED = true, BLOCK_SCALES = true;
   // prepare/quantize_fp4.cu permutes K's rows so that a thread has eight adjacent keys in every 32: one word of P.
   static constexpr int KEY_RUN = 8;

@@ -11,7 +11,6 @@
 using FormatQK = Format<ElementQK, F16_SPLITS>;
 using FormatV = Format<ElementV, F16_SPLITS>;
 using AccQK = FormatQK::AccQK;
-using ElementP = FormatV::ElementP;
 
 // Whether Q and K come from a quantizing kernel, with scales, and with K's mean subtracted.
 constexpr bool QUANTIZED_QK = !SAME<ElementQK, Input>;
@@ -29,10 +28,9 @@ constexpr int V_SPLIT_BYTES = HEAD_DIM_V * sizeof(ElementV);
 constexpr int with_block_scales(int rows) { return FP4 ? rows + rows / 8 : rows; }
 
 // A tile of V is V_ROWS by V_ROW_BYTES. ldmatrix and wgmma transpose only 16-bit elements, so narrower V is stored
-// transposed, tile by tile, with a row for each channel. Its channel scales (fp32) or block scales follow in more rows.
+// transposed, tile by tile, with a row for each channel. Its block scales, if any, follow in more rows.
 constexpr bool V_TRANSPOSED = sizeof(ElementV) == 1;
-constexpr int V_SCALE_ROWS = FormatV::CHANNEL_SCALES ? ceil_div(4 * HEAD_DIM_V, 8 * BLOCK_N) * 8 : 0;
-constexpr int V_ROWS = V_TRANSPOSED ? with_block_scales(HEAD_DIM_V) + V_SCALE_ROWS : BLOCK_N;
+constexpr int V_ROWS = V_TRANSPOSED ? with_block_scales(HEAD_DIM_V) : BLOCK_N;
 constexpr int V_ROW_BYTES = V_TRANSPOSED ? BLOCK_N * BITS<ElementV> / 8 : F16_SPLITS * V_SPLIT_BYTES;
 
 // One MMA covers 32 bytes of the reduced dimension: a k-step.

@@ -22,7 +22,7 @@ template <class Tile> INLINE u32 load_b_scales(Tile tile, int k_step, int first_
              : 0;
 }
 
-// One 16 x 8 MMA, for the columns from `column` on. T is A's element. The scales count only in fp4.
+// One 16 x 8 MMA, for the columns from `column` on. T is the operands' element. The scales count only in fp4.
 template <class T, class Acc>
 INLINE void mma_16x8(Acc* acc, const u32 (&a)[4], const u32* b, u32 a_scales, u32 b_scales, int column) {
   if constexpr (SAME<T, e2m1>) ptx::mma_fp4(acc, a, b[0], b[1], a_scales, b_scales, column % 32 / 8);
@@ -69,7 +69,7 @@ template <int N, class V, class Acc> INLINE void pv_k_step(const PFragment (&p)[
   const u32 b_scales = load_b_scales(v, k_step, channel / 32 * 32);
   UNROLL for (int n = 0; n < N; ++n) {
     UNROLL for (int half = 0; half < 2; ++half)
-      mma_16x8<ElementP>(acc(n, half), p[n].words[split_of_a(term)][k_step], b + 2 * half, FP4 ? p[n].scales : 0,
+      mma_16x8<ElementV>(acc(n, half), p[n].words[split_of_a(term)][k_step], b + 2 * half, FP4 ? p[n].scales : 0,
                          b_scales, channel + 8 * half);
   }
 }

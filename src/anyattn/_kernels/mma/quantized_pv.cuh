@@ -4,16 +4,12 @@
 #include <attention/softmax.cuh>
 #include <mma/gemm.cuh>
 
-// The accumulator of one 16 x 8 MMA. T is float, int or f16.
+// The accumulator of one 16 x 8 MMA. T is float or f16.
 template <class T> struct TileAcc {
-  Select<SAME<T, f16>, u32, T> words[SAME<T, f16> ? 2 : 4];
+  Select<SAME<T, f16>, u32, T> words[SAME<T, f16> ? 2 : 4] = {};
 
-  INLINE TileAcc() {
-    UNROLL for (auto& word : words) word = SAME<T, int> ? INTEGER_BIAS_BITS : 0;
-  }
   INLINE float operator[](int i) const {
     if constexpr (SAME<T, f16>) return ptx::unpack<f16>(words[i / 2], i % 2);
-    else if constexpr (SAME<T, int>) return ptx::as_float(words[i]) - INTEGER_BIAS;
     else return words[i];
   }
 };
@@ -28,16 +24,9 @@ INLINE void gemm_pv_quantized(const FwdParams& params, const PFragment (&p)[N],
     UNROLL for (int i = 0; i < GEMM_TERMS * PV_K_STEPS; ++i)
       pv_k_step(p, v, channel, i, [&](int m, int half) { return acc[m][half].words; });
     UNROLL for (int half = 0; half < 2; ++half) {
-      AlignedArray<float, 2> channel_scales = {1.f, 1.f};
-      if constexpr (FormatV::CHANNEL_SCALES) {
-        const int byte = 4 * (channel + 8 * half);
-        const u32 offset = V::swizzle(HEAD_DIM_V + byte / BLOCK_N, 4 * first_column());
-        channel_scales = ptx::load_shared<AlignedArray<float, 2>>(v.address(offset, 0, byte % BLOCK_N));
-      }
       UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) {
         float* acc_o = softmax[m].acc_o[0] + channel / 2 + 4 * half;
-        UNROLL for (int i = 0; i < 4; ++i)
-          acc_o[i] = ptx::fma(acc[m][half][i] * channel_scales.at[i % 2], pv_scale[m][i / 2], acc_o[i]);
+        UNROLL for (int i = 0; i < 4; ++i) acc_o[i] = ptx::fma(acc[m][half][i], pv_scale[m][i / 2], acc_o[i]);
       }
     }
   }

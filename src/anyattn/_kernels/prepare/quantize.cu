@@ -2,12 +2,15 @@
 //
 //   Q   one scale for each query
 //   K   less its mean; four scales for each tile, as TileScales says
-//   V   one scale for each tile, or for each channel of a tile; transposed if it has 8 bits
+//   V   one scale for each tile; transposed if it has 8 bits
+//
+// For int8, Q and K are first balanced and rotated.
+#include <prepare/balance.cuh>
 #include <prepare/quantize_tile.cuh>
 
 // Shared memory: each warp's maxima, then a tile of 8-bit V whose rows are padded to fall in different banks.
 constexpr int PITCH = HEAD_DIM_V + 16;
-constexpr u32 CODES_AT = 4 * (WARPS + 1) * HEAD_DIM_V;
+constexpr u32 CODES_AT = 16 * WARPS;
 static_assert(CODES_AT + BLOCK_N * PITCH <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // The dequantization scale with which the code `max_code` stands for `amax`. Its reciprocal is finite.
@@ -16,6 +19,7 @@ INLINE float scale_for(float amax, float max_code) { return ptx::max_or_nan(amax
 INLINE void quantize_q(const QuantizeParams& params, const QueryCoord& coord) {
   Token<HEAD_DIM> token = coord.load(params);
   const float shift = coord.k_mean_shift(params, token);
+  if constexpr (FormatQK::BALANCED) at<Balance>(params.balances, coord.seq.index, coord.head)->q.apply(token);
   if constexpr (FormatQK::ROTATED) token.rotate();
   const float scale = scale_for(amax_of_lanes<ElementQK, 2>(token.x), FormatQK::QUANTIZED_MAX);
   if (!coord.exists) return;
@@ -27,32 +31,13 @@ INLINE void quantize_q(const QuantizeParams& params, const QueryCoord& coord) {
 
 INLINE void quantize_k(const QuantizeParams& params, const KvCoord& coord) {
   Token<HEAD_DIM> token = coord.load_key_minus_mean(params);
+  if constexpr (FormatQK::BALANCED) at<Balance>(params.balances, coord.seq.index, coord.head)->k.apply(token);
   if constexpr (FormatQK::ROTATED) token.rotate();
   const float scale = scale_for(amax_of_cta<ElementQK, 4>(token), FormatQK::QUANTIZED_MAX);
   if (coord.exists()) token.store<ElementQK, F16_SPLITS>(coord.in(params.key_out), ptx::reciprocal(scale));
   const int thread = ptx::thread_index();
   if (thread < 32 && thread % 8 == 0)
     ptx::store(coord.tile_in<TileScales>(params.tile_scales)->k + thread / 8, scale);
-}
-
-// Divides each channel by its own scale, and stores the scales.
-INLINE void scale_channels(Token<HEAD_DIM_V>& token, float* scales) {
-  const u32 shared = ptx::shared_start(), factors = shared + 4 * WARPS * HEAD_DIM_V;
-  const int thread = ptx::thread_index();
-  UNROLL for (int i = 0; i < token.COUNT; ++i) {
-    const float amax =
-        reduce_lanes<4, 16>(ptx::abs(token.x[i]), [](float a, float b) { return max_for_scale<ElementV>(a, b); });
-    if (lane_index() < 4) ptx::store_shared(shared + 4 * (thread / 32 * HEAD_DIM_V + token.channel(i)), amax);
-  }
-  ptx::sync_block();
-  for (int channel = thread; channel < HEAD_DIM_V; channel += THREADS) {
-    const float scale =
-        scale_for(amax_of_warps<ElementV>(shared + 4 * channel, 4 * HEAD_DIM_V), QUANTIZED_V_MAX<FormatV>);
-    ptx::store(scales + channel, scale);
-    ptx::store_shared(factors + 4 * channel, ptx::reciprocal(scale));
-  }
-  ptx::sync_block();
-  UNROLL for (int i = 0; i < token.COUNT; ++i) token.x[i] *= ptx::load_shared<float>(factors + 4 * token.channel(i));
 }
 
 // Stores the tile as V^T, with its keys permuted: position k of every 16 holds the key that the A operand of 8-bit P
@@ -81,15 +66,13 @@ INLINE void store_transposed(const Token<HEAD_DIM_V>& token, float factor, u8* t
   }
 }
 
-template <class T> INLINE void quantize_v(const QuantizeParams& params, const KvCoord& coord) {
-  Token<HEAD_DIM_V> token = coord.load<HEAD_DIM_V>(params, params.value, params.problem.head_dim_v);
-  float scale = 1.f;
-  if constexpr (FormatV::CHANNEL_SCALES) {
-    scale_channels(token, reinterpret_cast<float*>(coord.tile_in<u8>(params.value_out) + HEAD_DIM_V * BLOCK_N));
-  } else {
-    scale = scale_for(amax_of_cta<T, 16>(token), QUANTIZED_V_MAX<FormatV>);
-    if (ptx::thread_index() == 0) ptx::store(&coord.tile_in<TileScales>(params.tile_scales)->v, scale);
-  }
+template <class T> INLINE void quantize_v(const QuantizeParams& params, KvCoord coord) {
+  const Token<HEAD_DIM_V> token = coord.load<HEAD_DIM_V>(params, params.value, params.problem.head_dim_v);
+  const float scale = scale_for(amax_of_cta<T, 16>(token), QUANTIZED_V_MAX<FormatV>);
+  // The scale lies beside those of K, so each head that shares this V gets it.
+  for (int i = ptx::thread_index(); i < params.value_share; i += THREADS)
+    ptx::store(&at<TileScales>(params.tile_scales, coord.seq.batch, coord.head + i, coord.slot)->v, scale);
+  coord.head /= params.value_share;
   if constexpr (sizeof(T) == 1) store_transposed(token, ptx::reciprocal(scale), coord.tile_in<u8>(params.value_out));
   else if (coord.exists()) token.store<T, F16_SPLITS>(coord.in(params.value_out), ptx::reciprocal(scale));
 }

@@ -39,7 +39,7 @@ template <class T, int HIGH, int N> INLINE float amax_of_cta(const Token<N>& tok
 
 INLINE Token<HEAD_DIM> load_mean(const Array& means, const SeqlenInfo& seq, int head) {
   Token<HEAD_DIM> mean;
-  mean.load<float>(at(means, seq.index, head), 4, HEAD_DIM, true);
+  mean.load_floats(at<float>(means, seq.index, head));
   return mean;
 }
 
@@ -69,19 +69,21 @@ struct QueryCoord {
   }
 };
 
-// The key or value that a thread's quad takes. One that no query sees reads as zeros.
+// The key or value that a thread's quad takes. One that has no weight in any row reads as zeros.
 struct KvCoord {
   SeqlenInfo seq;
   int head, slot;  // the tile's slot among its head's
   int key;         // within the sequence
-  bool visible;
+  bool visible, weighted;
 
-  INLINE KvCoord(const QuantizeParams& params, int index) {
+  // Only one in every `head_step` heads has CTAs.
+  INLINE KvCoord(const QuantizeParams& params, int index, int head_step) {
     int tile = slot = pop_coordinate(index, params.key_tiles);
-    head = pop_coordinate(index, params.problem.key_heads);
+    head = pop_coordinate(index, params.problem.key_heads / head_step) * head_step;
     seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, true);
     key = tile * BLOCK_N + ptx::thread_index() / 4;
-    visible = VisibleTokens::keys(params, seq, head).has(key);
+    visible = VisibleTokens::keys(params, params.visible_keys, seq, head).has(key);
+    weighted = VisibleTokens::keys(params, params.weighted_keys, seq, head).has(key);
   }
   INLINE int first_key() const { return key - ptx::thread_index() / 4; }
   INLINE bool exists() const { return key < seq.keys; }
@@ -90,12 +92,16 @@ struct KvCoord {
 
   template <int N> INLINE Token<N> load(const QuantizeParams& params, const Array& input, int head_dim) const {
     Token<N> token;
-    token.template gather<Input>(params, input, seq.batch, head, seq.first_key + key, head_dim, visible);
+    token.template gather<Input>(params, input, seq.batch, head / params.kv_repeat, seq.first_key + key, head_dim,
+                                 visible);
+    if (visible && !weighted) {
+      UNROLL for (float& x : token.x) x *= 0.f;  // Its rows do see it, so a NaN must stay.
+    }
     return token;
   }
   INLINE Token<HEAD_DIM> load_key_minus_mean(const QuantizeParams& params) const {
     Token<HEAD_DIM> token = load<HEAD_DIM>(params, params.key, params.problem.head_dim);
-    if (visible) token.subtract(load_mean(params.key_means, seq, head));
+    if (weighted) token.subtract(load_mean(params.key_means, seq, head));
     return token;
   }
 };
@@ -107,7 +113,7 @@ INLINE void quantize_own_tile(const QuantizeParams& params, OnQ on_q, OnK on_k, 
   const int q_ctas = heads * params.problem.group * params.query_tiles, k_ctas = heads * params.key_tiles;
   const int cta = ptx::block_index() - q_ctas;
   if (cta < 0) return on_q(params, QueryCoord(params, ptx::block_index()));
-  const KvCoord coord(params, cta < k_ctas ? cta : cta - k_ctas);
+  const KvCoord coord(params, cta < k_ctas ? cta : cta - k_ctas, cta < k_ctas ? 1 : params.value_share);
   if (coord.first_key() >= coord.seq.keys) return;
   if (cta < k_ctas) on_k(params, coord);
   else on_v(params, coord);

@@ -35,6 +35,17 @@ template <int CHANNELS> struct Token {
             wanted && position >= 0 ? head_dim - first_channel : 0, params.aligned);
   }
 
+  INLINE void load_floats(const float* from) {
+    with_floats(from, [](float& own, float loaded) { own = loaded; });
+  }
+  // Calls visit(element, float) for each channel, with its float from an array in scratch memory.
+  template <class Visit> INLINE void with_floats(const float* from, Visit visit) {
+    UNROLL for (int i = 0; i < COUNT; i += 4) {
+      const auto floats = ptx::load(reinterpret_cast<const AlignedArray<float, 4>*>(from + channel(i)));
+      UNROLL for (int j = 0; j < 4; ++j) visit(x[i + j], floats.at[j]);
+    }
+  }
+
   INLINE void subtract(const Token& other) {
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] -= other.x[i];
   }

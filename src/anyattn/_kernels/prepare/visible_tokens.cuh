@@ -8,14 +8,30 @@ struct VisibleTokens {
   const int* sizes = nullptr;  // null, or the valid tokens in each sparse block
   int block_size = 1;
 
-  // The keys that some query sees.
-  static INLINE VisibleTokens keys(const QuantizeParams& params, const SeqlenInfo& seq, int key_head) {
+  // The keys that some query sees. `flags` is `visible_keys` or `weighted_keys`.
+  static INLINE VisibleTokens keys(const QuantizeParams& params, const Array& flags, const SeqlenInfo& seq, int head) {
     const int begin = seq.key_begin(params.problem, 0);
     return {begin, seq.queries > 0 ? max_of(begin, seq.key_end(params.problem, seq.queries - 1)) : begin,
-            params.visible_keys.data ? at(params.visible_keys, seq.batch, key_head) : nullptr};
+            flags.data ? at(flags, seq.batch, head) : nullptr};
   }
   static INLINE VisibleTokens queries(const QuantizeParams& params, const SeqlenInfo& seq) {
     return {0, seq.queries, nullptr, params.query_sizes, params.block_size};
+  }
+  // The same, less the queries of padding. A sequence with as many queries as keys is taken for self-attention, where
+  // query i is padding if key i is. If that is wrong, the sample is only the smaller.
+  static INLINE VisibleTokens unpadded_queries(const QuantizeParams& params, const SeqlenInfo& seq, int head) {
+    const Problem& problem = params.problem;
+    const bool packed = problem.spans && seq.index + 1 < problem.span_count;
+    const int padded_keys = packed ? ptx::load(&problem.spans[seq.index + 1].first_key) - seq.first_key : problem.keys;
+    VisibleTokens unpadded = queries(params, seq);
+    if (seq.queries != padded_keys) return unpadded;
+    if (seq.diagonal) {
+      unpadded.begin = -seq.diagonal;  // Aligned at the bottom right, it is the first queries that have no key.
+    } else {
+      unpadded.end = seq.keys;
+      unpadded.by_mask = keys(params, params.weighted_keys, seq, head).by_mask;
+    }
+    return unpadded;
   }
 
   INLINE bool has_gaps() const { return by_mask || sizes; }

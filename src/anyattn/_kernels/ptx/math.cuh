@@ -11,6 +11,7 @@ INLINE float ceil(float x) { return ceilf(x); }
 INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 // Rounded on its own: never fused with a later sum.
 INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+INLINE float sqrt(float x) { return sqrtf(x); }
 INLINE float tanh(float x) { return tanhf(x); }
 INLINE float log2(float x) { return log2f(x); }
 

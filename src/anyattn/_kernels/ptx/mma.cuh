@@ -17,10 +17,9 @@ template <class T> INLINE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) 
   else MMA_32("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
 
-// An int32 accumulator. T, the type of a, is i8 or u8; b is i8.
+// An int32 accumulator. T is i8.
 template <class T> INLINE void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (SAME<T, i8>) MMA_32("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-  else MMA_32("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+  MMA_32("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
 // An f16 accumulator, as two pairs. T is f16 or e4m3.

@@ -1,12 +1,7 @@
 // Top-k: lists the indices of each row's `kept` highest scores, in ascending order. Ties go to the lower index. A warp
 // takes a row.
+#include <common/numeric.cuh>
 #include <sparse/lists.cuh>
-
-// An integer above 0 that orders as the score does. NaN is the highest, as in torch.
-INLINE u32 rank_of(float score) {
-  const u32 bits = ptx::as_bits(score + 0.f);  // -0 ties with 0
-  return score != score ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-}
 
 extern "C" KERNEL(select_top, THREADS, CTAS_PER_SM, SelectTopParams) {
   const i64 row = row_of_warp();

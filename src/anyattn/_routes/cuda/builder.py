@@ -85,6 +85,10 @@ class PlanBuilder:
             call.bottom_right,
         )
 
+    def ungrouped(self) -> PlanBuilder:
+        """For steps that give each query head a key head of its own. It adds to the same plan."""
+        return replace(self, part=self.part._replace(extent=self.part.extent.ungrouped()))
+
     # The call's tensors
 
     def address(self, name: str) -> Address:

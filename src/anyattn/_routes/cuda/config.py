@@ -33,7 +33,7 @@ class Variant:
     formats: Formats
     tiles: Tiles
     decoding: bool
-    """Whether a tile packs the heads of a group, and CTAs split the keys."""
+    """Whether CTAs split the keys, and a tile packs the heads of a group if they share K."""
     mask: str | None
     """The type of its elements."""
     mask_has_rows: bool
@@ -46,6 +46,11 @@ class Variant:
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
 
+    @property
+    def v_by_query_head(self) -> bool:
+        """Whether each query head has a quantized V of its own, as `_kernels/attention/kv_source.cuh` explains."""
+        return self.formats.balances and self.formats.quantizes_v and (self.mask is not None or self.lists)
+
 
 def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
     return candidates(call, card, route, precision)[0]
@@ -53,7 +58,7 @@ def variant_for(call: Call, card: Card, route: str, precision: str) -> Variant:
 
 def candidates(call: Call, card: Card, route: str, precision: str) -> list[Variant]:
     """One for each tile shape that fits, the likely fastest first."""
-    # A decoding tile holds several query heads, and in fp4 each of those has its own key bias.
+    # A decoding tile may hold several query heads, and in fp4 each of those has its own key bias.
     decoding = is_decoding(call) and not formats_for(call, card, route, precision).fp4 and call.recipe is None
     wide_stores = call.head_dim_v % 4 == 0 and (decoding or call.output.strides[3] == 1)
     choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding)

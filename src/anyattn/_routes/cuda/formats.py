@@ -50,6 +50,11 @@ class Formats:
         return self.qk != self.input
 
     @property
+    def balances(self) -> bool:
+        """Whether Q and K are balanced against each other, which gives each query head a K of its own."""
+        return self.qk == "i8"
+
+    @property
     def quantizes_v(self) -> bool:
         return self.pv_accum is not None
 
@@ -67,11 +72,10 @@ class Formats:
         return rows + rows // 8 if self.fp4 else rows
 
     def v_tile(self, block_n: int) -> tuple[int, int]:
-        """The rows in a tile of V, and the bytes in a row. In int8, further rows hold an fp32 scale a channel."""
+        """The rows in a tile of V, and the bytes in a row."""
         if not self.transposes_v:
             return block_n, self.f16_splits * self.head_dim_v * 2
-        scale_rows = round_up(ceil_div(4 * self.head_dim_v, block_n), 8) if self.pv == "i8" else 0
-        return self.with_block_scales(self.head_dim_v) + scale_rows, block_n * TYPE_BITS[self.pv] // 8
+        return self.with_block_scales(self.head_dim_v), block_n * TYPE_BITS[self.pv] // 8
 
 
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:

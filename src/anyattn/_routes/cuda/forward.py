@@ -32,12 +32,16 @@ def _forward(b: PlanBuilder, loop: Loop) -> None:
     call, extent, qkv, formats = b.call, b.part.extent, b.qkv(), loop.variant.formats
     quantizes = formats.quantizes_qk
 
-    tile_lists, visible_keys = list_tiles(b, loop, mark_visible=quantizes and call.mask is None)
-    mask = classify_mask_tiles(b, loop, tile_lists, mark_visible=quantizes)
+    # Balanced K belongs to one query head, and so do the flags of its visible keys.
+    flagging = b.ungrouped() if formats.balances else b
+    flagged_loop = Loop.of(flagging, loop.variant)
+    tile_lists, visible_keys = list_tiles(flagging, flagged_loop, mark_visible=quantizes and call.mask is None)
+    mask = classify_mask_tiles(flagging, flagged_loop, tile_lists, mark_visible=quantizes)
     inputs: dict[str, Any] = {"tile_lists": tile_lists, **mask.params}
 
     if quantizes:
-        low = quantize(b, qkv, formats, loop.variant.tiles.block_n, mask.visible_keys or visible_keys)
+        block_n, visible_keys = loop.variant.tiles.block_n, mask.visible_keys or visible_keys
+        low = quantize(b, qkv, formats, block_n, visible_keys, mask.biases, loop.variant.v_by_query_head)
         query, key, value = low.query, low.key, low.value or aligned(b, qkv.value, extent.key_heads)
         inputs |= {"row_scales": low.row_scales, "tile_scales": low.tile_scales, "key_bias": low.key_bias}
     else:

@@ -29,6 +29,10 @@ class Extent(NamedTuple):
     def heads(self) -> int:
         return self.key_heads * self.group
 
+    def ungrouped(self) -> Extent:
+        """With a key head for each query head."""
+        return Extent(self.batch, self.heads, 1)
+
 
 class Slice(NamedTuple):
     """Neighbouring heads of neighbouring batch entries: whole groups, or a part of one."""
@@ -88,7 +92,8 @@ class Tiling(NamedTuple):
     split_keys: int
 
 
-def tiling_for(problem: Problem, block_m: int, decoding: bool) -> Tiling:
+def tiling_for(problem: Problem, block_m: int, decoding: bool, shares_keys: bool) -> Tiling:
+    """In decoding, the heads of a group share tiles if they share their keys."""
     if not decoding:
         return Tiling(
             query_tiles=problem.tile_slots(problem.queries, block_m),
@@ -99,7 +104,7 @@ def tiling_for(problem: Problem, block_m: int, decoding: bool) -> Tiling:
             splits=1,
             split_keys=problem.keys,
         )
-    bits = max(_ceil_log2(problem.queries), _ceil_log2(block_m) - _ceil_log2(problem.group))
+    bits = max(_ceil_log2(problem.queries), _ceil_log2(block_m) - _ceil_log2(problem.group if shares_keys else 1))
     tile_heads = block_m >> bits
     # The number of keys alone decides, so that a row's result does not depend on the batch that it is in.
     split_keys = max(_LEAST_SPLIT_KEYS, round_up(ceil_div(problem.keys, _MOST_SPLITS), 128))

@@ -21,7 +21,8 @@ class Loop(NamedTuple):
     def of(cls, b: PlanBuilder, variant: Variant, *, transposed: bool = False) -> Loop:
         """The dK/dV loop is `transposed`: its rows are keys, and it iterates over queries."""
         problem = b.problem.swapped() if transposed else b.problem
-        return cls(variant, problem, tiling_for(problem, variant.tiles.block_m, variant.decoding))
+        tiling = tiling_for(problem, variant.tiles.block_m, variant.decoding, not variant.formats.balances)
+        return cls(variant, problem, tiling)
 
     @property
     def kv_tiles(self) -> int:

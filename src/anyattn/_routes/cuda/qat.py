@@ -15,7 +15,6 @@ from anyattn._routes.cuda.autograd import dense, laid_out
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.formats import FASTVIDEO_BLOCK_N, FP4_BLOCK_N, ceil_div, qat_formats
 from anyattn._routes.cuda.forward import main_loop
-from anyattn._routes.cuda.geometry import Extent
 from anyattn._routes.cuda.loop import Loop
 from anyattn._routes.cuda.plan import LoadedPlan, Plan
 from anyattn._routes.cuda.steps.block_lists import list_tiles
@@ -69,8 +68,7 @@ def _round_operands(b: PlanBuilder, variant: config.Variant) -> tuple[Quantized,
     """Also gives the builder for the loops, which adds to the same plan."""
     _, visible_keys = list_tiles(b, Loop.of(b, variant), mark_visible=True)
     rounded = quantize(b, b.qkv(), qat_formats(b.call), FP4_BLOCK_N, visible_keys)
-    ungrouped = b.part._replace(extent=Extent(b.part.extent.batch, b.part.extent.heads, 1))
-    return rounded, replace(b, call=_rounded(b.call), part=ungrouped)
+    return rounded, replace(b.ungrouped(), call=_rounded(b.call))
 
 
 def _forward(b: PlanBuilder, variant: config.Variant) -> None:

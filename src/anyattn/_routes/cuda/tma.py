@@ -26,18 +26,17 @@ class Operand(NamedTuple):
 
 def forward_maps(loop: Loop, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
     problem, formats = loop.problem, loop.variant.formats
-    heads, item_bytes = problem.key_heads, TYPE_BITS[formats.qk] // 8
+    heads, item_bytes = problem.key_heads * problem.group, TYPE_BITS[formats.qk] // 8
+    k_heads, v_heads = (heads if own else problem.key_heads for own in (formats.balances, loop.variant.v_by_query_head))
     channels = formats.qk_row_bytes // item_bytes if formats.quantizes_qk else problem.head_dim
-    maps = {"key": _streamed(loop, Operand(key, heads, item_bytes, channels, formats.qk_row_bytes))}
+    maps = {"key": _streamed(loop, Operand(key, k_heads, item_bytes, channels, formats.qk_row_bytes))}
     if loop.variant.route == "wgmma":  # The `mma` loop loads Q by `cp.async`.
-        maps["query"] = _resident(
-            loop, Operand(query, heads * problem.group, item_bytes, channels, formats.qk_row_bytes)
-        )
+        maps["query"] = _resident(loop, Operand(query, heads, item_bytes, channels, formats.qk_row_bytes))
     rows, row_bytes = formats.v_tile(loop.variant.tiles.block_n)
     if formats.transposes_v:
-        return maps | {"value": _whole_tiles(loop, value, heads, rows)}
+        return maps | {"value": _whole_tiles(loop, value, v_heads, rows)}
     channels = row_bytes // 2 if formats.quantizes_v else problem.head_dim_v
-    return maps | {"value": _streamed(loop, Operand(value, heads, 2, channels, row_bytes // formats.f16_splits))}
+    return maps | {"value": _streamed(loop, Operand(value, v_heads, 2, channels, row_bytes // formats.f16_splits))}
 
 
 def backward_maps(

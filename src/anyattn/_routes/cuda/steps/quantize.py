@@ -1,12 +1,9 @@
-"""Converts Q, K and V to the types that the tensor cores will read, with their scales.
-
-K's mean over its tokens is subtracted first. That shifts all scores of a row alike, so the softmax does not change.
-"""
+"""Converts Q, K and V to the types that the tensor cores will read, with their scales."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyattn._jit.program import Program
 from anyattn._mods.base import LOG2_E
@@ -14,6 +11,8 @@ from anyattn._routes.cuda.arrays import QKV, Array, has_16b_rows
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import format_constants, program_for
 from anyattn._routes.cuda.formats import Formats, round_up
+from anyattn._routes.cuda.steps.mask_tiles import Biases
+from anyattn._routes.cuda.steps.statistics import with_statistics
 
 _TILE_SCALES_BYTES = 32
 _MAX_BLOCK_N = 128
@@ -32,35 +31,43 @@ class Quantized(NamedTuple):
     query_means: Array | None
 
 
-def quantize(b: PlanBuilder, qkv: QKV, formats: Formats, block_n: int, visible_keys: Array | None) -> Quantized:
+def quantize(
+    b: PlanBuilder,
+    qkv: QKV,
+    formats: Formats,
+    block_n: int,
+    visible_keys: Array | None,
+    biases: Biases | None = None,
+    v_by_query_head: bool = False,
+) -> Quantized:
     """Keys that are not visible stay out of the means and scales, since padding may hold anything."""
+    kv_repeat = value_share = 1
+    if formats.balances:
+        kv_repeat, b = b.part.extent.group, b.ungrouped()
+        value_share = 1 if v_by_query_head else kv_repeat
     call, problem, (batch, key_heads, _), heads = b.call, b.problem, b.part.extent, b.part.extent.heads
-    sequences = problem.span_count or batch
     query_tiles, kv_tiles = problem.tile_slots(call.queries, block_n), problem.tile_slots(call.keys, block_n)
+    value_heads = key_heads // value_share
 
-    query, key, value = _reserve_operands(b, formats, block_n)
-    row_scales = tile_scales = key_bias = query_means = None
+    query, key, value = _reserve_operands(b, formats, block_n, value_heads)
+    row_scales = tile_scales = key_bias = None
     if formats.recipe is None:  # QAT holds its rounded operands in bf16, with the scales multiplied in.
         row_scales = b.scratch(batch, heads, call.queries, 16 if formats.fp4 else 8)
         tile_scales = b.scratch(batch, key_heads, kv_tiles, _TILE_SCALES_BYTES)
     if formats.fp4:
         key_bias = b.scratch(batch, heads, 1, 4 * round_up(kv_tiles * block_n, _MAX_BLOCK_N))
-    # fp4 subtracts Q's mean too, and FastVideo's recipe subtracts none.
-    heads_with_means = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-    if heads_with_means > key_heads:
-        query_means = b.scratch(sequences, heads, 1, 4 * formats.head_dim)
 
     inputs = qkv if value else qkv[:2]
-    params = {
+    params: dict[str, Any] = {
         "problem": problem,
+        "kv_repeat": kv_repeat,
+        "value_share": value_share,
         **{name: view.array for name, view in zip(QKV._fields, inputs, strict=False)},
         "query_out": query,
         "key_out": key,
         "value_out": value,
         "row_scales": row_scales,
         "tile_scales": tile_scales,
-        "key_means": b.scratch(sequences, key_heads, 1, 4 * formats.head_dim),
-        "query_means": query_means,
         "key_bias": key_bias,
         "visible_keys": visible_keys,
         "sources": b.address_if(call.gathered, "sources"),
@@ -72,15 +79,15 @@ def quantize(b: PlanBuilder, qkv: QKV, formats: Formats, block_n: int, visible_k
         "key_tiles": kv_tiles,
         "aligned": all(has_16b_rows(view.layout) for view in inputs),
     }
-    if heads_with_means:
-        means = program_for("prepare/channel_means", 256, 12 * 256, Input=formats.input)
-        b.launch(means, sequences * heads_with_means * formats.head_dim // 32, "QuantizeParams", **params)
-    grid = batch * (heads * query_tiles + (len(inputs) - 1) * key_heads * kv_tiles)  # A CTA takes a tile of tokens.
-    b.launch(_program(formats, block_n), grid, "QuantizeParams", **params)
-    return Quantized(query, key, value, row_scales, tile_scales, key_bias, query_means)
+    params = with_statistics(b, formats, params, biases)
+    tiles = heads * query_tiles + (key_heads + value_heads * bool(value)) * kv_tiles
+    b.launch(_program(formats, block_n), batch * tiles, "QuantizeParams", **params)  # A CTA takes a tile of tokens.
+    return Quantized(query, key, value, row_scales, tile_scales, key_bias, params["query_means"])
 
 
-def _reserve_operands(b: PlanBuilder, formats: Formats, block_n: int) -> tuple[Array, Array, Array | None]:
+def _reserve_operands(
+    b: PlanBuilder, formats: Formats, block_n: int, value_heads: int
+) -> tuple[Array, Array, Array | None]:
     call, (batch, key_heads, _), heads = b.call, b.part.extent, b.part.extent.heads
     if formats.recipe:
         # QAT's loops see no groups, so every query head gets its own K and V.
@@ -96,9 +103,9 @@ def _reserve_operands(b: PlanBuilder, formats: Formats, block_n: int) -> tuple[A
     else:
         key = b.scratch(batch, key_heads, call.keys, row_bytes)
     if formats.transposes_v:
-        return query, key, b.scratch(batch, key_heads, kv_tiles, math.prod(formats.v_tile(block_n)))
+        return query, key, b.scratch(batch, value_heads, kv_tiles, math.prod(formats.v_tile(block_n)))
     if formats.quantizes_v:
-        return query, key, b.scratch(batch, key_heads, call.keys, formats.v_tile(block_n)[1])
+        return query, key, b.scratch(batch, value_heads, call.keys, formats.v_tile(block_n)[1])
     return query, key, None
 
 
@@ -107,7 +114,7 @@ def _program(formats: Formats, block_n: int) -> Program:
     if formats.fp4:
         shared_bytes = 24 * threads // 32 + 4 * block_n * (formats.head_dim_v + 4)
         return program_for("prepare/quantize_fp4", threads, shared_bytes, **constants, CTAS_PER_SM=2)
-    shared_bytes = 4 * (threads // 32 + 1) * formats.head_dim_v + block_n * (formats.head_dim_v + 16)
+    shared_bytes = 16 * threads // 32 + block_n * (formats.head_dim_v + 16)
     few_registers = max(formats.head_dim, formats.head_dim_v) <= 128 and formats.input != "float"
     ctas_per_sm = min((1024 if few_registers else 512) // threads, 4)
     return program_for("prepare/quantize", threads, shared_bytes, **constants, CTAS_PER_SM=ctas_per_sm)

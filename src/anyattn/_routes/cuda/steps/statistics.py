@@ -1,0 +1,74 @@
+"""Gathers what the quantizing kernels need to know of each head of each sequence.
+
+They subtract K's mean over its tokens, which shifts all scores of a row alike, so the softmax does not change. For int8
+they also balance Q against K, as `_kernels/prepare/balance.cuh` explains.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn._routes.cuda.arrays import Array
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.config import program_for
+from anyattn._routes.cuda.formats import Formats, ceil_div, round_up
+from anyattn._routes.cuda.steps.mask_tiles import Biases
+
+_CTA_CHANNELS = 32
+_KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 64
+
+
+def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases | None) -> dict[str, Any]:
+    """`params` are fields of `QuantizeParams`. Returns them with those that the launches here fill."""
+    call, (batch, key_heads, _), heads = b.call, b.part.extent, b.part.extent.heads
+    sequences, vector_bytes = b.problem.span_count or batch, 4 * formats.head_dim
+    ctas_per_head = formats.head_dim // _CTA_CHANNELS
+    # fp4 subtracts Q's mean too, and FastVideo's recipe subtracts none.
+    heads_with_means = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
+    splits = min(ceil_div(call.keys // (call.sequences or 1) + 1, _KEYS_PER_SPLIT), _MOST_SPLITS)
+
+    params = params | {
+        "weighted_keys": (biases and _weighted_keys(b, formats, params, biases)) or params["visible_keys"],
+        "query_means": b.scratch(sequences, heads, 1, vector_bytes) if heads_with_means > key_heads else None,
+        "key_means": b.scratch(sequences, key_heads, 1, vector_bytes),
+    }
+    if formats.balances:
+        params |= {
+            "key_ranges": b.scratch(sequences, heads, 1, vector_bytes),
+            "key_splits": splits,
+            "balances": b.scratch(sequences, heads, 1, 2 * (2 * vector_bytes + 16)),
+        }
+    if heads_with_means:
+        means = program_for("prepare/channel_means", 256, 12 * 256, Input=formats.input)
+        b.launch(means, sequences * heads_with_means * ctas_per_head, "QuantizeParams", **params)
+    if formats.balances:
+        ranges = program_for("prepare/key_ranges", 256, 4 * 256, Input=formats.input, CTAS_PER_SM=3)
+        b.launch(ranges, sequences * heads * splits * ctas_per_head, "QuantizeParams", **params)
+        shared_bytes = 1024 + 512 // 32 * 2 * vector_bytes
+        balance = program_for("prepare/balance_channels", 512, shared_bytes, **_token_constants(formats))
+        b.launch(balance, sequences * heads, "QuantizeParams", **params)
+    return params
+
+
+def _weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases) -> Array | None:
+    """A byte for each key, or None if a score function could make up any gap in the mask."""
+    bounds: dict[str, object] = {}
+    for mod in b.call.mods:
+        if (bound := mod.bound(b)) is None:
+            return None
+        bounds |= bound
+    batch, heads, _ = b.part.extent
+    flags = b.scratch(batch, heads, 1, round_up(b.call.keys, 16))
+    b.launch(
+        program_for("prepare/find_weighted_keys", 512, 64, **_token_constants(formats)),
+        batch * heads,
+        "FindWeightedKeysParams",
+        quantize=params | {"weighted_keys": flags},
+        **biases._asdict(),
+        **bounds,
+    )
+    return flags
+
+
+def _token_constants(formats: Formats) -> dict[str, str | int]:
+    return {"Input": formats.input, "HEAD_DIM": formats.head_dim}
