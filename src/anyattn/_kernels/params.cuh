@@ -148,7 +148,7 @@ struct QuantizeParams {
 struct FindWeightedKeysParams {
   QuantizeParams quantize;
   Array query_biases, key_biases;  // from classify_mask_tiles
-  Array distance_slopes;           // by sequence and head: the most that a mod adds to a score for each token of distance
+  Array distance_slopes;           // by sequence and head: the most that a mod adds for each token of distance
 };
 
 struct RealignParams {

@@ -11,24 +11,57 @@
 #include <prepare/token.cuh>
 #include <config.cuh>
 
-// What balancing does to a token x of Q, or of K.
+// All that a CTA needs to balance tokens x of Q, or of K.
 struct alignas(16) BalanceSide {
+  float key_mean[HEAD_DIM];
   float factors[HEAD_DIM];  // x *= factors
   float axis[HEAD_DIM];     // x += gain * (x . axis) * axis, where `axis` is a unit vector
   float gain;
-
-  INLINE void apply(Token<HEAD_DIM>& token) const {
-    const float own_gain = ptx::load(&gain);
-    token.with_floats(factors, [](float& x, float factor) { x *= factor; });
-    if (own_gain == 0.f) return;
-    float along = 0.f;
-    token.with_floats(axis, [&](float& x, float a) { along = ptx::fma(x, a, along); });
-    along = own_gain * reduce_sum<1, 2>(along);
-    // `opaque` makes it load the axis again, for which there are no registers.
-    token.with_floats(axis + ptx::opaque(0), [&](float& x, float a) { x = ptx::fma(along, a, x); });
-  }
 };
 
 struct Balance {
   BalanceSide q, k;
+};
+
+// A CTA's copy of a BalanceSide in shared memory. Read from global memory, its vectors would take too many registers.
+class SharedBalance {
+  const u32 key_mean, factors = key_mean + 4 * HEAD_DIM, axis = factors + 4 * HEAD_DIM, gain = axis + 4 * HEAD_DIM;
+
+  // Calls visit(element, float) for each channel.
+  template <class Visit> static INLINE void with_vector(Token<HEAD_DIM>& token, u32 vector, Visit visit) {
+    token.with_floats([&](int channel) { return ptx::load_shared<Floats4>(vector + 4 * channel); }, visit);
+  }
+  static INLINE float dot(Token<HEAD_DIM>& token, u32 vector) {
+    float sum = 0.f;
+    with_vector(token, vector, [&](float x, float y) { sum = ptx::fma(x, y, sum); });
+    return reduce_sum<1, 2>(sum);
+  }
+
+  INLINE void apply(Token<HEAD_DIM>& token) const {
+    with_vector(token, factors, [](float& x, float factor) { x *= factor; });
+    const float own_gain = ptx::load_shared<float>(gain);
+    if (own_gain == 0.f) return;
+    const float along = own_gain * dot(token, axis);
+    ptx::sync_warp();  // makes ptxas load the axis again, since there are no registers to keep it in
+    with_vector(token, axis, [&](float& x, float a) { x = ptx::fma(along, a, x); });
+  }
+
+ public:
+  // The whole CTA constructs it, and synchronizes before it uses it.
+  INLINE SharedBalance(const BalanceSide& side, u32 to) : key_mean(to) {
+    for (u32 i = ptx::thread_index(); i < sizeof(BalanceSide) / 16; i += THREADS)
+      ptx::store_shared(to + 16 * i, ptx::load(reinterpret_cast<const Floats4*>(&side) + i));
+  }
+
+  // Returns the product of the query as it was with K's mean.
+  INLINE float balance_query(Token<HEAD_DIM>& query) const {
+    const float product = dot(query, key_mean);
+    apply(query);
+    return product;
+  }
+  // It first subtracts K's mean, unless the key is the zeros that stand for one with no weight.
+  INLINE void balance_key(Token<HEAD_DIM>& key, bool weighted) const {
+    if (weighted) with_vector(key, key_mean, [](float& x, float mean) { x -= mean; });
+    apply(key);
+  }
 };

@@ -17,7 +17,8 @@ constexpr int SAMPLES = THREADS / 4, WARPS = THREADS / 32, LANE_CHANNELS = HEAD_
 // The sums of x and of x^2 over the sample, in one channel.
 using Moments = AlignedArray<float, 2>;
 constexpr u32 MOMENTS_AT = Sample<SAMPLES>::SMEM_BYTES;
-static_assert(MOMENTS_AT + WARPS * HEAD_DIM * sizeof(Moments) <= SMEM_BYTES, "the launch gives too little shared memory");
+static_assert(MOMENTS_AT + WARPS * HEAD_DIM * sizeof(Moments) <= SMEM_BYTES,
+              "the launch gives too little shared memory");
 
 INLINE u32 moments_at(int warp, int channel) {
   return ptx::shared_start() + MOMENTS_AT + (warp * HEAD_DIM + channel) * sizeof(Moments);
@@ -44,11 +45,15 @@ template <class Term> INLINE float sum_over_channels(Term term) {
 }
 
 // One warp turns the statistics into the balance.
-INLINE void store_balance(Balance* balance, const float* key_ranges, int samples, int head_dim) {
+INLINE void store_balance(const QuantizeParams& params, int sequence, int head, int samples) {
+  const auto own_channel = [&](const Array& array, int i) {
+    return ptx::load(at<float>(array, sequence, head) + lane_index() + 32 * i);
+  };
   const int lane = lane_index();
-  float q_mean[LANE_CHANNELS] = {}, q_square[LANE_CHANNELS] = {}, k_range[LANE_CHANNELS], widest = 0.f;
+  float q_mean[LANE_CHANNELS] = {}, q_square[LANE_CHANNELS] = {}, k_mean[LANE_CHANNELS], k_range[LANE_CHANNELS];
+  float widest = 0.f;
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
-    k_range[i] = ptx::load(key_ranges + lane + 32 * i);
+    k_range[i] = own_channel(params.key_ranges, i), k_mean[i] = own_channel(params.key_means, i);
     UNROLL for (int warp = 0; warp < WARPS; ++warp) {
       const auto moments = ptx::load_shared<Moments>(moments_at(warp, lane + 32 * i));
       q_mean[i] += moments.at[0], q_square[i] += moments.at[1];
@@ -64,7 +69,7 @@ INLINE void store_balance(Balance* balance, const float* key_ranges, int samples
     k_range[i] = ptx::max(k_range[i] / widest, LEAST_RANGE);
     share[i] = ptx::sqrt(q_square[i]) * k_range[i];
   }
-  const float usual_share = sum_over_channels([&](int i) { return share[i]; }) / head_dim;
+  const float usual_share = sum_over_channels([&](int i) { return share[i]; }) / params.problem.head_dim;
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
     factor[i] = k_range[i] / ptx::sqrt(ptx::max(share[i] / usual_share, LEAST_CHANNEL_SHARE));
     q_mean[i] *= factor[i], q_square[i] *= factor[i] * factor[i];
@@ -78,11 +83,13 @@ INLINE void store_balance(Balance* balance, const float* key_ranges, int samples
 
   const auto store_side = [&](BalanceSide& side, auto of_q_side) {
     UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
+      ptx::store(side.key_mean + lane + 32 * i, k_mean[i]);
       ptx::store(side.factors + lane + 32 * i, of_q_side(factor[i]));
       ptx::store(side.axis + lane + 32 * i, has_mean ? q_mean[i] / ptx::sqrt(mean_square) : 0.f);
     }
     if (lane == 0) ptx::store(&side.gain, of_q_side(shrink) - 1.f);
   };
+  Balance* balance = at<Balance>(params.balances, sequence, head);
   store_side(balance->q, [](float x) { return x; });
   store_side(balance->k, [](float x) { return 1.f / x; });
 }
@@ -98,7 +105,5 @@ extern "C" KERNEL(balance_channels, THREADS, 1, QuantizeParams) {
                       params.problem.head_dim, quad < sample.count);
   store_warp_moments(query);
   ptx::sync_block();
-  if (ptx::thread_index() < 32)
-    store_balance(at<Balance>(params.balances, seq.index, head), at<float>(params.key_ranges, seq.index, head),
-                  sample.count, params.problem.head_dim);
+  if (ptx::thread_index() < 32) store_balance(params, seq.index, head, sample.count);
 }

@@ -8,18 +8,48 @@
 #include <prepare/balance.cuh>
 #include <prepare/quantize_tile.cuh>
 
-// Shared memory: each warp's maxima, then a tile of 8-bit V whose rows are padded to fall in different banks.
+// Shared memory: each warp's maxima, then a BalanceSide, or a tile of 8-bit V with rows padded into different banks.
 constexpr int PITCH = HEAD_DIM_V + 16;
-constexpr u32 CODES_AT = 16 * WARPS;
-static_assert(CODES_AT + BLOCK_N * PITCH <= SMEM_BYTES, "the launch gives too little shared memory");
+constexpr u32 BALANCE_AT = 16 * WARPS, CODES_AT = BALANCE_AT;
+static_assert(CODES_AT + max_of<u32>(BLOCK_N * PITCH, sizeof(BalanceSide)) <= SMEM_BYTES,
+              "the launch gives too little shared memory");
 
 // The dequantization scale with which the code `max_code` stands for `amax`. Its reciprocal is finite.
 INLINE float scale_for(float amax, float max_code) { return ptx::max_or_nan(amax * (1.f / max_code), 0x1p-126f); }
 
+// The thread's query, balanced if the format is. `shift` becomes its K_MEAN_SHIFT.
+INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord& coord, float& shift) {
+  if constexpr (FormatQK::BALANCED) {
+    const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->q,
+                                ptx::shared_start() + BALANCE_AT);
+    Token<HEAD_DIM> token = coord.load(params);
+    ptx::sync_block();
+    shift = balance.balance_query(token) * params.scale_log2;
+    return token;
+  } else {
+    const Token<HEAD_DIM> token = coord.load(params);
+    shift = coord.k_mean_shift(params, token);
+    return token;
+  }
+}
+
+// The thread's key less K's mean, balanced if the format is.
+INLINE Token<HEAD_DIM> load_key(const QuantizeParams& params, const KvCoord& coord) {
+  if constexpr (FormatQK::BALANCED) {
+    const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->k,
+                                ptx::shared_start() + BALANCE_AT);
+    Token<HEAD_DIM> token = coord.load<HEAD_DIM>(params, params.key, params.problem.head_dim);
+    ptx::sync_block();
+    balance.balance_key(token, coord.weighted);
+    return token;
+  } else {
+    return coord.load_key_minus_mean(params);
+  }
+}
+
 INLINE void quantize_q(const QuantizeParams& params, const QueryCoord& coord) {
-  Token<HEAD_DIM> token = coord.load(params);
-  const float shift = coord.k_mean_shift(params, token);
-  if constexpr (FormatQK::BALANCED) at<Balance>(params.balances, coord.seq.index, coord.head)->q.apply(token);
+  float shift;
+  Token<HEAD_DIM> token = load_query(params, coord, shift);
   if constexpr (FormatQK::ROTATED) token.rotate();
   const float scale = scale_for(amax_of_lanes<ElementQK, 2>(token.x), FormatQK::QUANTIZED_MAX);
   if (!coord.exists) return;
@@ -30,8 +60,7 @@ INLINE void quantize_q(const QuantizeParams& params, const QueryCoord& coord) {
 }
 
 INLINE void quantize_k(const QuantizeParams& params, const KvCoord& coord) {
-  Token<HEAD_DIM> token = coord.load_key_minus_mean(params);
-  if constexpr (FormatQK::BALANCED) at<Balance>(params.balances, coord.seq.index, coord.head)->k.apply(token);
+  Token<HEAD_DIM> token = load_key(params, coord);
   if constexpr (FormatQK::ROTATED) token.rotate();
   const float scale = scale_for(amax_of_cta<ElementQK, 4>(token), FormatQK::QUANTIZED_MAX);
   if (coord.exists()) token.store<ElementQK, F16_SPLITS>(coord.in(params.key_out), ptx::reciprocal(scale));

@@ -4,6 +4,8 @@
 #include <common/numeric.cuh>
 #include <common/warp.cuh>
 
+using Floats4 = AlignedArray<float, 4>;
+
 template <int CHANNELS> struct Token {
   static constexpr int COUNT = CHANNELS / 4;
   float x[COUNT];
@@ -35,13 +37,12 @@ template <int CHANNELS> struct Token {
             wanted && position >= 0 ? head_dim - first_channel : 0, params.aligned);
   }
 
-  INLINE void load_floats(const float* from) {
-    with_floats(from, [](float& own, float loaded) { own = loaded; });
-  }
-  // Calls visit(element, float) for each channel, with its float from an array in scratch memory.
-  template <class Visit> INLINE void with_floats(const float* from, Visit visit) {
+  INLINE void load_floats(const float* from) { load<float>(reinterpret_cast<const u8*>(from), 4, CHANNELS, true); }
+
+  // Calls visit(element, float) for each channel. `load(channel)` gives the floats of four channels.
+  template <class Load, class Visit> INLINE void with_floats(Load load, Visit visit) {
     UNROLL for (int i = 0; i < COUNT; i += 4) {
-      const auto floats = ptx::load(reinterpret_cast<const AlignedArray<float, 4>*>(from + channel(i)));
+      const Floats4 floats = load(channel(i));
       UNROLL for (int j = 0; j < 4; ++j) visit(x[i + j], floats.at[j]);
     }
   }

@@ -138,8 +138,9 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
         if block_size == 64 and formats.head_dim in (64, 128):
             two_tiles: dict[str, Any] = {"kv_tiles_per_step": 2, "sched_barriers": False}
             yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, pv_width=64, row_sum_by_gemm=True, **two_tiles)
+        width = 64 if block_n == 128 or formats.head_dim_v == 96 else 128  # No wgmma here has 96 channels and 8 ones.
         for stages in (3, 2, 1):
-            yield Tiles.of_warpgroups(1, block_n, stages, 3, pv_width=128 * 64 // block_n, row_sum_by_gemm=True)
+            yield Tiles.of_warpgroups(1, block_n, stages, 3, pv_width=width, row_sum_by_gemm=True)
     elif block_size == 64 and fits_three:
         yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, overlap_pv=True)
         yield Tiles.of_warpgroups(1, 64, 1, ctas_per_sm=3)

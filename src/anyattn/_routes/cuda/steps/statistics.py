@@ -36,7 +36,7 @@ def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], bi
         params |= {
             "key_ranges": b.scratch(sequences, heads, 1, vector_bytes),
             "key_splits": splits,
-            "balances": b.scratch(sequences, heads, 1, 2 * (2 * vector_bytes + 16)),
+            "balances": b.scratch(sequences, heads, 1, 2 * (3 * vector_bytes + 16)),
         }
     if heads_with_means:
         means = program_for("prepare/channel_means", 256, 12 * 256, Input=formats.input)
