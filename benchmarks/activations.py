@@ -2,7 +2,8 @@
 
     python benchmarks/activations.py capture dinov2 dinov2.pt     needs transformers and scikit-image
     python benchmarks/activations.py capture gpt2 gpt2.pt
-    python benchmarks/activations.py dinov2.pt gpt2.pt
+    python benchmarks/activations.py capture pythia pythia.pt
+    python benchmarks/activations.py dinov2.pt gpt2.pt pythia.pt
 
 A file is a list with one (query, key, value, causal, scale) for each layer; the tensors are bf16 in (batch, heads,
 tokens, size). The error is relative L2 against float64 on the last 256 queries. A file named after its model is held
@@ -29,6 +30,7 @@ Layer = tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool, "float | None"]
 
 CHECKPOINTS = {"dinov2": "facebook/dinov2-small", "gpt2": "openai-community/gpt2", "pythia": "EleutherAI/pythia-14m"}
 MEAN_LIMITS = {"dinov2": {"int8": 0.0068, "fp8": 0.015}, "gpt2": {"int8": 0.0165, "fp8": 0.026}}
+WORST_LIMITS = {"pythia": {"int8": 0.07}}
 
 
 def photograph() -> dict[str, torch.Tensor]:
@@ -100,10 +102,11 @@ def measure(argv: Sequence[str]) -> int:
                 mean, worst = statistics.fmean(errors), max(errors)
                 line = f"{file.name:<12} {route:<6}{precision:<5} mean {mean:.3%}"
                 line += f"  worst {worst:.3%} (layer {errors.index(worst)} of 0 to {len(errors) - 1})"
-                if limit := MEAN_LIMITS.get(file.stem, {}).get(precision):
-                    met = mean <= limit
-                    line += f"  limit {limit:.2%} {'ok' if met else 'MISSED'}"
-                    missed |= not met
+                for name, limits, error in (("mean", MEAN_LIMITS, mean), ("worst", WORST_LIMITS, worst)):
+                    if limit := limits.get(file.stem, {}).get(precision):
+                        met = error <= limit
+                        line += f"  limit of the {name} {limit:.2%} {'ok' if met else 'MISSED'}"
+                        missed |= not met
                 print(line, flush=True)
     return int(missed)
 

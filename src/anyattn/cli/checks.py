@@ -18,6 +18,8 @@ from anyattn.cli.shapes import Shape
 _VARLEN_LENGTHS = (300, 1, 129, 470)
 _LARGE = {"fp16": 3e3, "bf16": 3e6, "fp32": 3e6}
 """Input scales at which QK overflows fp16. For bf16 and fp32, the inputs themselves are out of fp16's range."""
+_UNEVEN = ("outliers", "sink")
+"""The cases with the structure of real activations, on which a lossy precision may have 1.5 times its error."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Che
         yield Check("causal", precision, Shape.of(1, 4, 601, head_dim, dtype, causal=True))
         yield Check("odd lengths", precision, Shape.of(1, 4, 333, head_dim, dtype, keys=1013, key_heads=2))
         yield Check("large values", precision, Shape.of(2, 2, 384, head_dim, dtype))
+        if precision == "exact" or PRECISIONS[precision].bits == 8:
+            yield from (Check(case, precision, Shape.of(1, 2, 256, head_dim, dtype, keys=1024)) for case in _UNEVEN)
     # Features are checked in the finest precision and the coarsest. fp4 shares too little code with the others to
     # represent them, so the coarsest of the others is checked too.
     others = [pair for pair in pairs if pair[0] != "fp4"]
@@ -67,6 +71,10 @@ class PreparedCheck:
             self.scale /= factor**2
             for tensor in self.inputs:
                 tensor.mul_(factor)
+        elif check.case == "outliers":
+            _add_outliers(*self.inputs[:2])
+        elif check.case == "sink":
+            _add_sink(*self.inputs, self.scale)
 
     def attend(self) -> torch.Tensor:
         shape, precision = self.check.shape, self.check.precision
@@ -93,7 +101,7 @@ class PreparedCheck:
 
     def _limit(self, expected: torch.Tensor) -> float:
         if self.check.precision != "exact":
-            return PRECISIONS[self.check.precision].error_limit
+            return PRECISIONS[self.check.precision].error_limit * (1.5 if self.check.case in _UNEVEN else 1)
         query, key, value = self.inputs
         # With repeated KV heads and an explicit mask, torch has a fused kernel for every dtype.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
@@ -103,6 +111,23 @@ class PreparedCheck:
         # If torch's own result is wrong or NaN, its error must not widen the limit.
         credible = their_error < max(epsilon, 1e-5)
         return max(2 * their_error if credible else 0, epsilon / 2, 3e-6)
+
+
+def _add_outliers(query: torch.Tensor, key: torch.Tensor) -> None:
+    """Channels that are large in Q alone or in K alone, and one massive key."""
+    query[..., :2] += 40
+    key[..., :2] /= 10
+    query[..., 2:4] /= 30
+    key[..., 2:4] *= 30
+    query[..., 4] = 0.01
+    key[..., 333, 4] = 1880
+
+
+def _add_sink(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> None:
+    """The first key scores 8 above the rest and has no value, so the faint weights make the whole output."""
+    query[..., 0] = 4
+    key[..., 0] = key[..., 0, :] = value[..., 0, :] = 0
+    key[..., 0, 0] = 2 / scale
 
 
 def _visible(check: Check, device: torch.device, blocks: anyattn.Blocks | None) -> torch.Tensor | None:

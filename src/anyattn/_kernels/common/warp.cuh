@@ -17,3 +17,12 @@ template <int LOW, int HIGH> INLINE float reduce_sum(float x) {
 template <int LOW, int HIGH> INLINE float reduce_max(float x) {
   return reduce_lanes<LOW, HIGH>(x, [](float a, float b) { return ptx::max_or_nan(a, b); });
 }
+
+// The sum over this lane and those before it.
+INLINE int inclusive_scan(int x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = ptx::shuffle(x, max_of(lane_index() - distance, 0));
+    x += lane_index() >= distance ? earlier : 0;
+  }
+  return x;
+}

@@ -47,11 +47,13 @@ class SharedBalance {
   }
 
  public:
-  // The whole CTA constructs it, and synchronizes before it uses it.
+  // The whole CTA constructs it, which starts the copy, and calls `wait` before it uses it.
   INLINE SharedBalance(const BalanceSide& side, u32 to) : key_mean(to) {
     for (u32 i = ptx::thread_index(); i < sizeof(BalanceSide) / 16; i += THREADS)
-      ptx::store_shared(to + 16 * i, ptx::load(reinterpret_cast<const Floats4*>(&side) + i));
+      ptx::cp_async(to + 16 * i, reinterpret_cast<const Floats4*>(&side) + i, 16);
+    ptx::cp_async_commit();
   }
+  INLINE void wait() const { ptx::cp_async_wait<0>(), ptx::sync_block(); }
 
   // Returns the product of the query as it was with K's mean.
   INLINE float balance_query(Token<HEAD_DIM>& query) const {

@@ -31,7 +31,7 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
   Token<CTA_CHANNELS> tokens[4];
   UNROLL for (int i = 0; i < 4; ++i) {
     const int n = thread / 4 * 4 + i;
-    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, head / params.kv_repeat,
+    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, input_head(params, head),
                             (of_keys ? seq.first_key : seq.first_query) + sample.position(n), params.problem.head_dim,
                             n < sample.count, first_channel);
   }

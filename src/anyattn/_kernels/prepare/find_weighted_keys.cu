@@ -41,14 +41,15 @@ struct Biases {
 };
 
 // A bound on the norms of the tokens that have a bias. A NaN is left out, since it spreads whatever this gives.
-INLINE float largest_norm(const QuantizeParams& params, const Array& input, int input_head, const Biases& biases) {
+INLINE float largest_norm(const QuantizeParams& params, const Array& input, int head, const Biases& biases) {
   float largest = 0x1p-100f;  // Smaller squares may have lost terms to underflow.
   for (int first = 0; first < biases.tokens; first += THREADS / 4) {
     const int position = first + ptx::thread_index() / 4;
+    const bool counts = biases.rank(position);
     Token<HEAD_DIM> token;
-    token.gather<Input>(params, input, biases.batch, input_head, position, params.problem.head_dim,
-                        biases.rank(position));
-    largest = ptx::max(largest, token.dot(token));
+    token.gather<Input>(params, input, biases.batch, head, position, params.problem.head_dim, position < biases.tokens);
+    const float square = token.dot(token);
+    if (counts) largest = ptx::max(largest, square);
   }
   return ptx::sqrt(float_of_rank(~least_in_cta(~rank_of(largest))));
 }
@@ -65,7 +66,7 @@ extern "C" KERNEL(find_weighted_keys, THREADS, 1, FindWeightedKeysParams) {
   float threshold = queries.least() - WEIGHTLESS_GAP;
   if (keys.least() < threshold) {
     const float q_norm = largest_norm(inputs, inputs.query, head, queries);
-    const float k_norm = largest_norm(inputs, inputs.key, head / inputs.kv_repeat, keys);
+    const float k_norm = largest_norm(inputs, inputs.key, input_head(inputs, head), keys);
     threshold -= SCORE_BOUNDS * LN_2 * ptx::abs(inputs.scale_log2) * (q_norm * k_norm);
     if (params.distance_slopes.data)
       threshold -= ptx::abs(ptx::load(at<float>(params.distance_slopes, batch, head))) * (seq.queries + seq.keys);

@@ -16,7 +16,6 @@ extern "C" KERNEL(key_ranges, THREADS, CTAS_PER_SM, QuantizeParams) {
   const int split = pop_coordinate(index, params.key_splits), head = pop_coordinate(index, params.problem.key_heads);
   const SeqlenInfo seq = seqlen_at(params.problem, index);
   const VisibleTokens keys = VisibleTokens::keys(params, params.weighted_keys, seq, head);
-  const int input_head = head / params.kv_repeat;
 
   Token<CTA_CHANNELS> mean, range = {};
   mean.load_floats(at<float>(params.key_means, seq.index, head) + first_channel);
@@ -27,7 +26,7 @@ extern "C" KERNEL(key_ranges, THREADS, CTAS_PER_SM, QuantizeParams) {
       const auto key = [&](int n) { return first + n * QUADS + thread / 4; };
       UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n) counts[n] = keys.has(key(n));
       UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n)
-        tokens[n].gather<Input>(params, params.key, seq.batch, input_head, seq.first_key + key(n),
+        tokens[n].gather<Input>(params, params.key, seq.batch, input_head(params, head), seq.first_key + key(n),
                                 params.problem.head_dim, counts[n], first_channel);
       UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
         UNROLL for (int i = 0; i < range.COUNT; ++i) {

@@ -32,14 +32,6 @@ INLINE void mark_visible(u8* visible, int start, int end, int window_begin, int 
   for (; key < end; ++key) ptx::store<u8>(visible + key, 1);
 }
 
-INLINE int inclusive_scan(int x) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = ptx::shuffle(x, max_of(lane_index() - distance, 0));
-    x += lane_index() >= distance ? earlier : 0;
-  }
-  return x;
-}
-
 // Pushes one entry of a query block's list. Query block n uses chain n % 32. A link is 0 at a chain's end, and
 // otherwise 1 + (n / 32) * width + entry.
 INLINE void add_to_chain(const ListTilesParams& params, const WorkTile& work, int query_block, int entry,

@@ -23,7 +23,7 @@ INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord
     const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->q,
                                 ptx::shared_start() + BALANCE_AT);
     Token<HEAD_DIM> token = coord.load(params);
-    ptx::sync_block();
+    balance.wait();
     shift = balance.balance_query(token) * params.scale_log2;
     return token;
   } else {
@@ -39,7 +39,7 @@ INLINE Token<HEAD_DIM> load_key(const QuantizeParams& params, const KvCoord& coo
     const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->k,
                                 ptx::shared_start() + BALANCE_AT);
     Token<HEAD_DIM> token = coord.load<HEAD_DIM>(params, params.key, params.problem.head_dim);
-    ptx::sync_block();
+    balance.wait();
     balance.balance_key(token, coord.weighted);
     return token;
   } else {

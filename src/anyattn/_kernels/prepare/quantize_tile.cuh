@@ -79,7 +79,8 @@ struct KvCoord {
   // Only one in every `head_step` heads has CTAs.
   INLINE KvCoord(const QuantizeParams& params, int index, int head_step) {
     int tile = slot = pop_coordinate(index, params.key_tiles);
-    head = pop_coordinate(index, params.problem.key_heads / head_step) * head_step;
+    index *= head_step;
+    head = pop_coordinate(index, params.problem.key_heads);
     seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, true);
     key = tile * BLOCK_N + ptx::thread_index() / 4;
     visible = VisibleTokens::keys(params, params.visible_keys, seq, head).has(key);
@@ -92,7 +93,7 @@ struct KvCoord {
 
   template <int N> INLINE Token<N> load(const QuantizeParams& params, const Array& input, int head_dim) const {
     Token<N> token;
-    token.template gather<Input>(params, input, seq.batch, head / params.kv_repeat, seq.first_key + key, head_dim,
+    token.template gather<Input>(params, input, seq.batch, input_head(params, head), seq.first_key + key, head_dim,
                                  visible);
     if (visible && !weighted) {
       UNROLL for (float& x : token.x) x *= 0.f;  // Its rows do see it, so a NaN must stay.
@@ -106,15 +107,16 @@ struct KvCoord {
   }
 };
 
-// The grid has the tiles of Q, then those of K, then any of V. Calls the function for this CTA's tensor.
+// Calls the function for this CTA's tensor. The grid has the tiles of K, then those of Q, then any of V. K comes first,
+// from its last tile back, because the end of it is still in L2 from key_ranges.
 template <class OnQ, class OnK, class OnV>
 INLINE void quantize_own_tile(const QuantizeParams& params, OnQ on_q, OnK on_k, OnV on_v) {
   const int heads = params.problem.batch * params.problem.key_heads;
   const int q_ctas = heads * params.problem.group * params.query_tiles, k_ctas = heads * params.key_tiles;
-  const int cta = ptx::block_index() - q_ctas;
-  if (cta < 0) return on_q(params, QueryCoord(params, ptx::block_index()));
-  const KvCoord coord(params, cta < k_ctas ? cta : cta - k_ctas, cta < k_ctas ? 1 : params.value_share);
+  const int cta = ptx::block_index() - k_ctas;
+  if (cta >= 0 && cta < q_ctas) return on_q(params, QueryCoord(params, cta));
+  const KvCoord coord(params, cta < 0 ? -1 - cta : cta - q_ctas, cta < 0 ? 1 : params.value_share);
   if (coord.first_key() >= coord.seq.keys) return;
-  if (cta < k_ctas) on_k(params, coord);
+  if (cta < 0) on_k(params, coord);
   else on_v(params, coord);
 }

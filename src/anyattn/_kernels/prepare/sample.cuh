@@ -1,5 +1,6 @@
 // Evenly spaced samples of a head's visible tokens. Which tokens they are is part of nvfp4-v1.
 #pragma once
+#include <common/warp.cuh>
 #include <prepare/visible_tokens.cuh>
 
 // How many of the 16 tokens from `first` on are visible. `first` is a multiple of 16.
@@ -20,9 +21,19 @@ INLINE int visible_of_16(const VisibleTokens& visible, int first) {
 
 // Up to MOST samples, whose positions lie in shared memory. The whole CTA constructs it, and has at least MOST threads.
 template <int MOST> class Sample {
-  const u32 segments = ptx::shared_start(), positions = segments + 4 * MOST;
+  const u32 counts = ptx::shared_start(), positions = counts + 4 * MOST;
 
-  INLINE int visible_in_segment(int i) const { return ptx::load_shared<int>(segments + 4 * i); }
+  // The visible tokens in the segments of warp i / 32, up to and including segment i.
+  INLINE int counted(int i) const { return ptx::load_shared<int>(counts + 4 * i); }
+
+  // The segment that holds the visible token of this rank, which becomes its rank within that segment.
+  INLINE int find_segment(int& rank) const {
+    int first = 0, segment = 0;
+    for (; rank >= counted(first + 31); first += 32) rank -= counted(first + 31);
+    UNROLL for (int step = 16; step > 0; step /= 2) segment += rank >= counted(first + segment + step - 1) ? step : 0;
+    if (segment > 0) rank -= counted(first + segment - 1);
+    return first + segment;
+  }
 
  public:
   static constexpr u32 SMEM_BYTES = 8 * MOST;
@@ -38,20 +49,19 @@ template <int MOST> class Sample {
       if (thread < MOST) {
         int own = 0;
         for (int i = 0; i < segment; i += 16) own += visible_of_16(visible, start + thread * segment + i);
-        ptx::store_shared(segments + 4 * thread, own);
+        ptx::store_shared(counts + 4 * thread, inclusive_scan(own));
       }
       ptx::sync_block();
       total = 0;
-      for (int i = 0; i < MOST; ++i) total += visible_in_segment(i);
+      UNROLL for (int last = 31; last < MOST; last += 32) total += counted(last);
     }
     count = min_of(total, MOST);
     if (thread < count) {
       int rank = int(i64(2 * thread + 1) * total / (2 * count)), token = visible.begin + rank;
       if (visible.has_gaps()) {
-        int i = 0;
-        for (; rank >= visible_in_segment(i); ++i) rank -= visible_in_segment(i);
-        for (token = start + i * segment; rank >= visible_of_16(visible, token); token += 16)
+        for (token = start + find_segment(rank) * segment; rank >= visible_of_16(visible, token); token += 16)
           rank -= visible_of_16(visible, token);
+        if (visible_of_16(visible, token) == 16) token += rank, rank = 0;
         while (!visible.has(token) || rank-- > 0) ++token;
       }
       ptx::store_shared(positions + 4 * thread, token);

@@ -6,6 +6,11 @@
 
 using Floats4 = AlignedArray<float, 4>;
 
+// The head of the caller's K and V that a KV head of the Problem reads. The test spares most calls a division.
+INLINE int input_head(const QuantizeParams& params, int head) {
+  return params.kv_repeat == 1 ? head : u32(head) / u32(params.kv_repeat);
+}
+
 template <int CHANNELS> struct Token {
   static constexpr int COUNT = CHANNELS / 4;
   float x[COUNT];

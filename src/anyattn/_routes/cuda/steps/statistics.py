@@ -11,11 +11,11 @@ from typing import Any
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import program_for
-from anyattn._routes.cuda.formats import Formats, ceil_div, round_up
+from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
 
 _CTA_CHANNELS = 32
-_KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 64
+_KEYS_PER_SPLIT, _MOST_SPLITS = 512, 64
 
 
 def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases | None) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], bi
     ctas_per_head = formats.head_dim // _CTA_CHANNELS
     # fp4 subtracts Q's mean too, and FastVideo's recipe subtracts none.
     heads_with_means = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-    splits = min(ceil_div(call.keys // (call.sequences or 1) + 1, _KEYS_PER_SPLIT), _MOST_SPLITS)
+    splits = min(max(call.keys // (call.sequences or 1) // _KEYS_PER_SPLIT, 1), _MOST_SPLITS)
 
     params = params | {
         "weighted_keys": (biases and _weighted_keys(b, formats, params, biases)) or params["visible_keys"],
@@ -59,8 +59,9 @@ def _weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], bia
         bounds |= bound
     batch, heads, _ = b.part.extent
     flags = b.scratch(batch, heads, 1, round_up(b.call.keys, 16))
+    threads = 1024 if formats.head_dim <= 128 else 512
     b.launch(
-        program_for("prepare/find_weighted_keys", 512, 64, **_token_constants(formats)),
+        program_for("prepare/find_weighted_keys", threads, threads // 8, **_token_constants(formats)),
         batch * heads,
         "FindWeightedKeysParams",
         quantize=params | {"weighted_keys": flags},
