@@ -211,19 +211,19 @@ def test_wgmma_is_refused_off_hopper(capability):
 
 
 # The values' type, the type of a tile's sum (None for one running fp32 sum), and whether products are block-scaled.
-RAW, HALF_SUM, INTEGER = ("bf16", None, False), ("f16", "f16", False), ("i8", "int", False)
+RAW, HALF_SUM = ("bf16", None, False), ("f16", "f16", False)
 
 
 @pytest.mark.parametrize(
     ("given", "route", "int8", "fp8"),
     [
-        (card("8.0"), "mma", RAW, INTEGER),
-        (card("8.6"), "mma", HALF_SUM, INTEGER),
+        (card("8.0"), "mma", RAW, RAW),
+        (card("8.6"), "mma", HALF_SUM, HALF_SUM),
         (card("8.9"), "mma", HALF_SUM, ("e4m3", "f16", False)),
         (card("9.0"), "wgmma", RAW, ("e4m3", "float", False)),
-        (card("9.0"), "mma", RAW, INTEGER),
-        (card("10.0"), "mma", RAW, INTEGER),
-        (card("10.3"), "mma", RAW, INTEGER),
+        (card("9.0"), "mma", RAW, RAW),
+        (card("10.0"), "mma", RAW, RAW),
+        (card("10.3"), "mma", RAW, RAW),
         (card("12.0"), "mma", HALF_SUM, ("e4m3", "float", True)),
         (card("12.1"), "mma", HALF_SUM, ("e4m3", "float", True)),
         # It gets a plain sm_120 kernel, which lacks the block-scaled instruction.
@@ -240,7 +240,8 @@ def test_each_cards_arithmetic(given, route, int8, fp8):
     assert arithmetic("exact", F32) == ("f16", 2, ("f16", "float", False))
     assert arithmetic("fp16", F32) == ("f16", 1, ("f16", "float", False))
     assert arithmetic("int8", BF16) == ("i8", 1, int8)
-    assert arithmetic("fp8", BF16) == arithmetic("fp8", F32) == ("i8", 1, fp8)
+    assert arithmetic("fp8", BF16) == ("i8", 1, fp8)
+    assert arithmetic("fp8", F32) == (arithmetic("int8", F32) if fp8 == int8 else ("i8", 1, fp8))
 
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "12.0"])

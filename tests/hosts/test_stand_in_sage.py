@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -157,6 +158,18 @@ def test_a_masked_call_runs_the_kernels(target, sageattn):
     assert anyattn.explain(*tensors, mask, precision="fp8").route == "wgmma"
     got = sageattn(*tensors, attn_mask=mask)
     assert target.judge(got, *tensors, mask) > 0.01  # Rounding to 16 bits alone would be less.
+
+
+@targets.on([*targets.EMULATED_80.targets("int8-bf16"), *targets.EMULATED_86.targets("int8-f16")])
+def test_ampere_gets_16_bit_pv_as_in_the_original(target, sageattn):
+    tensors = target.inputs(512, 512, batch=1, heads=1)
+    with targets.chosen_at_any_size():
+        assert anyattn.explain(*tensors, precision="fp8").precision == "int8"
+        automatic = sageattn(*tensors)
+    target.judge(automatic, *tensors)
+    target.judge(sageattn(*tensors), *tensors)
+    loops = [program.config for program in target.programs if program.name == "forward_mma"]
+    assert [bool(re.search("ElementV = b?f16;", config)) for config in loops] == [True, True]
 
 
 @targets.on([*targets.EMULATED_120.targets("fp4-bf16"), *targets.POSED_120.targets("fp4-bf16")])

@@ -51,6 +51,12 @@ def by_tile(target, operand, factors):
 
 
 @on(PAIRS)
+def test_blocks_of_64_at_head_dim_96(target):
+    """These are not paired, and V with its rows of ones is too wide for one `wgmma`."""
+    target.check(*target.inputs(size=96), blocks=target.blocks(150, 210, TILE))
+
+
+@on(PAIRS)
 @pytest.mark.parametrize("size", [64, 128])
 def test_pairs_of_tiles_with_any_count_and_padding(target, size):
     lists = [range(count) for count in (1, 2, 3, 5)] + [[], [1, 3, 4]]

@@ -43,9 +43,12 @@ def dense(target):
     for size in (64, 128, target.largest_size):
         target.attention(*target.inputs(QUERIES, KEYS, batch=1, heads=2, size=size))
     inputs = target.inputs(QUERIES, KEYS, batch=1, heads=2, key_heads=1, size=128)
+    inputs[0].add_(2)  # Balancing has a further step for queries with a large mean.
     target.attention(*inputs, is_causal=True, align="bottom_right", enable_gqa=True, return_lse=True)
     target.attention(*inputs, target.chance(0.5, QUERIES, KEYS), enable_gqa=True)
     target.attention(*inputs, target.positions(KEYS)[None] < KEYS - 70, enable_gqa=True)
+    finite_mask = (target.positions(KEYS)[None] >= KEYS - 70).to(target.dtype) * -10000
+    target.attention(*inputs, finite_mask, is_causal=True, enable_gqa=True)
     target.attention(*target.inputs(QUERIES, KEYS, batch=1, heads=2, size=37))
     target.varlen_attention(*target.packed_inputs([300, 0, 129], [KEYS, 5, 70], heads=2, spare=2))
 

@@ -131,8 +131,8 @@ struct QuantizeParams {
   int value_share;  // those that share one head of `value_out`
   Array query, key, value;
   Array query_out, key_out, value_out, row_scales, tile_scales;
-  Array key_means;              // by sequence and KV head
-  Array key_ranges, balances;   // likewise, for balanced Q and K
+  Array key_means;              // by sequence and KV head, unless Q and K are balanced
+  Array key_ranges, balances;   // if they are: a Range for each split and channel, and a Balance, likewise
   Array query_means, key_bias;  // fp4 and QAT only
   Array visible_keys;           // a byte for each key: whether the mask and the block lists show it to any query
   Array weighted_keys;          // the same, less the keys that find_weighted_keys drops

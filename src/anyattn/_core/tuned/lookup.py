@@ -9,7 +9,7 @@ from anyattn._routes import cuda
 from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
-from anyattn._spec.precisions import tuned_for
+from anyattn._spec.precisions import finest_alike, tuned_for
 
 LEAST_GAIN = 1.02
 """Times move by about this much between runs. Within it, the usual tiles and the finer precision keep their place."""
@@ -45,6 +45,7 @@ def timed(case: Case | None, call: Call, card: Card, route: str, precision: str)
     """The winner, unless this release no longer offers its tiles."""
     if case is None or route not in card.arch.routes or precision not in tuned_for(case.inputs):
         return None
+    precision = finest_alike(precision, card.has | {route})
     for winner in case.winners:
         if (winner.route, winner.precision) == (route, precision):
             for variant in cuda.candidates(call, card, route, precision):

@@ -14,6 +14,7 @@ using AccQK = FormatQK::AccQK;
 
 // Whether Q and K come from a quantizing kernel, with scales, and with K's mean subtracted.
 constexpr bool QUANTIZED_QK = !SAME<ElementQK, Input>;
+static_assert(!SAME<ElementV, i8>, "int8.cuh says why V cannot be int8");
 static_assert(QUANTIZED_QK || !QUANTIZED_V, "V is quantized only together with Q and K");
 constexpr bool FP4 = FormatQK::BLOCK_SCALES;
 // NVFP4 subtracts Q's mean too, which a bias for each key makes up for.

@@ -1,6 +1,8 @@
-// Finds the Balance of one query head of one sequence, from the ranges of all its keys and from a sample of its
-// queries. Any balance leaves the scores exact, and the limits below bound the error of a query unlike the sample.
+// Finds the Balance of one query head of one sequence, from the ranges of all its keys and from samples of its keys and
+// queries. Any mean and any balance leave attention exact, and the limits below bound the error of a query that is
+// unlike the sample.
 #include <prepare/balance.cuh>
+#include <prepare/range.cuh>
 #include <prepare/sample.cuh>
 
 // No channel of K falls below the square root of this, relative to the usual one, however small Q's sample is in it.
@@ -14,27 +16,51 @@ constexpr int LEAST_SAMPLES_FOR_MEAN = 16;
 
 constexpr int SAMPLES = THREADS / 4, WARPS = THREADS / 32, LANE_CHANNELS = HEAD_DIM / 32;
 
-// The sums of x and of x^2 over the sample, in one channel.
-using Moments = AlignedArray<float, 2>;
-constexpr u32 MOMENTS_AT = Sample<SAMPLES>::SMEM_BYTES;
-static_assert(MOMENTS_AT + WARPS * HEAD_DIM * sizeof(Moments) <= SMEM_BYTES,
-              "the launch gives too little shared memory");
+// Shared memory: the two samples, then a vector of HEAD_DIM floats for each warp and Sum, and one of Ranges. The sums
+// over all warps replace those of warp 0.
+enum Sum { Q_MEAN, Q_SQUARE, K_MEAN, SUMS };
+constexpr u32 SUMS_AT = 2 * Sample<SAMPLES>::SMEM_BYTES, RANGES_AT = SUMS_AT + 4 * WARPS * SUMS * HEAD_DIM;
+static_assert(RANGES_AT + 8 * HEAD_DIM <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE u32 moments_at(int warp, int channel) {
-  return ptx::shared_start() + MOMENTS_AT + (warp * HEAD_DIM + channel) * sizeof(Moments);
+INLINE u32 sum_at(int warp, int sum, int channel) {
+  return ptx::shared_start() + SUMS_AT + 4 * ((warp * SUMS + sum) * HEAD_DIM + channel);
+}
+INLINE u32 range_at(int channel) { return ptx::shared_start() + RANGES_AT + 8 * channel; }
+
+// Sums term(x) over the warp's tokens, for each channel.
+template <class Term> INLINE void store_warp_sums(Sum sum, const Token<HEAD_DIM>& token, Term term) {
+  UNROLL for (int i = 0; i < token.COUNT; i += 4) {
+    Floats4 totals;
+    UNROLL for (int j = 0; j < 4; ++j) totals.at[j] = reduce_sum<4, 16>(term(token.x[i + j]));
+    if (lane_index() < 4) ptx::store_shared(sum_at(ptx::thread_index() / 32, sum, token.channel(i)), totals);
+  }
+}
+
+INLINE void sum_keys(const QuantizeParams& params, const SeqlenInfo& seq, int head, const Sample<SAMPLES>& sample) {
+  const int quad = ptx::thread_index() / 4;
+  Token<HEAD_DIM> key;
+  key.gather<Input>(params, params.key, seq.batch, input_head(params, head), seq.first_key + sample.position(quad),
+                    params.problem.head_dim, quad < sample.count);
+  const float weight = 1.f / max_of(sample.count, 1);
+  // A NaN is for the rows that see its token, and must not reach the others through the mean.
+  store_warp_sums(K_MEAN, key, [&](float x) { return is_finite(x) ? ptx::multiply(x, weight) : 0.f; });
 }
 
 // Each query has a scale of its own, so only its direction matters. A massive one then counts like any other, and one
 // that is not finite counts as zeros.
-INLINE void store_warp_moments(const Token<HEAD_DIM>& query) {
+INLINE void sum_queries(const QuantizeParams& params, const SeqlenInfo& seq, int head, const Sample<SAMPLES>& sample) {
+  const int quad = ptx::thread_index() / 4;
+  Token<HEAD_DIM> query;
+  query.gather<Input>(params, params.query, seq.batch, head, seq.first_query + sample.position(quad),
+                      params.problem.head_dim, quad < sample.count);
   float amax = 0x1p-126f;
   UNROLL for (float x : query.x) amax = ptx::max_or_nan(amax, ptx::abs(x));
   amax = reduce_max<1, 2>(amax);
-  UNROLL for (int i = 0; i < query.COUNT; ++i) {
-    const float x = is_finite(amax) ? query.x[i] * ptx::reciprocal(amax) : 0.f;
-    const Moments moments = {reduce_sum<4, 16>(x), reduce_sum<4, 16>(ptx::multiply(x, x))};
-    if (lane_index() < 4) ptx::store_shared(moments_at(ptx::thread_index() / 32, query.channel(i)), moments);
-  }
+  const float factor = ptx::reciprocal(amax);
+  UNROLL for (int i = 0; i < query.COUNT; ++i) query.x[i] = is_finite(amax) ? query.x[i] * factor : 0.f;
+  const float weight = 1.f / max_of(sample.count, 1);
+  store_warp_sums(Q_MEAN, query, [&](float x) { return ptx::multiply(x, weight); });
+  store_warp_sums(Q_SQUARE, query, [&](float x) { return ptx::multiply(x * x, weight); });
 }
 
 // The sum of term(i) over all channels, where a lane's i-th channel is `lane_index() + 32 i`.
@@ -45,20 +71,14 @@ template <class Term> INLINE float sum_over_channels(Term term) {
 }
 
 // One warp turns the statistics into the balance.
-INLINE void store_balance(const QuantizeParams& params, int sequence, int head, int samples) {
-  const auto own_channel = [&](const Array& array, int i) {
-    return ptx::load(at<float>(array, sequence, head) + lane_index() + 32 * i);
-  };
+INLINE void store_balance(Balance* balance, int sampled_queries, int head_dim) {
   const int lane = lane_index();
-  float q_mean[LANE_CHANNELS] = {}, q_square[LANE_CHANNELS] = {}, k_mean[LANE_CHANNELS], k_range[LANE_CHANNELS];
-  float widest = 0.f;
+  float q_mean[LANE_CHANNELS], q_square[LANE_CHANNELS], k_mean[LANE_CHANNELS], k_range[LANE_CHANNELS], widest = 0.f;
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
-    k_range[i] = own_channel(params.key_ranges, i), k_mean[i] = own_channel(params.key_means, i);
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-      const auto moments = ptx::load_shared<Moments>(moments_at(warp, lane + 32 * i));
-      q_mean[i] += moments.at[0], q_square[i] += moments.at[1];
-    }
-    q_mean[i] /= max_of(samples, 1), q_square[i] /= max_of(samples, 1);
+    const auto total = [&](Sum sum) { return ptx::load_shared<float>(sum_at(0, sum, lane + 32 * i)); };
+    q_mean[i] = total(Q_MEAN), q_square[i] = total(Q_SQUARE), k_mean[i] = total(K_MEAN);
+    const Range range = ptx::load_shared<Range>(range_at(lane + 32 * i));
+    k_range[i] = ptx::max(range.high - k_mean[i], k_mean[i] - range.low);
     widest = ptx::max(widest, k_range[i]);
   }
   widest = reduce_max<1, 16>(widest);
@@ -69,7 +89,7 @@ INLINE void store_balance(const QuantizeParams& params, int sequence, int head, 
     k_range[i] = ptx::max(k_range[i] / widest, LEAST_RANGE);
     share[i] = ptx::sqrt(q_square[i]) * k_range[i];
   }
-  const float usual_share = sum_over_channels([&](int i) { return share[i]; }) / params.problem.head_dim;
+  const float usual_share = sum_over_channels([&](int i) { return share[i]; }) / head_dim;
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
     factor[i] = k_range[i] / ptx::sqrt(ptx::max(share[i] / usual_share, LEAST_CHANNEL_SHARE));
     q_mean[i] *= factor[i], q_square[i] *= factor[i] * factor[i];
@@ -78,7 +98,7 @@ INLINE void store_balance(const QuantizeParams& params, int sequence, int head, 
   const float mean_square = sum_over_channels([&](int i) { return q_mean[i] * q_mean[i]; });
   const float variance = ptx::max(sum_over_channels([&](int i) { return q_square[i]; }) - mean_square, 0.f);
   // A mean whose square nears the subnormal numbers would give no unit vector.
-  const bool has_mean = samples >= LEAST_SAMPLES_FOR_MEAN && mean_square > 0x1p-100f;
+  const bool has_mean = sampled_queries >= LEAST_SAMPLES_FOR_MEAN && mean_square > 0x1p-100f;
   const float shrink = has_mean ? clamp(MEAN_TARGET * ptx::sqrt(variance / mean_square), LEAST_SHRINK, 1.f) : 1.f;
 
   const auto store_side = [&](BalanceSide& side, auto of_q_side) {
@@ -89,21 +109,32 @@ INLINE void store_balance(const QuantizeParams& params, int sequence, int head, 
     }
     if (lane == 0) ptx::store(&side.gain, of_q_side(shrink) - 1.f);
   };
-  Balance* balance = at<Balance>(params.balances, sequence, head);
   store_side(balance->q, [](float x) { return x; });
   store_side(balance->k, [](float x) { return 1.f / x; });
 }
 
 extern "C" KERNEL(balance_channels, THREADS, 1, QuantizeParams) {
   int index = ptx::block_index();
-  const int head = pop_coordinate(index, params.problem.key_heads), quad = ptx::thread_index() / 4;
+  const int head = pop_coordinate(index, params.problem.key_heads), thread = ptx::thread_index();
   const SeqlenInfo seq = seqlen_at(params.problem, index);
-  const Sample<SAMPLES> sample(VisibleTokens::unpadded_queries(params, seq, head));
+  if (thread < HEAD_DIM) {
+    Range range = Range::empty();
+    for (int split = 0; split < params.key_splits; ++split)
+      range.add(ptx::load(at<Range>(params.key_ranges, seq.index, head, split) + thread));
+    ptx::store_shared(range_at(thread), range);
+  }
 
-  Token<HEAD_DIM> query;
-  query.gather<Input>(params, params.query, seq.batch, head, seq.first_query + sample.position(quad),
-                      params.problem.head_dim, quad < sample.count);
-  store_warp_moments(query);
+  const u32 shared = ptx::shared_start();
+  const Sample<SAMPLES> keys(VisibleTokens::keys(params, params.weighted_keys, seq, head), shared);
+  const Sample<SAMPLES> queries(VisibleTokens::unpadded_queries(params, seq, head), shared + keys.SMEM_BYTES);
+  sum_keys(params, seq, head, keys);
+  sum_queries(params, seq, head, queries);
   ptx::sync_block();
-  if (ptx::thread_index() < 32) store_balance(params, seq.index, head, sample.count);
+  for (int i = thread; i < SUMS * HEAD_DIM; i += THREADS) {
+    float total = 0.f;
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) total += ptx::load_shared<float>(sum_at(warp, 0, i));
+    ptx::store_shared(sum_at(0, 0, i), total);
+  }
+  ptx::sync_block();
+  if (thread < 32) store_balance(at<Balance>(params.balances, seq.index, head), queries.count, params.problem.head_dim);
 }

@@ -1,6 +1,7 @@
-// The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. It is that of
-// 256 evenly spaced visible tokens at most: subtracting any vector leaves attention exact, so a sample serves.
-// The sample and the order of the sums are part of nvfp4-v1.
+// The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. For int8,
+// balance_channels.cu finds it. It is that of 256 evenly spaced visible tokens at most: subtracting any vector leaves
+// attention exact, so a sample serves and spares a pass over K. The sample and the order of the sums are part of
+// nvfp4-v1.
 #include <prepare/sample.cuh>
 #include <prepare/token.cuh>
 #include <config.cuh>
@@ -26,12 +27,13 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
   head -= of_keys ? 0 : key_heads;
   const SeqlenInfo seq = seqlen_at(params.problem, index);
   const Sample<SAMPLES> sample(of_keys ? VisibleTokens::keys(params, params.weighted_keys, seq, head)
-                                       : VisibleTokens::queries(params, seq));
+                                       : VisibleTokens::queries(params, seq),
+                               shared);
 
   Token<CTA_CHANNELS> tokens[4];
   UNROLL for (int i = 0; i < 4; ++i) {
     const int n = thread / 4 * 4 + i;
-    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, input_head(params, head),
+    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, head,
                             (of_keys ? seq.first_key : seq.first_query) + sample.position(n), params.problem.head_dim,
                             n < sample.count, first_channel);
   }
@@ -52,6 +54,4 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
       sum_in_pairs<WARPS>([&](int warp) { return ptx::load_shared<float>(sums + 4 * warp * CTA_CHANNELS); });
   ptx::store(at<float>(of_keys ? params.key_means : params.query_means, seq.index, head) + first_channel + thread,
              total * (SAMPLES / float(max_of(sample.count, 1))));
-  // key_ranges runs next, and takes maxima into this.
-  if (params.key_ranges.data) ptx::store(at<float>(params.key_ranges, seq.index, head) + first_channel + thread, 0.f);
 }

@@ -39,7 +39,7 @@ template <class T, int HIGH, int N> INLINE float amax_of_cta(const Token<N>& tok
 
 INLINE Token<HEAD_DIM> load_mean(const Array& means, const SeqlenInfo& seq, int head) {
   Token<HEAD_DIM> mean;
-  mean.load_floats(at<float>(means, seq.index, head));
+  mean.load<float>(at(means, seq.index, head), 4, HEAD_DIM, true);
   return mean;
 }
 

@@ -21,7 +21,7 @@ INLINE int visible_of_16(const VisibleTokens& visible, int first) {
 
 // Up to MOST samples, whose positions lie in shared memory. The whole CTA constructs it, and has at least MOST threads.
 template <int MOST> class Sample {
-  const u32 counts = ptx::shared_start(), positions = counts + 4 * MOST;
+  const u32 counts, positions = counts + 4 * MOST;
 
   // The visible tokens in the segments of warp i / 32, up to and including segment i.
   INLINE int counted(int i) const { return ptx::load_shared<int>(counts + 4 * i); }
@@ -41,7 +41,7 @@ template <int MOST> class Sample {
 
   // Where the visible tokens have gaps, each thread first counts those of one segment, so that a sample's rank can be
   // turned into its position.
-  INLINE Sample(const VisibleTokens& visible) {
+  INLINE Sample(const VisibleTokens& visible, u32 shared) : counts(shared) {
     const int thread = ptx::thread_index(), start = visible.begin / 16 * 16;
     const int segment = ceil_div(visible.end - start, 16 * MOST) * 16;
     int total = visible.end - visible.begin;

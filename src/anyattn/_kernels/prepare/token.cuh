@@ -42,8 +42,6 @@ template <int CHANNELS> struct Token {
             wanted && position >= 0 ? head_dim - first_channel : 0, params.aligned);
   }
 
-  INLINE void load_floats(const float* from) { load<float>(reinterpret_cast<const u8*>(from), 4, CHANNELS, true); }
-
   // Calls visit(element, float) for each channel. `load(channel)` gives the floats of four channels.
   template <class Load, class Visit> INLINE void with_floats(Load load, Visit visit) {
     UNROLL for (int i = 0; i < COUNT; i += 4) {

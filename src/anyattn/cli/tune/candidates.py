@@ -17,6 +17,7 @@ from anyattn._routes import cuda
 from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout, Runner
+from anyattn._spec.precisions import finest_alike
 from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.shapes import Shape
 
@@ -91,5 +92,6 @@ def candidates(call: Call, card: Card, precisions: tuple[str, ...]) -> list[Cand
         ]
         for route in card.arch.routes
         for precision in precisions
+        if finest_alike(precision, card.has | {route}) == precision
     ]
     return list(dict.fromkeys(each for rank in itertools.zip_longest(*lists) for each in rank if each is not None))

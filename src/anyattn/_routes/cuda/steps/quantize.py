@@ -82,7 +82,7 @@ def quantize(
     params = with_statistics(b, formats, params, biases)
     tiles = heads * query_tiles + (key_heads + value_heads * bool(value)) * kv_tiles
     b.launch(_program(formats, block_n), batch * tiles, "QuantizeParams", **params)  # A CTA takes a tile of tokens.
-    return Quantized(query, key, value, row_scales, tile_scales, key_bias, params["query_means"])
+    return Quantized(query, key, value, row_scales, tile_scales, key_bias, params.get("query_means"))
 
 
 def _reserve_operands(

@@ -15,38 +15,45 @@ from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
 
 _CTA_CHANNELS = 32
-_KEYS_PER_SPLIT, _MOST_SPLITS = 512, 64
+_KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 16
 
 
 def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases | None) -> dict[str, Any]:
     """`params` are fields of `QuantizeParams`. Returns them with those that the launches here fill."""
-    call, (batch, key_heads, _), heads = b.call, b.part.extent, b.part.extent.heads
-    sequences, vector_bytes = b.problem.span_count or batch, 4 * formats.head_dim
-    ctas_per_head = formats.head_dim // _CTA_CHANNELS
-    # fp4 subtracts Q's mean too, and FastVideo's recipe subtracts none.
-    heads_with_means = 0 if formats.recipe == "fastvideo" else key_heads + heads * formats.fp4
-    splits = min(max(call.keys // (call.sequences or 1) // _KEYS_PER_SPLIT, 1), _MOST_SPLITS)
+    weighted_keys = _weighted_keys(b, formats, params, biases) if biases else None
+    params = params | {"weighted_keys": weighted_keys or params["visible_keys"]}
+    if formats.recipe == "fastvideo":  # It subtracts no mean.
+        return params
+    return _with_balances(b, formats, params) if formats.balances else _with_means(b, formats, params)
 
+
+def _with_means(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> dict[str, Any]:
+    """K's means, and in fp4 Q's too."""
+    sequences, extent = b.problem.span_count or b.part.extent.batch, b.part.extent
     params = params | {
-        "weighted_keys": (biases and _weighted_keys(b, formats, params, biases)) or params["visible_keys"],
-        "query_means": b.scratch(sequences, heads, 1, vector_bytes) if heads_with_means > key_heads else None,
-        "key_means": b.scratch(sequences, key_heads, 1, vector_bytes),
+        "key_means": b.scratch(sequences, extent.key_heads, 1, 4 * formats.head_dim),
+        "query_means": b.scratch(sequences, extent.heads, 1, 4 * formats.head_dim) if formats.fp4 else None,
     }
-    if formats.balances:
-        params |= {
-            "key_ranges": b.scratch(sequences, heads, 1, vector_bytes),
-            "key_splits": splits,
-            "balances": b.scratch(sequences, heads, 1, 2 * (3 * vector_bytes + 16)),
-        }
-    if heads_with_means:
-        means = program_for("prepare/channel_means", 256, 12 * 256, Input=formats.input)
-        b.launch(means, sequences * heads_with_means * ctas_per_head, "QuantizeParams", **params)
-    if formats.balances:
-        ranges = program_for("prepare/key_ranges", 256, 4 * 256, Input=formats.input, CTAS_PER_SM=3)
-        b.launch(ranges, sequences * heads * splits * ctas_per_head, "QuantizeParams", **params)
-        shared_bytes = 1024 + 512 // 32 * 2 * vector_bytes
-        balance = program_for("prepare/balance_channels", 512, shared_bytes, **_token_constants(formats))
-        b.launch(balance, sequences * heads, "QuantizeParams", **params)
+    grid = sequences * (extent.key_heads + extent.heads * formats.fp4) * formats.head_dim // _CTA_CHANNELS
+    b.launch(program_for("prepare/channel_means", 256, 12 * 256, Input=formats.input), grid, "QuantizeParams", **params)
+    return params
+
+
+def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> dict[str, Any]:
+    sequences, heads = b.problem.span_count or b.part.extent.batch, b.part.extent.heads
+    splits = min(max(b.call.keys // (b.call.sequences or 1) // _KEYS_PER_SPLIT, 1), _MOST_SPLITS)
+    vector_bytes = 4 * formats.head_dim
+    params = params | {
+        "key_ranges": b.scratch(sequences, heads, splits, 2 * vector_bytes),
+        "key_splits": splits,
+        "balances": b.scratch(sequences, heads, 1, 2 * (3 * vector_bytes + 16)),
+    }
+    ranges = program_for("prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3)
+    b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
+    # Two samples, and for each channel a Range and three sums from each of 16 warps.
+    shared_bytes = 2048 + (16 * 3 + 2) * vector_bytes
+    balance = program_for("prepare/balance_channels", 512, shared_bytes, **_token_constants(formats))
+    b.launch(balance, sequences * heads, "QuantizeParams", **params)
     return params
 
 
