@@ -184,13 +184,14 @@ _OTHER = ("exact-f16", "fp16-f32", "int8-bf16", "int8-f32", "fp8-f16", "fp8-f32"
 FEW = [
     *CPU_TORCH.targets("exact-bf16", "exact-f32"),
     *EMULATED_90.targets(*_MAIN),
-    *EMULATED_86.targets("exact-bf16", "fp8-bf16"),
+    *EMULATED_86.targets("exact-bf16", "int8-bf16"),
     *EMULATED_89.targets("fp8-bf16"),
     *EMULATED_120.targets("exact-f32", "int8-f16", "fp4-bf16"),
     *GPU_TORCH.targets("exact-bf16"),
     *GPU_WGMMA.targets(*_MAIN),
-    *GPU_MMA.targets("exact-bf16", "exact-f32", "fp8-bf16"),
-    *POSED_86.targets("int8-f16", "fp8-bf16"),
+    *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-bf16"),
+    *POSED_86.targets("int8-f16"),
+    *POSED_89.targets("fp8-bf16"),
     *POSED_120.targets("fp4-bf16"),
 ]
 """Each arithmetic of each family once. For tests that need a kernel variant of their own."""
@@ -203,9 +204,8 @@ MAIN = [
     *GPU_TORCH.targets("exact-f32"),
     *GPU_AUTOMATIC.targets("exact-f32", "fp8-bf16"),
     *GPU_MMA.targets("int8-f16"),
-    *POSED_80.targets("fp8-bf16"),
+    *POSED_80.targets("int8-bf16"),
     *POSED_86.targets("exact-bf16", "exact-f32"),
-    *POSED_89.targets("fp8-bf16"),
     *POSED_120.targets("fp8-bf16"),
 ]
 """Each card's main arithmetics. For tests that differ only in run-time values."""
@@ -214,7 +214,7 @@ EVERY = [
     *MAIN,
     *CPU_TORCH.targets("exact-f16"),
     *EMULATED_90.targets(*_OTHER),
-    *EMULATED_86.targets("exact-f16", "int8-bf16", "fp8-f32"),
+    *EMULATED_86.targets("exact-f16", "fp8-f32"),
     *EMULATED_89.targets("exact-f32", "fp16-f32", "fp8-f16"),
     *EMULATED_89_OLD_NVRTC.targets("fp8-bf16"),
     *EMULATED_120.targets("int8-f32", "fp8-f32"),
@@ -225,8 +225,8 @@ EVERY = [
     *GPU_TORCH.targets("exact-f16"),
     *GPU_AUTOMATIC.targets("exact-bf16", "fp16-f32", "int8-f16"),
     *GPU_WGMMA.targets(*_OTHER),
-    *GPU_MMA.targets("exact-f16", "fp16-f32", "int8-bf16", "fp8-f32"),
-    *POSED_80.targets("exact-bf16", "int8-bf16"),
+    *GPU_MMA.targets("exact-f16", "fp16-f32", "fp8-f32"),
+    *POSED_80.targets("exact-bf16"),
     *POSED_89.targets("int8-f32"),
     *POSED_120.targets("exact-f16", "int8-bf16"),
 ]
@@ -236,9 +236,9 @@ EIGHT_BIT = [
     *filter(eight_bit, MAIN),
     *EMULATED_90.targets("int8-bf16"),
     *GPU_WGMMA.targets("int8-bf16", "int8-f32"),
-    *GPU_MMA.targets("int8-bf16"),
+    *(target for place in (EMULATED_86, GPU_MMA, POSED_86) for target in place.targets("fp8-bf16")),
 ]
-"""`int8` and `fp8` in each card's arithmetic."""
+"""`int8` and `fp8` in each card's arithmetic, and `fp8` where it runs as `int8`."""
 
 QUICK = [
     *CPU_TORCH.targets("exact-bf16", "exact-f16", "exact-f32", "fp4-bf16", "fp4-f32"),

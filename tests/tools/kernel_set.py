@@ -172,7 +172,7 @@ def covering_cases():
     heavy = Features(("rows", "input"), softcap=True, slopes=True)
     usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
     for family in FAMILIES:
-        # But for fp8, these have the tables and the arithmetic of 8.9, 9.0 and 12.0.
+        # These have the tables of 8.9, 9.0 and 12.0, so one arithmetic is enough.
         arithmetics = usual[-1:] if family[0] in ("8.6", "10.0", "12.1") else usual
         yield from (Case(*family, *arithmetic, 128, 128, Features()) for arithmetic in usual)
         if family in (("9.0", "wgmma"), ("12.0", "mma")):

@@ -21,15 +21,16 @@ import anyattn
 from anyattn._jit import devices
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_120
+from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_89, POSED_120
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 TARGETS = {
     target.name: target
     for target in (
         *GPU_WGMMA.targets("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16"),
-        *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16"),
-        *POSED_86.targets("exact-bf16", "fp8-bf16"),
+        *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-f16"),
+        *POSED_86.targets("exact-bf16", "int8-bf16"),
+        *POSED_89.targets("fp8-bf16"),
         *POSED_120.targets("fp4-bf16"),
     )
 }

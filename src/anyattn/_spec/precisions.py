@@ -85,7 +85,7 @@ PRECISIONS = {
             error_limit=0.013,
             formats=_INT8_FORMATS,
             tuned_for=("16-bit",),
-            quantize_cost=650,
+            quantize_cost=900,
         ),
         Precision(
             "fp8",
@@ -100,7 +100,7 @@ PRECISIONS = {
                 *_INT8_FORMATS,
             ),
             tuned_for=("16-bit",),
-            quantize_cost=1200,
+            quantize_cost=1550,
         ),
         # It is not tuned, since its KV tile is part of its recipe.
         Precision(

@@ -9,7 +9,7 @@
 constexpr float WEIGHTLESS_GAP = 128.f;
 // Two scores differ by at most twice the largest |score|. The third leaves room for the rounding to 8 bits.
 constexpr float SCORE_BOUNDS = 3.f;
-constexpr int WARPS = THREADS / 32;
+constexpr int WARPS = THREADS / 32, CHUNK_CHANNELS = 128;
 static_assert(4 * WARPS <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // Every thread gets the result.
@@ -46,9 +46,13 @@ INLINE float largest_norm(const QuantizeParams& params, const Array& input, int 
   for (int first = 0; first < biases.tokens; first += THREADS / 4) {
     const int position = first + ptx::thread_index() / 4;
     const bool counts = biases.rank(position);
-    Token<HEAD_DIM> token;
-    token.gather<Input>(params, input, biases.batch, head, position, params.problem.head_dim, position < biases.tokens);
-    const float square = token.dot(token);
+    float square = 0.f;
+    for (int channel = 0; channel < params.padded_head_dim; channel += CHUNK_CHANNELS) {
+      Token<CHUNK_CHANNELS> chunk;
+      chunk.gather<Input>(params, input, biases.batch, head, position, params.problem.head_dim,
+                          position < biases.tokens, channel);
+      square += chunk.dot(chunk);
+    }
     if (counts) largest = ptx::max(largest, square);
   }
   return ptx::sqrt(float_of_rank(~least_in_cta(~rank_of(largest))));

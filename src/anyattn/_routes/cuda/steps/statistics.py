@@ -52,7 +52,7 @@ def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> 
     b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
     # Two samples, and for each channel a Range and three sums from each of 16 warps.
     shared_bytes = 2048 + (16 * 3 + 2) * vector_bytes
-    balance = program_for("prepare/balance_channels", 512, shared_bytes, **_token_constants(formats))
+    balance = program_for("prepare/balance_channels", 512, shared_bytes, Input=formats.input, HEAD_DIM=formats.head_dim)
     b.launch(balance, sequences * heads, "QuantizeParams", **params)
     return params
 
@@ -66,9 +66,8 @@ def _weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], bia
         bounds |= bound
     batch, heads, _ = b.part.extent
     flags = b.scratch(batch, heads, 1, round_up(b.call.keys, 16))
-    threads = 1024 if formats.head_dim <= 128 else 512
     b.launch(
-        program_for("prepare/find_weighted_keys", threads, threads // 8, **_token_constants(formats)),
+        program_for("prepare/find_weighted_keys", 1024, 128, Input=formats.input),
         batch * heads,
         "FindWeightedKeysParams",
         quantize=params | {"weighted_keys": flags},
@@ -76,7 +75,3 @@ def _weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], bia
         **bounds,
     )
     return flags
-
-
-def _token_constants(formats: Formats) -> dict[str, str | int]:
-    return {"Input": formats.input, "HEAD_DIM": formats.head_dim}
