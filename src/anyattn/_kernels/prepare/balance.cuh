@@ -11,11 +11,14 @@
 #include <prepare/token.cuh>
 #include <config.cuh>
 
+// Neighbouring head dims share one build of balance_channels.cu.
+constexpr int BALANCE_DIM = ceil_div(HEAD_DIM, 64) * 64;
+
 // All that a CTA needs to balance tokens x of Q, or of K.
 struct alignas(16) BalanceSide {
-  float key_mean[HEAD_DIM];
-  float factors[HEAD_DIM];  // x *= factors
-  float axis[HEAD_DIM];     // x += gain * (x . axis) * axis, where `axis` is a unit vector
+  float key_mean[BALANCE_DIM];
+  float factors[BALANCE_DIM];  // x *= factors
+  float axis[BALANCE_DIM];     // x += gain * (x . axis) * axis, where `axis` is a unit vector
   float gain;
 };
 
@@ -25,7 +28,8 @@ struct Balance {
 
 // A CTA's copy of a BalanceSide in shared memory. Read from global memory, its vectors would take too many registers.
 class SharedBalance {
-  const u32 key_mean, factors = key_mean + 4 * HEAD_DIM, axis = factors + 4 * HEAD_DIM, gain = axis + 4 * HEAD_DIM;
+  static constexpr u32 VECTOR_BYTES = 4 * BALANCE_DIM;
+  const u32 key_mean, factors = key_mean + VECTOR_BYTES, axis = factors + VECTOR_BYTES, gain = axis + VECTOR_BYTES;
 
   // Calls visit(element, float) for each channel.
   template <class Visit> static INLINE void with_vector(Token<HEAD_DIM>& token, u32 vector, Visit visit) {

@@ -119,7 +119,7 @@ extern "C" KERNEL(balance_channels, THREADS, 1, QuantizeParams) {
   const SeqlenInfo seq = seqlen_at(params.problem, index);
   if (thread < HEAD_DIM) {
     Range range = Range::empty();
-    for (int split = 0; split < params.key_splits; ++split)
+    for (int split = 0; split < params.key_splits && thread < params.padded_head_dim; ++split)
       range.add(ptx::load(at<Range>(params.key_ranges, seq.index, head, split) + thread));
     ptx::store_shared(range_at(thread), range);
   }

@@ -12,7 +12,7 @@ from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import format_constants, program_for
 from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
-from anyattn._routes.cuda.steps.statistics import with_statistics
+from anyattn._routes.cuda.steps.statistics import balance_side_bytes, with_statistics
 
 _TILE_SCALES_BYTES = 32
 _MAX_BLOCK_N = 128
@@ -114,7 +114,7 @@ def _program(formats: Formats, block_n: int) -> Program:
     if formats.fp4:
         shared_bytes = 24 * threads // 32 + 4 * block_n * (formats.head_dim_v + 4)
         return program_for("prepare/quantize_fp4", threads, shared_bytes, **constants, CTAS_PER_SM=2)
-    shared_bytes = 16 * threads // 32 + max(block_n * (formats.head_dim_v + 16), 12 * formats.head_dim + 16)
+    shared_bytes = 16 * threads // 32 + max(block_n * (formats.head_dim_v + 16), balance_side_bytes(formats))
     few_registers = max(formats.head_dim, formats.head_dim_v) <= 128 and formats.input != "float"
     ctas_per_sm = min((1024 if few_registers else 512) // threads, 4)
     return program_for("prepare/quantize", threads, shared_bytes, **constants, CTAS_PER_SM=ctas_per_sm)

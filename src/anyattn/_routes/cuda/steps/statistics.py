@@ -15,7 +15,13 @@ from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
 
 _CTA_CHANNELS = 32
+_BALANCE_DIM_STEP = 64
 _KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 16
+
+
+def balance_side_bytes(formats: Formats) -> int:
+    """`sizeof(BalanceSide)`."""
+    return 3 * 4 * round_up(formats.head_dim, _BALANCE_DIM_STEP) + 16
 
 
 def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases | None) -> dict[str, Any]:
@@ -42,17 +48,17 @@ def _with_means(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> dic
 def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> dict[str, Any]:
     sequences, heads = b.problem.span_count or b.part.extent.batch, b.part.extent.heads
     splits = min(max(b.call.keys // (b.call.sequences or 1) // _KEYS_PER_SPLIT, 1), _MOST_SPLITS)
-    vector_bytes = 4 * formats.head_dim
+    balance_dim = round_up(formats.head_dim, _BALANCE_DIM_STEP)
     params = params | {
-        "key_ranges": b.scratch(sequences, heads, splits, 2 * vector_bytes),
+        "key_ranges": b.scratch(sequences, heads, splits, 8 * formats.head_dim),
         "key_splits": splits,
-        "balances": b.scratch(sequences, heads, 1, 2 * (3 * vector_bytes + 16)),
+        "balances": b.scratch(sequences, heads, 1, 2 * balance_side_bytes(formats)),
     }
     ranges = program_for("prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3)
     b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
     # Two samples, and for each channel a Range and three sums from each of 16 warps.
-    shared_bytes = 2048 + (16 * 3 + 2) * vector_bytes
-    balance = program_for("prepare/balance_channels", 512, shared_bytes, Input=formats.input, HEAD_DIM=formats.head_dim)
+    shared_bytes = 2048 + (16 * 3 + 2) * 4 * balance_dim
+    balance = program_for("prepare/balance_channels", 512, shared_bytes, Input=formats.input, HEAD_DIM=balance_dim)
     b.launch(balance, sequences * heads, "QuantizeParams", **params)
     return params
 
