@@ -12,7 +12,8 @@ from anyattn.cli import checks, coverage, main
 from anyattn.cli.accuracy import Errors
 from emulator import emulate
 
-CASES = {"plain", "causal", "odd lengths", "large values", "masked", "packed", "decoding", "blocks"}
+FP4_CASES = {"plain", "causal", "odd lengths", "large values", "masked", "packed", "decoding", "blocks"}
+CASES = FP4_CASES | {"outliers", "sink"}
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_the_torch_route_passes(verify):
 def test_a_card_is_verified_on_the_routes_that_it_has(verify, card, precision, least_error):
     with emulate(card):
         status, report = verify("--precision", precision, "--dtype", "bf16")
-    assert (status, len(report["checks"])) == (0, len(CASES))
+    assert (status, len(report["checks"])) == (0, len(FP4_CASES if precision == "fp4" else CASES))
     assert {(check["route"], check["precision"]) for check in report["checks"]} == {("mma", precision)}
     assert all(check["relative_l2"] > least_error for check in report["checks"]), "finer arithmetic stood in"
 
@@ -64,7 +65,7 @@ def test_a_slightly_wrong_result_fails(monkeypatch, capsys):
     assert main(["verify", "--device", "cpu", "--dtype", "fp32"]) == 1
     text = capsys.readouterr().out
     assert "FAILED torch exact, causal" in text
-    assert "7 of 8 checks failed" in text
+    assert "9 of 10 checks failed" in text
 
 
 def test_a_fault_in_torch_does_not_widen_the_limit(monkeypatch, verify):

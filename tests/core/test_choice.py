@@ -9,6 +9,7 @@ import torch
 from anyattn._core.choice import choose
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
+from anyattn._spec.archs import dotted
 from support.descriptions import call, call_on, card, hollow
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -17,6 +18,7 @@ UNMEASURED = ("8.0", "8.6", "8.7", "8.9", "12.0", "12.1")
 DATA_CENTRE_BLACKWELL = ("10.0", "10.3")
 SUPPORTED = (*UNMEASURED, "9.0", *DATA_CENTRE_BLACKWELL)
 WITH_FP4 = ("12.0", "12.1")
+WITH_FP8 = ("8.9", "9.0", *WITH_FP4)
 TORCH = ("torch", "exact")
 
 WITHOUT_KERNELS = {
@@ -57,6 +59,10 @@ def family(capability):
     return "wgmma" if capability == "9.0" else "mma"
 
 
+def coarsest_8_bit(capability):
+    return "fp8" if capability in WITH_FP8 else "int8"
+
+
 @pytest.mark.parametrize("name", WITHOUT_KERNELS)
 def test_without_kernels_every_call_goes_to_torch_and_a_forced_route_raises(name):
     given, why = WITHOUT_KERNELS[name]
@@ -90,15 +96,16 @@ def test_a_large_masked_call_gets_the_kernels_on_hopper():
 
 @pytest.mark.parametrize("capability", SUPPORTED)
 def test_what_torch_cannot_fuse_gets_the_kernels(capability):
-    for fields, precision in itertools.product(BEYOND_TORCH.values(), ("exact", "fp8")):
-        assert chosen(call(**fields), capability, precision) == (family(capability), precision), fields
+    for fields in BEYOND_TORCH.values():
+        for asked, given in (("exact", "exact"), ("fp8", coarsest_8_bit(capability))):
+            assert chosen(call(**fields), capability, asked) == (family(capability), given), fields
 
 
 @pytest.mark.parametrize("capability", [*UNMEASURED, "9.0"])
 def test_a_large_call_gets_the_precision_that_it_allows(capability):
-    route = family(capability)
+    route, fp8 = family(capability), coarsest_8_bit(capability)
     for dtype in (BF16, F16, F32):
-        for asked, given in (("int8", "int8"), ("fp8", "fp8"), ("fp4", "fp4" if capability in WITH_FP4 else "fp8")):
+        for asked, given in (("int8", "int8"), ("fp8", fp8), ("fp4", "fp4" if capability in WITH_FP4 else fp8)):
             assert chosen(call(dtype=dtype), capability, asked) == (route, given)
     for precision in ("exact", "fp16"):
         assert chosen(call(dtype=F32), capability, precision) == (route, precision)
@@ -115,8 +122,8 @@ def test_a_large_call_gets_the_precision_that_it_allows(capability):
     ],
 )
 def test_where_fp4_has_no_kernel_fp8_stands_in_and_says_why(given, described, why):
-    choice = choose(described, given, "fp4", None)
-    assert (choice.route, choice.precision) == (choose(described, given, "fp8", None).route, "fp8")
+    choice, by_fp8 = (choose(described, given, precision, None) for precision in ("fp4", "fp8"))
+    assert (choice.route, choice.precision) == (by_fp8.route, coarsest_8_bit(dotted(given.capability)))
     assert why in choice.reason
     assert "8-bit" in choice.reason
     with pytest.raises(ValueError, match=why):

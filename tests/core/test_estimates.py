@@ -38,8 +38,8 @@ def test_the_tokens_that_meet(described, queries, keys):
     assert estimates.work(described) == described.batch * 16 * 1000 * keys * 256
 
 
-def test_grouped_heads_reuse_their_keys():
-    assert [estimates.reuse(call(100, 9000, key_heads=count)) for count in (16, 2)] == [100, 800]
+def test_grouped_heads_share_the_cost_of_v_but_not_of_k():
+    assert [estimates.reuse(call(100, 9000, key_heads=count)) for count in (16, 2)] == [100, 2 * 100 * 8 // (8 + 1)]
 
 
 def test_a_thin_last_wave_goes_to_torch():

@@ -75,10 +75,17 @@ def path(monkeypatch, tmp_path):
         ("int8", {"mma_exact": 9, "mma_int8": 5, "mma_fp8": 1}, ("mma", "int8")),
     ],
 )
-@pytest.mark.parametrize("capability", ["8.6", "10.0"])
+@pytest.mark.parametrize("capability", ["8.9", "12.0"])
 def test_the_clearly_fastest_within_the_precision_wins(capability, asked, times, expected):
     given = card(capability)
     assert chosen(call(), given, asked, table_of(given, 10, **times)) == (*expected, True)
+
+
+@pytest.mark.parametrize("capability", ["8.6", "10.0"])
+def test_where_fp8_runs_as_int8_a_stored_time_for_fp8_is_of_another_kernel_and_does_not_count(capability):
+    given = card(capability)
+    assert chosen(call(), given, "fp8", table_of(given, 10, mma_int8=5, mma_fp8=4)) == ("mma", "int8", True)
+    assert chosen(call(), given, "fp8", table_of(given, 10, mma_int8=11, mma_fp8=4)) == ("torch", "exact", True)
 
 
 def test_either_family_may_win_on_hopper_but_not_for_want_of_the_other():
