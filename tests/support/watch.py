@@ -60,7 +60,9 @@ def peak_bytes(function, device):
         gc.collect()  # Older garbage, freed meanwhile, would hide as much of the peak.
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        function()
+        # Autograd's own thread can free a backward's tensors after it returns, which would hide some of the next peak.
+        with torch.autograd.set_multithreading_enabled(False):
+            function()
         return torch.cuda.max_memory_allocated() - before
     changes = [event.nbytes() for event in _events(function, profile_memory=True) if event.name() == "[memory]"]
     return max(itertools.accumulate(changes))
