@@ -1,4 +1,4 @@
-"""Times the automatic route against torch over lengths, head sizes and kinds of call.
+"""Times the automatic route against torch over lengths, head dims and kinds of call.
 
     python benchmarks/sweep.py
     python benchmarks/sweep.py causal x64          the shapes whose names contain any of these words

@@ -1,4 +1,4 @@
-"""Shapes and layouts that break attention kernels: tails, empty tensors, odd head sizes, views and far offsets."""
+"""Shapes and layouts that break attention kernels: tails, empty tensors, odd head dims, views and far offsets."""
 
 import math
 

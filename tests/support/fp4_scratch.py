@@ -10,7 +10,7 @@ from support.nvfp4_reference import KEY_TILE, Operands, Quantized
 
 
 def operands(target, query, key, value, *arguments, **keywords):
-    """For head sizes of 64 or 128. The values' `outer` includes the gain, and the queries' is off by a rounding."""
+    """For head dims of 64 or 128. The values' `outer` includes the gain, and the queries' is off by a rounding."""
     launch, scratch = _quantizing_launch(target, query, key, value, *arguments, **keywords)
     (batch, heads, queries, size), key_heads = query.shape, key.shape[1]
     tiles, value_size = math.ceil(key.shape[2] / KEY_TILE), value.shape[3]

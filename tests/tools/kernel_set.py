@@ -166,7 +166,7 @@ def every_case(cards):
 
 
 def covering_cases():
-    """Each row of each card's tile table, in each arithmetic, at the largest head size and with the heaviest features
+    """Each row of each card's tile table, in each arithmetic, at the largest head dim and with the heaviest features
     that choose that row; size 128 with no feature; each pair of features in each family; and backward passes."""
     light = Features(("keys", "input"))
     heavy = Features(("rows", "input"), softcap=True, slopes=True)
