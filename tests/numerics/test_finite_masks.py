@@ -89,6 +89,24 @@ def test_a_score_that_makes_up_the_gap_wins(target, maker):
 
 
 @on(FEW, where=eight_bit)
+def test_opposite_scores_that_only_just_make_up_the_gap(target):
+    """The real keys score -5,120 and the padding 5,120, which is 1,240 more than its bias takes away."""
+    query, key, value, mask = padded(target, 128, 384)
+    query.zero_(), key.zero_()
+    query[..., 0], key[..., :REAL, 0], key[..., REAL:, 0] = 64, -80, 80
+    value[:, :, :REAL], value[:, :, REAL:] = 0, 1
+    output = target.attention(query, key, value, mask.float().sign() * 9000, scale=1.0)
+    limits.assert_output_within(output, value[:, :, -128:].double(), target.limit)
+
+
+@on(FEW, where=eight_bit)
+def test_a_small_bias_leaves_its_keys_a_weight(target):
+    query, key, value, mask = padded(target, 128, 384)
+    value[:, :, :REAL] = 0
+    check(target, query / 100, key, value, mask / 2000)
+
+
+@on(FEW, where=eight_bit)
 @pytest.mark.parametrize("holder", [1, 2], ids=["key", "value"])
 def test_a_nan_under_a_finite_mask_is_seen(target, holder):
     arguments = padded(target, 128, 384)

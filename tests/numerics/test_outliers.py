@@ -34,6 +34,14 @@ def test_outliers_in_queries_and_keys(target, change):
     check(target, *inputs(target, change))
 
 
+@on(FEW, where=eight_bit)
+@pytest.mark.parametrize("change", [outliers.biases_under_rope, outliers.large_key_channels])
+def test_outlier_channels_add_little_to_the_error_of_fp8(target, change):
+    """fp8's slack would hide an error of QK that is several times the usual one."""
+    tensors = inputs(target, change)
+    limits.assert_output_within(target.attention(*tensors), reference.attention(*tensors)[0], 0.041)
+
+
 @on(EIGHT_BIT)
 def test_a_sink_leaves_the_faint_keys_their_share_of_the_output(target):
     check(target, *inputs(target, outliers.sink_without_a_value, keys=512))
@@ -110,6 +118,31 @@ def test_a_query_that_the_sample_misses_keeps_its_channels(target):
 
 
 @on(FEW, where=eight_bit)
+@pytest.mark.parametrize("place", [-1, -2], ids=["unsampled", "sampled"])
+@pytest.mark.parametrize("magnitude", [1880, 6e4])
+def test_a_massive_key_leaves_the_rows_before_its_tile_alone(target, place, magnitude):
+    query, key, value = target.inputs(512, 512, batch=1, heads=2, size=128)
+    key[..., place, 5], key[..., place, 77] = magnitude, -magnitude
+    output = target.attention(query, key, value, is_causal=True)
+    target.judge(output, query, key, value, is_causal=True, rows=target.positions(384))
+
+
+@on(FEW, where=eight_bit)
+def test_a_query_that_the_sample_misses_may_use_the_channel_of_a_massive_key(target):
+    query, key, value = inputs(target, outliers.massive_key)
+    query[:, :, 1::2, 5], query[:, :, ::2, 5] = 0, -1
+    target.judge(target.attention(query, key, value), query, key, value, slack=2.5, rows=target.positions(128) * 2)
+
+
+@on(FEW, where=eight_bit)
+def test_a_channel_that_is_large_in_every_key_is_balanced_in_full(target):
+    query, key, value = target.inputs(128, 77, batch=1, heads=2, size=128)
+    query[..., :4] /= 1000
+    key[..., :4] *= 1000
+    target.check(query, key, value, return_lse=False)
+
+
+@on(FEW, where=eight_bit)
 def test_a_massive_or_infinite_query_leaves_the_other_rows_alone(target):
     query, key, value = inputs(target, outliers.offset_queries, 128, 400, heads=3)
     query[0, 0, 0, 9], query[0, 1, 0, 9], query[0, 2, 0, 9] = 6e4, math.inf, math.nan
@@ -118,7 +151,7 @@ def test_a_massive_or_infinite_query_leaves_the_other_rows_alone(target):
 
 
 @on(FEW, where=eight_bit)
-@pytest.mark.parametrize("way", ["key_lengths", "bool_mask", "additive_mask", "packed"])
+@pytest.mark.parametrize("way", ["key_lengths", "bottom_right", "bool_mask", "additive_mask", "packed"])
 def test_the_queries_of_padding_enter_no_statistics_in_self_attention(target, way):
     def real_rows(padding):
         query, key, value = (x.clone() for x in tensors)
@@ -127,12 +160,24 @@ def test_the_queries_of_padding_enter_no_statistics_in_self_attention(target, wa
         if way == "packed":
             offsets, packed = target.integers([0, 300]), (x[0].transpose(0, 1) for x in (query, key, value))
             return target.varlen_attention(*packed, offsets, offsets, 300, 300, key_lengths=lengths)[:100]
-        if way == "key_lengths":
-            return target.attention(query, key, value, key_lengths=lengths)[:, :, :100]
+        if way in ("key_lengths", "bottom_right"):
+            align = way if way == "bottom_right" else None
+            return target.attention(query, key, value, key_lengths=lengths, align=align)[:, :, :100]
         mask = (target.positions(300) < 100)[None]
         return target.attention(query, key, value, mask if way == "bool_mask" else mask.to(query).log())[:, :, :100]
 
     tensors, lengths = inputs(target, outliers.offset_queries, 300, 300), target.integers([100])
+    limits.assert_same_bits(real_rows(1e4), real_rows(0))
+
+
+@on(FEW, where=eight_bit)
+def test_the_queries_before_a_bottom_right_diagonal_enter_no_statistics(target):
+    def real_rows(padding):
+        query[:, :, :200] = padding
+        keywords = {"is_causal": True, "align": "bottom_right", "key_lengths": target.integers([100])}
+        return target.attention(query, key, value, **keywords)[:, :, 200:]
+
+    query, key, value = inputs(target, outliers.offset_queries, 300, 300)
     limits.assert_same_bits(real_rows(1e4), real_rows(0))
 
 

@@ -14,14 +14,14 @@ def large_key_channels(query, key, value):
 
 
 def massive_key(query, key, value):
-    """At a place that the sample of 256 keys in 1,024 skips."""
+    """At a place that the sample of 128 keys in 1,024 skips."""
     query[..., 5] = 0.01
     key[..., 333, 5] = 1880
 
 
 def massive_key_in_the_sample(query, key, value):
     query[..., 5] = 0.01
-    key[..., 2, 5] = 1880
+    key[..., 4, 5] = 1880
 
 
 def biases_under_rope(query, key, value):

@@ -127,8 +127,8 @@ struct ClassifyMaskTilesParams {
 // Also the argument of the kernels that gather statistics for the quantizing ones.
 struct QuantizeParams {
   Problem problem;  // with balanced Q and K it has no groups, but a KV head for each query head
-  int kv_repeat;    // those of its KV heads that read one head of the caller's K and V
-  int value_share;  // those that share one head of `value_out`
+  int kv_repeat;    // how many of `problem`'s KV heads read each head of the caller's K and V
+  int value_share;  // how many of them share each head of `value_out`
   Array query, key, value;
   Array query_out, key_out, value_out, row_scales, tile_scales;
   Array key_means;              // by sequence and KV head, unless Q and K are balanced

@@ -65,7 +65,7 @@ class SharedBalance {
     apply(query);
     return product;
   }
-  // It first subtracts K's mean, unless the key is the zeros that stand for one with no weight.
+  // It first subtracts K's mean. A key with no weight was loaded as zeros, and stays so.
   INLINE void balance_key(Token<HEAD_DIM>& key, bool weighted) const {
     if (weighted) with_vector(key, key_mean, [](float& x, float mean) { x -= mean; });
     apply(key);

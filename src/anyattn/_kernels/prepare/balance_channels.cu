@@ -5,8 +5,11 @@
 #include <prepare/range.cuh>
 #include <prepare/sample.cuh>
 
-// No channel of K falls below the square root of this, relative to the usual one, however small Q's sample is in it.
+// A channel counts for at least this much of the mean channel's share in the scores, even if Q's sample is 0 in it.
 constexpr float LEAST_CHANNEL_SHARE = 1.f / 8;
+// A massive key is shrunk by stretching every query, also those that never see it. So a channel's range counts for at
+// most this many interquartile ranges, unless that would leave less than LEAST_CLIPPED of it.
+constexpr float MOST_IQRS = 20.f, LEAST_CLIPPED = 0x1p-12f;
 // A range counts as at least this share of the widest, which keeps the factors finite.
 constexpr float LEAST_RANGE = 0x1p-60f;
 // Q's mean shrinks to MEAN_TARGET of the spread around it, but to no less than LEAST_SHRINK of itself.
@@ -17,8 +20,9 @@ constexpr int LEAST_SAMPLES_FOR_MEAN = 16;
 constexpr int SAMPLES = THREADS / 4, WARPS = THREADS / 32, LANE_CHANNELS = HEAD_DIM / 32;
 
 // Shared memory: the two samples, then a vector of HEAD_DIM floats for each warp and Sum, and one of Ranges. The sums
-// over all warps replace those of warp 0.
-enum Sum { Q_MEAN, Q_SQUARE, K_MEAN, SUMS };
+// over all warps replace those of warp 0. For K_QUARTILES the vectors are WARPS of the sampled keys, and their lower
+// and upper quartiles replace the first two.
+enum Sum { Q_MEAN, Q_SQUARE, K_MEAN, K_QUARTILES, SUMS };
 constexpr u32 SUMS_AT = 2 * Sample<SAMPLES>::SMEM_BYTES, RANGES_AT = SUMS_AT + 4 * WARPS * SUMS * HEAD_DIM;
 static_assert(RANGES_AT + 8 * HEAD_DIM <= SMEM_BYTES, "the launch gives too little shared memory");
 
@@ -41,9 +45,31 @@ INLINE void sum_keys(const QuantizeParams& params, const SeqlenInfo& seq, int he
   Token<HEAD_DIM> key;
   key.gather<Input>(params, params.key, seq.batch, input_head(params, head), seq.first_key + sample.position(quad),
                     params.problem.head_dim, quad < sample.count);
-  const float weight = 1.f / max_of(sample.count, 1);
   // A NaN is for the rows that see its token, and must not reach the others through the mean.
-  store_warp_sums(K_MEAN, key, [&](float x) { return is_finite(x) ? ptx::multiply(x, weight) : 0.f; });
+  UNROLL for (float& x : key.x) x = is_finite(x) ? x : 0.f;
+  const int count = max_of(sample.count, 1);
+  const float weight = 1.f / count;
+  store_warp_sums(K_MEAN, key, [&](float x) { return ptx::multiply(x, weight); });
+  // Vector n of K_QUARTILES is sample n * count / WARPS.
+  for (int n = ceil_div(quad * WARPS, count); n < min_of(ceil_div((quad + 1) * WARPS, count), WARPS); ++n) {
+    UNROLL for (int i = 0; i < key.COUNT; i += 4) {
+      const Floats4 channels = {key.x[i], key.x[i + 1], key.x[i + 2], key.x[i + 3]};
+      ptx::store_shared(sum_at(n, K_QUARTILES, key.channel(i)), channels);
+    }
+  }
+}
+
+INLINE Range quartiles_of(const float (&values)[WARPS]) {
+  Range extremes[WARPS / 4];  // The i-th holds the i-th least value and the i-th largest.
+  UNROLL for (Range& range : extremes) range = Range::empty();
+  UNROLL for (float value : values) {
+    Range rest = {value, value};
+    UNROLL for (Range& range : extremes) {
+      const Range displaced = {ptx::max(range.low, rest.low), -ptx::max(-range.high, -rest.high)};
+      range.add(rest), rest = displaced;
+    }
+  }
+  return extremes[WARPS / 4 - 1];
 }
 
 // Each query has a scale of its own, so only its direction matters. A massive one then counts like any other, and one
@@ -73,12 +99,26 @@ template <class Term> INLINE float sum_over_channels(Term term) {
 // One warp turns the statistics into the balance.
 INLINE void store_balance(Balance* balance, int sampled_queries, int head_dim) {
   const int lane = lane_index();
-  float q_mean[LANE_CHANNELS], q_square[LANE_CHANNELS], k_mean[LANE_CHANNELS], k_range[LANE_CHANNELS], widest = 0.f;
+  float q_mean[LANE_CHANNELS], q_square[LANE_CHANNELS], q_rms[LANE_CHANNELS];
+  float k_mean[LANE_CHANNELS], k_iqr[LANE_CHANNELS], k_range[LANE_CHANNELS];
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
-    const auto total = [&](Sum sum) { return ptx::load_shared<float>(sum_at(0, sum, lane + 32 * i)); };
-    q_mean[i] = total(Q_MEAN), q_square[i] = total(Q_SQUARE), k_mean[i] = total(K_MEAN);
+    const auto total = [&](Sum sum, int n = 0) { return ptx::load_shared<float>(sum_at(n, sum, lane + 32 * i)); };
+    q_mean[i] = total(Q_MEAN), q_square[i] = total(Q_SQUARE), q_rms[i] = ptx::sqrt(q_square[i]);
+    const Range quartiles = {total(K_QUARTILES, 0), total(K_QUARTILES, 1)};
+    k_iqr[i] = quartiles.high - quartiles.low;
+    // A massive key in the sample must not move the mean, and with it all other keys.
+    k_mean[i] = clamp(total(K_MEAN), quartiles.low - 3 * k_iqr[i], quartiles.high + 3 * k_iqr[i]);
     const Range range = ptx::load_shared<Range>(range_at(lane + 32 * i));
     k_range[i] = ptx::max(range.high - k_mean[i], k_mean[i] - range.low);
+  }
+
+  // A channel that is nearly constant is clipped no further than those that the queries use.
+  const float q_weight = 1.f / sum_over_channels([&](int i) { return q_rms[i]; });
+  const float usual_iqr = sum_over_channels([&](int i) { return q_rms[i] * q_weight * k_iqr[i]; });
+  float widest = 0.f;
+  UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
+    const float most = ptx::max(MOST_IQRS * ptx::max(k_iqr[i], usual_iqr), LEAST_CLIPPED * k_range[i]);
+    if (k_range[i] > most) k_range[i] = most;
     widest = ptx::max(widest, k_range[i]);
   }
   widest = reduce_max<1, 16>(widest);
@@ -87,7 +127,7 @@ INLINE void store_balance(Balance* balance, int sampled_queries, int head_dim) {
   float share[LANE_CHANNELS], factor[LANE_CHANNELS];
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
     k_range[i] = ptx::max(k_range[i] / widest, LEAST_RANGE);
-    share[i] = ptx::sqrt(q_square[i]) * k_range[i];
+    share[i] = q_rms[i] * k_range[i];
   }
   const float usual_share = sum_over_channels([&](int i) { return share[i]; }) / head_dim;
   UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
@@ -131,9 +171,14 @@ extern "C" KERNEL(balance_channels, THREADS, 1, QuantizeParams) {
   sum_queries(params, seq, head, queries);
   ptx::sync_block();
   for (int i = thread; i < SUMS * HEAD_DIM; i += THREADS) {
-    float total = 0.f;
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) total += ptx::load_shared<float>(sum_at(warp, 0, i));
-    ptx::store_shared(sum_at(0, 0, i), total);
+    float values[WARPS], total = 0.f;
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) total += values[warp] = ptx::load_shared<float>(sum_at(warp, 0, i));
+    if (i / HEAD_DIM == K_QUARTILES) {
+      const Range quartiles = quartiles_of(values);
+      ptx::store_shared(sum_at(0, 0, i), quartiles.low), ptx::store_shared(sum_at(1, 0, i), quartiles.high);
+    } else {
+      ptx::store_shared(sum_at(0, 0, i), total);
+    }
   }
   ptx::sync_block();
   if (thread < 32) store_balance(at<Balance>(params.balances, seq.index, head), queries.count, params.problem.head_dim);

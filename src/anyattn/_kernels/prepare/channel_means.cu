@@ -1,7 +1,7 @@
-// The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. For int8,
-// balance_channels.cu finds it. It is that of 256 evenly spaced visible tokens at most: subtracting any vector leaves
-// attention exact, so a sample serves and spares a pass over K. The sample and the order of the sums are part of
-// nvfp4-v1.
+// The mean over tokens of each head's K, and for NVFP4 of its Q, which the quantizing kernels subtract. It is that
+// of 256 evenly spaced visible tokens at most: subtracting any vector leaves attention exact, so a sample serves and
+// spares a pass over K. The sample and the order of the sums are part of nvfp4-v1. For int8, balance_channels.cu finds
+// K's mean instead.
 #include <prepare/sample.cuh>
 #include <prepare/token.cuh>
 #include <config.cuh>

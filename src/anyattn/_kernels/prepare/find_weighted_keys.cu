@@ -7,7 +7,7 @@
 
 // exp(-128) is 0 in fp32.
 constexpr float WEIGHTLESS_GAP = 128.f;
-// Two scores differ by at most twice the largest |score|. The third leaves room for the rounding to 8 bits.
+// Two scores differ by at most twice the largest |score|. A factor of 3 also covers the rounding to 8 bits.
 constexpr float SCORE_BOUNDS = 3.f;
 constexpr int WARPS = THREADS / 32, CHUNK_CHANNELS = 128;
 static_assert(4 * WARPS <= SMEM_BYTES, "the launch gives too little shared memory");

@@ -18,14 +18,14 @@ struct VisibleTokens {
     return {0, seq.queries, nullptr, params.query_sizes, params.block_size};
   }
   // The same, less the queries of padding. A sequence with as many queries as keys is taken for self-attention, where
-  // query i is padding if key i is. If that is wrong, the sample is only the smaller.
+  // query i is padding if key i is. In cross-attention, that samples only some of the real queries.
   static INLINE VisibleTokens unpadded_queries(const QuantizeParams& params, const SeqlenInfo& seq, int head) {
     const Problem& problem = params.problem;
     const bool packed = problem.spans && seq.index + 1 < problem.span_count;
     const int padded_keys = packed ? ptx::load(&problem.spans[seq.index + 1].first_key) - seq.first_key : problem.keys;
     VisibleTokens unpadded = queries(params, seq);
     if (seq.queries != padded_keys) return unpadded;
-    if (seq.diagonal) {
+    if (seq.diagonal && seq.key_end(problem, 0) <= 0) {
       unpadded.begin = -seq.diagonal;  // Aligned at the bottom right, it is the first queries that have no key.
     } else {
       unpadded.end = seq.keys;

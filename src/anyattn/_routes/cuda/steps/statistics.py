@@ -56,8 +56,8 @@ def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> 
     }
     ranges = program_for("prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3)
     b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
-    # Two samples, and for each channel a Range and three sums from each of 16 warps.
-    shared_bytes = 2048 + (16 * 3 + 2) * 4 * balance_dim
+    # Two samples, and for each channel a Range and 16 floats for each of four statistics.
+    shared_bytes = 2048 + (16 * 4 + 2) * 4 * balance_dim
     balance = program_for("prepare/balance_channels", 512, shared_bytes, Input=formats.input, HEAD_DIM=balance_dim)
     b.launch(balance, sequences * heads, "QuantizeParams", **params)
     return params
