@@ -180,7 +180,10 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles
         registers = accumulators + extras.registers(block_n)
         fills_an_mma = block_n * TYPE_BITS[formats.pv] >= 256
         fits_a_box = not tma or formats.v_tile(block_n)[0] <= _MAX_TMA_BOX_ROWS
-        if fills_an_mma and fits_a_box and (registers <= (192 if formats.f16_splits == 1 else 184) or block_n == 16):
+        # For sm_100, NVRTC 12.8 spills int8's scales beside an `acc_o` of more than 128 registers.
+        tight = "tcgen05" in card.has and formats.qk == "i8" and shape.m_tiles_per_warp * formats.head_dim_v > 256
+        most_registers = 184 if tight or formats.f16_splits > 1 else 192
+        if fills_an_mma and fits_a_box and (registers <= most_registers or block_n == 16):
             sched_barriers = not (tma and card.arch.verified and formats.qk == "i8")
             options = {"sched_barriers": sched_barriers, "tma": tma, "overlap_pv": registers <= 128}
             yield from (shape.tiles(stages, **options) for stages in (2, 1))
