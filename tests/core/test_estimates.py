@@ -62,6 +62,7 @@ def test_quantizing_must_pay_for_its_passes():
 
     assert [precision_of(call(tokens, batch=64), "fp8") for tokens in (1024, 16384)] == ["exact", "fp8"]
     assert [precision_of(call(size=size), "int8") for size in (64, 96, 192)] == ["exact", "exact", "int8"]
+    assert precision_of(call(16384, size=128), "int8") == "exact"
 
 
 def test_fp32_decoding_takes_the_kernels_where_torch_would_leave_the_card_idle():
