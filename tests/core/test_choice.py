@@ -105,9 +105,9 @@ def test_what_torch_cannot_fuse_gets_the_kernels(capability):
 def test_a_large_call_gets_the_precision_that_it_allows(capability):
     route, fp8 = family(capability), coarsest_8_bit(capability)
     for dtype in (BF16, F16, F32):
-        for asked, given in (("int8", "int8"), ("fp8", fp8), ("fp4", "fp4" if capability in WITH_FP4 else fp8)):
-            if (capability, asked) == ("9.0", "int8") and dtype != F32:
-                given = "exact"  # At this head dim and length, int8 is no faster on Hopper.
+        # At this head dim and length, int8 is no faster than 16 bits on Hopper.
+        int8 = "int8" if capability != "9.0" else "fp16" if dtype == F32 else "exact"
+        for asked, given in (("int8", int8), ("fp8", fp8), ("fp4", "fp4" if capability in WITH_FP4 else fp8)):
             assert chosen(call(dtype=dtype), capability, asked) == (route, given)
     for precision in ("exact", "fp16"):
         assert chosen(call(dtype=F32), capability, precision) == (route, precision)
