@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyattn._compat import constant_when_compiled, is_forward_mode, is_traced, is_transformed
 from anyattn._core import pipeline
-from anyattn._core.args.scalars import Keywords, block_fields, unpack_blocks
+from anyattn._core.args.scalars import Keywords, block_fields, flat_ranges, unpack_blocks
 from anyattn._core.fast_path import run, run_plain
 from anyattn._spec import settings
 from anyattn._spec.blocks import Blocks
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Window = Sequence[int | None]
+DenseTokens = Sequence[int] | Sequence[Sequence[int]]
 RECIPES = ("nvfp4-v1", "fastvideo")
 
 
@@ -34,10 +35,12 @@ class _SharedKeywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    tolerance: float | None
 
 
 class _BatchedKeywords(_SharedKeywords, total=False):
     blocks: Blocks | None
+    dense_tokens: DenseTokens | None
 
 
 class _PackedKeywords(_SharedKeywords, total=False):
@@ -100,6 +103,8 @@ def attention(
     sinks: Tensor | None = None,
     blocks: Blocks | None = None,
     return_lse: bool = False,
+    tolerance: float | None = None,
+    dense_tokens: DenseTokens | None = None,
 ) -> Any:
     """Scaled dot-product attention. With torch's arguments alone, it means what torch's call means on the CPU.
 
@@ -127,6 +132,11 @@ def attention(
         sinks: (heads,) logits that join the softmax's denominator, and so the LSE.
         blocks: The key tiles that each query tile sees. The others cost nothing.
         return_lse: Also return the natural log-sum-exp: fp32, (batch, heads, queries), and -inf for an empty row.
+        tolerance: The relative L2 error that each head may have, as estimated from a sample of its rows. Within it a
+            long call skips tiles, and each head gets the coarsest arithmetic, up to `precision`, that its rows allow.
+            0 is off. None takes the setting, unless this call says `precision="exact"`.
+        dense_tokens: (start, stop), or a list of such: positions, such as a prompt's, that a tolerance never skips, as
+            queries or as keys.
 
     Returns:
         (batch, heads, queries, value head dim), in the query's memory order; with `return_lse`, that and the LSE.
@@ -146,7 +156,8 @@ def attention(
         torch.Size([2, 8, 256])
     """
     no_others = attn_mask is None and key_lengths is None and alibi_slopes is None and sinks is None and blocks is None
-    if no_others and window is None and align is None and softcap is None and return_lse is False:
+    no_tolerance = tolerance is None and dense_tokens is None
+    if no_others and no_tolerance and window is None and align is None and softcap is None and return_lse is False:
         return run_plain(query, key, value, dropout_p, is_causal, scale, enable_gqa, precision)
     # Plain tuples with the fields of `Tensors` and `Keywords`, as the warm path takes them.
     given: tuple[Any, ...] = (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, None, None)
@@ -154,10 +165,8 @@ def attention(
     if blocks is not None:
         lists, tiling = unpack_blocks(blocks)
         given += lists
-    return run(
-        given,
-        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None),
-    )
+    keywords = (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, None)
+    return run(given, keywords if no_tolerance else (*keywords, False, tolerance, flat_ranges(dense_tokens)))
 
 
 @overload
@@ -220,11 +229,13 @@ def varlen_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    tolerance: float | None = None,
 ) -> Any:
     """Attention within each of several sequences that are packed end to end. The keywords are `attention`'s.
 
     `key_lengths`, and `alibi_slopes` of two dimensions, have an entry for each sequence. Rows outside every sequence
     are 0. A sequence whose offsets are negative, decrease, start below an earlier one or pass the tokens is NaN.
+    A `tolerance` chooses the arithmetic for each head of each sequence, and skips no tiles.
 
     Args:
         query: (query tokens, heads, head dim).
@@ -249,9 +260,10 @@ def varlen_attention(
         torch.Size([128, 8, 64])
     """
     longest = (max_seqlen_q, max_seqlen_k)
+    keywords = (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest)
     return run(
         (query, key, value, None, key_lengths, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k),
-        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest),
+        keywords if tolerance is None else (*keywords, False, tolerance),
     )
 
 
@@ -274,6 +286,8 @@ def explain(
     sinks: Tensor | None = None,
     blocks: Blocks | None = None,
     return_lse: bool = False,
+    tolerance: float | None = None,
+    dense_tokens: DenseTokens | None = None,
 ) -> Choice:
     """Say where `attention` would run with these arguments, in which precision, and why, without running it.
 
@@ -290,6 +304,7 @@ def explain(
     lists, tiling = block_fields(blocks)
     tables = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
     keywords = Keywords(window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse)
+    keywords = keywords._replace(tolerance=tolerance, dense_tokens=flat_ranges(dense_tokens))
     return pipeline.choice_for(Tensors(query, key, value, attn_mask, **tables, **lists), keywords, settings.read())
 
 

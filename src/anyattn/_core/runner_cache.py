@@ -41,7 +41,8 @@ def state(first: torch.Tensor | None, settings: Settings) -> tuple[Any, ...] | N
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     return (
         observe.watcher, is_flash_enabled(), is_cudnn_enabled(), is_efficient_enabled(),
-        settings.precision, settings.route, settings.strict, _is_grad_enabled(), autocast, head_shard.thread.shard,
+        settings.precision, settings.route, settings.strict, settings.tolerance,
+        _is_grad_enabled(), autocast, head_shard.thread.shard,
     )  # fmt: skip
 
 

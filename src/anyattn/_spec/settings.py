@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Mapping
+from numbers import Real
 from types import EllipsisType
 from typing import Any
 
@@ -27,12 +28,23 @@ def check_one_of(name: str, value: object, allowed: Collection[str]) -> None:
         raise error(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
+def check_tolerance(value: Any, name: str = "tolerance") -> float:
+    remedy = "it must be a relative error from 0, which is off, to below 1"
+    if isinstance(value, bool) or not (isinstance(value, (float, int, Real)) or type(value).__name__ == "SymFloat"):
+        raise TypeError(f"{name} is {value!r}; {remedy}")
+    number: Any = value
+    if not 0 <= number < 1:
+        raise ValueError(f"{name} is {value}; {remedy}")
+    return float(number)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     precision: str = "exact"
     route: str | None = None
     """The route that every call must take, or None to choose for each. "auto" is stored as None."""
     strict: bool = False
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         check_one_of("precision", self.precision, PRECISIONS)
@@ -42,6 +54,7 @@ class Settings:
             object.__setattr__(self, "route", None)
         if not isinstance(self.strict, bool):
             raise TypeError(f"strict is {self.strict!r}; it must be True or False")
+        check_tolerance(self.tolerance)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
@@ -50,10 +63,16 @@ class Settings:
             check_one_of(name, value, allowed)
             return value
 
+        text = environment.get("ANYATTN_TOLERANCE", "").strip() or "0"
+        try:
+            tolerance = float(text)
+        except ValueError:
+            raise ValueError(f"ANYATTN_TOLERANCE is {text!r}; it must be a number, such as 0.05") from None
         return cls(
             read("ANYATTN_PRECISION", PRECISIONS, "exact"),
             read("ANYATTN_ROUTE", _ROUTE_NAMES, "auto"),
             read("ANYATTN_STRICT", _YES + _NO, "0") in _YES,
+            check_tolerance(tolerance, "ANYATTN_TOLERANCE"),
         )
 
 
@@ -97,6 +116,8 @@ class SettingsChange:
     """A change that is already in force. A `with` block gives the new settings, and undoes the change at its end."""
 
     def __init__(self, values: dict[str, Any]) -> None:
+        if isinstance(values.get("precision"), str) and values["precision"] == "exact":
+            values = {"tolerance": 0.0, **values}  # Whoever asks for exact results gets them.
         self._values = values
         self._layer: _Layer | None = None
         self._is_traced = False
@@ -152,7 +173,7 @@ def _is_compiling() -> bool:
 
 
 def _with_changes(before: Settings, changes: list[dict[str, Any]]) -> Settings:
-    values: dict[str, Any] = {"precision": before.precision, "route": before.route, "strict": before.strict}
+    values: dict[str, Any] = {name: getattr(before, name) for name in ("precision", "route", "strict", "tolerance")}
     for change in changes:
         values.update(change)
     return Settings(**values)
@@ -190,21 +211,24 @@ def settings(
     precision: str | EllipsisType = ...,
     route: str | EllipsisType | None = ...,
     strict: bool | EllipsisType = ...,
+    tolerance: float | EllipsisType = ...,
 ) -> SettingsChange:
     """Change the settings of the whole process at once. As a `with` block, the change is undone at its end.
 
     Blocks may end in any order, and leave each other's changes and those of `patch` alone. A change that the same
     thread makes inside a block, without `with`, ends with that block.
-    `ANYATTN_PRECISION`, `ANYATTN_ROUTE` and `ANYATTN_STRICT` give the initial values.
+    `ANYATTN_PRECISION`, `ANYATTN_ROUTE`, `ANYATTN_STRICT` and `ANYATTN_TOLERANCE` give the initial values.
 
     Args:
         precision: The coarsest arithmetic allowed in calls that name none: "exact", "fp16", "int8", "fp8" or "fp4".
         route: "wgmma" or "mma" forces that route or raises, "torch" runs every call exact through torch, and
             "auto" or None chooses for each call.
         strict: Raise wherever a call would warn.
+        tolerance: The relative error that each head may have in calls that name none, or 0 for off. A change that
+            says `precision="exact"` and names no tolerance turns it off.
 
     Raises:
-        ValueError: `precision` or `route` is not one of these names.
+        ValueError: `precision` or `route` is not one of these names, or `tolerance` is not from 0 to below 1.
         TypeError: An argument has the wrong type.
 
     Example:
@@ -213,7 +237,7 @@ def settings(
         ...     current.precision, current.strict
         ('fp8', True)
     """
-    given = {"precision": precision, "route": route, "strict": strict}
+    given = {"precision": precision, "route": route, "strict": strict, "tolerance": tolerance}
     change = SettingsChange({name: value for name, value in given.items() if value is not ...})
     change.apply()
     return change

@@ -10,7 +10,7 @@ import torch
 from anyattn._mods import Mod
 from anyattn._spec.blocks import Blocks, check_tile_size
 from anyattn._spec.precisions import PRECISIONS
-from anyattn._spec.settings import Settings, check_one_of
+from anyattn._spec.settings import Settings, check_one_of, check_tolerance
 
 _OPEN_SIDE = 2**31 - 1
 _LARGEST_FP32 = 3.4e38
@@ -34,6 +34,9 @@ class Keywords(NamedTuple):
     """`(max_seqlen_q, max_seqlen_k)` in a packed call."""
     deterministic: Any = False
     """Whether the gradients must repeat bit for bit, also where torch computes them."""
+    tolerance: Any = None
+    dense_tokens: tuple[int, ...] | None = None
+    """From `flat_ranges`."""
     recipe: str | None = None
     """Set by `qat_attention` alone."""
     mods: tuple[Mod, ...] | None = None
@@ -41,7 +44,7 @@ class Keywords(NamedTuple):
 
 
 class Options(NamedTuple):
-    """Checked. `Call` says what they mean. Up to `deterministic` they are in the order of the custom ops' schemas."""
+    """Checked. `Call` says what they mean. Up to `dense_tokens` they are in the order of the custom ops' schemas."""
 
     scale: float | None = None
     window_left: int | None = None
@@ -55,6 +58,9 @@ class Options(NamedTuple):
     return_lse: bool = False
     block_size: int | None = None
     deterministic: bool = False
+    tolerance: float | None = None
+    """None if it is off."""
+    dense_tokens: tuple[int, ...] | None = None
     recipe: str | None = None
     mods: tuple[Mod, ...] | None = None
 
@@ -114,6 +120,10 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool,
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap is {softcap}; it must be above 0, or None for no cap")
 
+    tolerance = tolerance_in_effect(keywords.tolerance, keywords.precision, settings)
+    if keywords.dense_tokens:
+        _check_dense_tokens(keywords.dense_tokens, max(queries, keys))
+
     packed = keywords.longest is not None
     return Options(
         None if keywords.scale is None else check_number("scale", keywords.scale),
@@ -128,6 +138,8 @@ def check_options(keywords: Keywords, queries: int, keys: int, has_slopes: bool,
         check_flag("return_lse", keywords.return_lse),
         None if keywords.tiling is None else check_tile_size(keywords.tiling[0]),
         keywords.deterministic,
+        tolerance if tolerance > 0 else None,
+        keywords.dense_tokens if tolerance > 0 else None,
         keywords.recipe,
         keywords.mods,
     )
@@ -137,6 +149,34 @@ def check_precision(given: Any, settings: Settings) -> str:
     precision: str = settings.precision if given is None else given
     check_one_of("precision", precision, PRECISIONS)
     return precision
+
+
+def tolerance_in_effect(given: Any, precision: Any, settings: Settings) -> float:
+    """`precision` is the call's own. A call that itself asks for exact results ignores the setting."""
+    if given is not None:
+        return check_tolerance(given)
+    return 0.0 if precision == "exact" else float(settings.tolerance)
+
+
+def flat_ranges(dense_tokens: Any) -> tuple[int, ...] | None:
+    """Starts and stops in turn, which can be hashed and are what the custom op takes. None if there are none."""
+    if dense_tokens is None:
+        return None
+    is_sequence = isinstance(dense_tokens, (tuple, list))
+    is_list = is_sequence and (len(dense_tokens) == 0 or isinstance(dense_tokens[0], (tuple, list)))
+    flat = []
+    for pair in dense_tokens if is_list else [dense_tokens]:
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and is_integer(pair[0]) and is_integer(pair[1])):
+            raise TypeError(f"dense_tokens is {dense_tokens!r}; it must be integers (start, stop), or a list of such")
+        flat += [as_integer(pair[0]), as_integer(pair[1])]
+    return tuple(flat) if flat else None
+
+
+def _check_dense_tokens(flat: tuple[int, ...], tokens: int) -> None:
+    for index in range(0, len(flat), 2):
+        start, stop = flat[index], flat[index + 1]
+        if not 0 <= start <= stop <= tokens:
+            raise ValueError(f"dense_tokens has ({start}, {stop}); it must have 0 <= start <= stop <= {tokens}")
 
 
 def check_flag(name: str, value: Any) -> bool:

@@ -16,7 +16,7 @@ NESTED_CHOICE = Choice("torch", "exact", "only torch takes nested tensors")
 _LOWER_RIGHT = 2
 _Fields = TypeVar("_Fields", Tensors, Keywords)
 _TORCH_SCALARS = ("dropout_p", "is_causal", "scale", "enable_gqa")
-_NESTED = ("query", "key", "value", "mask", *_TORCH_SCALARS, "precision")
+_NESTED = ("query", "key", "value", "mask", *_TORCH_SCALARS, "precision", "tolerance")
 
 
 def has_boxed_scalar(keywords: Keywords) -> bool:

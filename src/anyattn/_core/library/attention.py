@@ -39,8 +39,8 @@ _ARGUMENTS = (
 _SEED = Tensors._fields.index("sources")
 _OPTIONS = Options._fields.index("deterministic")
 _END_OF_OPTIONS = _SEED + 1 + _OPTIONS
-_IN_SCHEMA = Options._fields[: _OPTIONS + 1]
-_IN_TORCHS_DROPOUT = ("scale", "window_right", "bottom_right", "dropout_p", "precision")
+_IN_SCHEMA = Options._fields[: Options._fields.index("recipe")]
+_IN_TORCHS_DROPOUT = ("scale", "window_right", "bottom_right", "dropout_p", "precision", "tolerance", "dense_tokens")
 _BEFORE_ARGUMENTS = "Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted"
 _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs in chunks")
 
@@ -48,8 +48,8 @@ _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
 _library = torch.library.Library("anyattn", "DEF")
 _library.define(
-    f"attention_v1({_ARGUMENTS}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False) "
-    "-> (Tensor, Tensor)",
+    f"attention_v1({_ARGUMENTS}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False, "
+    "float? tolerance=None, SymInt[]? dense_tokens=None) -> (Tensor, Tensor)",
     tags=_TAGS,
 )
 _library.define(
@@ -76,7 +76,8 @@ def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
     seed = fallback.draw_seed(tensors.query.device) if options.dropout_p > 0 else None
     # torch 2.7 cannot trace a slice of a named tuple.
     arguments = (*list(tensors)[:_SEED], seed, *list(options)[:_OPTIONS])
-    output, lse = _attention(*arguments, False, is_forward_mode(), options.deterministic)
+    last = (options.deterministic, options.tolerance, options.dense_tokens)
+    output, lse = _attention(*arguments, False, is_forward_mode(), *last)
     return output, lse if options.return_lse else None
 
 
@@ -101,14 +102,10 @@ def _report_lossy_training(precision: str) -> None:
     warn_once(attention.lossy_training_warning(precision), Settings())
 
 
-def _parse(arguments: Sequence[Any], deterministic: bool = False) -> tuple[Tensors, torch.Tensor | None, Options]:
-    options: list[Any] = [*arguments[_SEED + 1 : _END_OF_OPTIONS], deterministic]
+def _parse(arguments: Sequence[Any], last: Sequence[Any] = ()) -> tuple[Tensors, torch.Tensor | None, Options]:
+    """`last` are the options from `deterministic` on. The dispatcher leaves out those that have their defaults."""
+    options = [*arguments[_SEED + 1 : _END_OF_OPTIONS], *(tuple(x) if isinstance(x, list) else x for x in last)]
     return Tensors(*arguments[:_SEED]), arguments[_SEED], Options(*options)
-
-
-def _is_deterministic(arguments: Sequence[Any], place: int = _END_OF_OPTIONS + 2) -> bool:
-    """The dispatcher leaves out a last argument that has its default."""
-    return len(arguments) > place and arguments[place]
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -117,10 +114,10 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         # The casts were traced, and the result's dtype with them.
         with torch.autocast(query.device.type, enabled=False):
             return _forward(*arguments)
-    tensors, seed, options = _parse(arguments, _is_deterministic(arguments))
+    tensors, seed, options = _parse(arguments, arguments[_END_OF_OPTIONS + 2 :])
     with_grad, needs_torchs_grad = arguments[_END_OF_OPTIONS : _END_OF_OPTIONS + 2]
     settings = read_settings()
-    key = runner_cache.key_of(tensors, ("op", *arguments[_SEED + 1 :]), settings)
+    key = runner_cache.key_of(tensors, ("op", with_grad, needs_torchs_grad, *options), settings)
     runner = runner_cache.find(key)
     if runner is None:
         # Only the backward pass needs the mask's gradient, and it plans for itself.
@@ -154,7 +151,7 @@ def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _backward(*given: Any) -> list[torch.Tensor]:
     grad_output, grad_lse, output, lse, wanted, *arguments = given
-    tensors, seed, options = _parse(arguments, _is_deterministic(arguments, _END_OF_OPTIONS))
+    tensors, seed, options = _parse(arguments, arguments[_END_OF_OPTIONS:])
     upstream = (grad_output, grad_lse)
     with torch.autocast(output.device.type, enabled=False):
         gradients = op_gradients.gradients(tensors, seed, options, [*wanted, False], (output, lse), upstream)
@@ -175,12 +172,10 @@ def _backward_fake(*given: Any) -> list[torch.Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, deterministic: bool, *arguments: Any) -> Any:
-        _, _, ctx.options = _parse(arguments, deterministic)
+    def forward(ctx: Any, last: Sequence[Any], *arguments: Any) -> Any:
+        _, _, ctx.options = _parse(arguments, last)
         with below_autograd():
-            output, lse = _attention(
-                *arguments, True, op_gradients.needs_torch(ctx.needs_input_grad[1:]), deterministic
-            )
+            output, lse = _attention(*arguments, True, op_gradients.needs_torch(ctx.needs_input_grad[1:]), *last)
         ctx.save_for_backward(output, lse, *arguments[: _SEED + 1])
         if not ctx.options.return_lse:
             ctx.mark_non_differentiable(lse)
@@ -218,7 +213,7 @@ def _autograd(*arguments: Any) -> Any:
         output, lse = composite.attend(describe.for_plain_operations(tensors, options), tensors, seed)
         return output, lse if options.return_lse else _blank_lse(tensors.query, options, arguments[_END_OF_OPTIONS])
     if with_grad:
-        return _Differentiable.apply(_is_deterministic(arguments), *arguments[:_END_OF_OPTIONS])  # type: ignore[no-untyped-call]
+        return _Differentiable.apply(arguments[_END_OF_OPTIONS + 2 :], *arguments[:_END_OF_OPTIONS])  # type: ignore[no-untyped-call]
     with below_autograd():
         return _attention(*arguments)
 
