@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import re
 import threading
@@ -16,6 +17,7 @@ import torch
 
 import anyattn
 from anyattn._core import runner_cache
+from anyattn._core.args.scalars import Keywords, check_options
 from anyattn._spec import settings as state
 from anyattn._spec.settings import Settings
 from support import watch
@@ -59,7 +61,7 @@ def test_a_block_is_undone_by_an_exception_and_lets_it_through():
 def test_settings_are_frozen_and_can_be_shown():
     with anyattn.settings(precision="fp8") as settings, pytest.raises(dataclasses.FrozenInstanceError):
         settings.precision = "fp4"
-    assert repr(anyattn.settings()) == "Settings(precision='exact', route=None, strict=False)"
+    assert repr(anyattn.settings()) == "Settings(precision='exact', route=None, strict=False, tolerance=0.0)"
 
 
 def test_settings_belong_to_all_threads():
@@ -75,6 +77,11 @@ def test_settings_belong_to_all_threads():
         ({"precision": None}, TypeError, "precision is None; it must be one of 'exact'"),
         ({"route": "triton"}, ValueError, "route is 'triton'; it must be one of 'auto', 'wgmma', 'mma', 'torch'"),
         ({"strict": 1}, TypeError, "strict is 1; it must be True or False"),
+        ({"tolerance": -0.01}, ValueError, "tolerance is -0.01; it must be a relative error from 0"),
+        ({"tolerance": math.nan}, ValueError, "tolerance is nan; it must be"),
+        ({"tolerance": 1}, ValueError, "tolerance is 1; it must be"),
+        ({"tolerance": None}, TypeError, "tolerance is None; it must be"),
+        ({"tolerance": True}, TypeError, "tolerance is True; it must be"),
     ],
 )
 def test_a_refused_change_changes_nothing(change, error, message):
@@ -98,6 +105,8 @@ def test_a_call_takes_the_settings_and_its_own_precision_wins():
         ({"ANYATTN_PRECISION": "", "ANYATTN_ROUTE": " ", "ANYATTN_STRICT": ""}, Settings("exact", None, False)),
         ({"ANYATTN_PRECISION": "FP8 ", "ANYATTN_STRICT": "True"}, Settings("fp8", None, True)),  # as cmd.exe leaves it
         ({"ANYATTN_ROUTE": "auto", "ANYATTN_STRICT": "off"}, Settings("exact", None, False)),
+        ({"ANYATTN_TOLERANCE": " "}, Settings()),
+        ({"ANYATTN_PRECISION": "exact", "ANYATTN_TOLERANCE": "5e-2 "}, Settings("exact", tolerance=0.05)),
     ],
 )
 def test_how_the_environment_is_read(variables, want):
@@ -106,8 +115,45 @@ def test_how_the_environment_is_read(variables, want):
 
 def test_the_environment_gives_the_initial_settings():
     variables = {"ANYATTN_PRECISION": "int8", "ANYATTN_ROUTE": "torch", "ANYATTN_STRICT": "1"}
-    process = watch.fresh_python("import anyattn; print(anyattn.settings())", **variables)
-    assert process.stdout.strip() == "Settings(precision='int8', route='torch', strict=True)", process.stderr
+    process = watch.fresh_python("import anyattn; print(anyattn.settings())", **variables, ANYATTN_TOLERANCE="0.05")
+    want = "Settings(precision='int8', route='torch', strict=True, tolerance=0.05)"
+    assert process.stdout.strip() == want, process.stderr
+
+
+@pytest.mark.parametrize("text", ["5%", "-0.1", "nan", "1", "inf"])
+def test_a_wrong_tolerance_in_the_environment_is_named(text):
+    with pytest.raises(ValueError, match=f"^ANYATTN_TOLERANCE is '?{text}"):
+        Settings.from_environment({"ANYATTN_TOLERANCE": text})
+
+
+@pytest.mark.parametrize(
+    ("change", "want"),
+    [
+        ({"precision": "int8"}, Settings("int8", tolerance=0.05)),
+        ({"tolerance": 0}, Settings("fp8")),
+        ({"precision": "exact"}, Settings()),
+        ({"precision": "exact", "tolerance": 0.02}, Settings(tolerance=0.02)),
+    ],
+)
+def test_only_a_change_that_says_exact_and_names_no_tolerance_turns_it_off(change, want):
+    anyattn.settings(precision="fp8", tolerance=0.05)
+    with anyattn.settings(**change) as inner:
+        assert inner == want
+    assert state.current == Settings("fp8", tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "want"),
+    [
+        ({}, 0.05),
+        ({"precision": "fp8"}, 0.05),
+        ({"tolerance": 0}, None),
+        ({"precision": "exact"}, None),
+        ({"precision": "exact", "tolerance": 0.02}, 0.02),
+    ],
+)
+def test_a_call_takes_the_tolerance_unless_it_has_its_own_or_says_exact(keywords, want):
+    assert check_options(Keywords(**keywords), 4, 4, False, Settings(tolerance=0.05)).tolerance == want
 
 
 @pytest.mark.parametrize("name", ["ANYATTN_PRECISION", "ANYATTN_ROUTE", "ANYATTN_STRICT"])
