@@ -7,11 +7,14 @@ import runpy
 import sys
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import anyattn
+from anyattn._core.args.scalars import tolerance_in_effect
+from anyattn._spec import settings
 from anyattn.hosts import _adaptive, stand_ins
 from anyattn.hosts.comfyui import report, startup
 from support import standing_in, targets, watch
@@ -56,6 +59,7 @@ class Container(list):
 def nodes(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(report, "_audits", [])
+    monkeypatch.setattr(report, "_tolerances", [])
     torch.manual_seed(0)
     return runpy.run_path(str(PROJECT / "__init__.py"))["NODE_CLASS_MAPPINGS"]
 
@@ -65,8 +69,8 @@ def patch(nodes):
     return lambda model, *values, **named: nodes["AnyattnPatch"]().patch(model, *values, **named)[0]
 
 
-def joined():
-    return [tensor.flatten(2) for tensor in inputs()]
+def joined(*lengths):
+    return [tensor.flatten(2) for tensor in inputs(*lengths)]
 
 
 def precisions(function):
@@ -217,7 +221,77 @@ def test_tau_is_off_by_default_and_spares_the_exact_steps(nodes, patch, monkeypa
     assert "".join(name for got in outputs for name, want in results.items() if torch.equal(got, want)) == "daadaddd"
 
 
-@pytest.mark.parametrize("values", [{"precision": "fp2"}, {"exact_last_steps": -1}, {"audit": "yes"}, {"tau": -1.0}])
+def tolerances(function):
+    """The tolerance in effect, and the `dense_tokens`, of each call."""
+    with mock.patch.object(_adaptive, "attention", wraps=anyattn.attention) as attention:
+        function()
+    calls = [call.kwargs for call in attention.call_args_list]
+    return [(tolerance_in_effect(c["tolerance"], c["precision"], settings.read()), c["dense_tokens"]) for c in calls]
+
+
+def test_saved_workflows_keep_their_values(nodes):
+    inputs = nodes["AnyattnPatch"].INPUT_TYPES()
+    assert list(inputs["required"]) == ["model", "precision", "exact_first_steps", "exact_last_steps", "audit"]
+    assert [(name, spec[1]["default"]) for name, spec in inputs["optional"].items()] == [("tau", 0), ("tolerance", 0)]
+
+
+@pytest.mark.parametrize(
+    ("precision", "given", "want"),
+    [("fp8", 0.05, 0.05), ("fp8", 0.0, 0), ("fp8", None, 0.1), ("exact", None, 0), ("exact", 0.05, 0.05)],
+)
+def test_the_tolerance_spares_exact_steps_and_exact_calls_and_is_reported(patch, precision, given, want):
+    anyattn.settings(tolerance=0.1)
+    model = patch(patch(Model(), "fp8", tolerance=0.2), precision, 1, 0, tolerance=given)
+
+    def sample():
+        at_sigmas(model, [9, 5], [9, 5, 0], lambda: model.attend(*joined(), 4))
+        model.attend(*joined(), 4, low_precision_attention=False)
+
+    assert tolerances(lambda: model.wrapped("outer_sample", sample)) == [(0, None), (want, None), (0, None)]
+    lines = [line for line in report.text(lambda _: None).splitlines() if line.startswith("Tolerance")]
+    assert lines == ([f"Tolerance of each sampler in the last run: {want}"] if want else [])
+
+
+@pytest.mark.parametrize(
+    ("latent", "queries", "keys", "options", "dense"),
+    [
+        ((8, 8), 21, 21, {}, [(0, 5), (16, 21)]),
+        ((8, 8), 23, 23, {"img_slice": [7, 23]}, [(0, 7)]),
+        ((8, 8), 21, 21, {"img_slice": [7, 99]}, [(0, 5), (16, 21)]),
+        ((2, 10), 20, 20, {}, [(0, 5), (15, 20)]),
+        ((3, 7, 8), 48, 48, {}, None),
+        ((3, 3, 5), 45, 45, {}, None),
+        ((8, 8), 21, 5, {}, None),
+        ((8, 8), 5, 5, {}, None),
+    ],
+    ids=["joint", "told", "told of another call", "either", "video", "no patches", "cross", "the prompt alone"],
+)
+def test_the_prompt_is_dense_in_joint_attention(patch, latent, queries, keys, options, dense):
+    model, tensors = patch(Model(**options), "fp8", tolerance=0.05), joined(queries, keys)
+    given = (torch.empty(1, 4, *latent), None, None, torch.empty(1, 5, 32), None, model.options)
+    seen = tolerances(lambda: model.wrapped("apply_model", lambda *_: model.attend(*tensors, 4), *given))
+    assert seen == [(0.05, dense)]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_new_prompt_lengths(patch):
+    model, graphs = patch(Model(), "fp8", tolerance=0.05), []
+
+    def attend(tensors, options):
+        return options[SLOT](None, *tensors, 4, transformer_options=options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in range(5, 10):
+        given = (torch.empty(1, 4, 8, 8), None, None, torch.empty(1, length, 32), None, model.options)
+        tensors = joined(16 + length, 16 + length)
+        model.wrapped("apply_model", lambda *given, tensors=tensors: compiled(tensors, given[-1]), *given)
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "values", [{"precision": "fp2"}, {"exact_last_steps": -1}, {"audit": "yes"}, {"tau": -1.0}, {"tolerance": 1.0}]
+)
 def test_a_bad_input_is_named(patch, values):
     with pytest.raises(ValueError, match=f"^{next(iter(values))} is"):
         patch(Model(), **{"precision": "fp8", **values})

@@ -1,4 +1,4 @@
-"""The hosts' `tau`: which of a model's calls go to `adaptive_attention`."""
+"""The hosts' `tau` and `tolerance`: which of a model's calls go to `adaptive_attention`, and which to `attention`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import math
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._core.args.scalars import check_flag, check_number
+from anyattn._core.args.scalars import check_flag, check_number, tolerance_in_effect
+from anyattn._spec import settings
+from anyattn.hosts._prompt import Ranges
 from anyattn.sparse import adaptive_attention
 from anyattn.sparse._steps import is_differentiated
 
@@ -16,6 +18,11 @@ LEAST_TOKENS = 12288
 
 def check_tau(tau: object) -> float | None:
     return None if tau is None else check_number("tau", tau, -math.inf, math.inf, "a number or an infinity")
+
+
+def has_tolerance(tolerance: float | None, precision: str | None) -> bool:
+    """Whether a call with these arguments has one, of its own or from the setting."""
+    return tolerance_in_effect(tolerance, precision, settings.read()) > 0
 
 
 def attend(
@@ -29,9 +36,11 @@ def attend(
     enable_gqa: bool,
     precision: str | None,
     tau: float | None,
+    tolerance: float | None,
+    dense_tokens: Ranges | None,
 ) -> Tensor:
     # `tau` is tested first, so that a model compiled without it gets no guard on its sequence length.
-    if tau is not None and tau != -math.inf:
+    if tau is not None and tau != -math.inf and not has_tolerance(tolerance, precision):
         plain = mask is None and dropout_p == 0 and not check_flag("is_causal", is_causal)
         if (
             plain
@@ -40,7 +49,17 @@ def attend(
         ):
             return adaptive_attention(query, key, value, tau=tau, scale=scale, precision=precision)
     return attention(
-        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, precision=precision
+        query,
+        key,
+        value,
+        mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        precision=precision,
+        tolerance=tolerance,
+        dense_tokens=dense_tokens,
     )
 
 

@@ -40,7 +40,7 @@ class Patch:
         self.undo()
 
 
-def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
+def patch(*, precision: str | None = None, tau: float | None = None, tolerance: float | None = None) -> Patch:
     """Send `scaled_dot_product_attention`, `nn.MultiheadAttention` and the Transformer layers through anyattn.
 
     It applies at once, to the whole process, until `.undo()` or the end of a `with` block. Patches nest.
@@ -48,11 +48,13 @@ def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
     Args:
         precision: The setting of that name for as long as the patch lasts. None leaves it as it is.
         tau: Approximate unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with this
-            threshold. None leaves an earlier patch's in force, and -inf is dense.
+            threshold. None leaves an earlier patch's in force, and -inf is dense. A tolerance outranks it.
+        tolerance: The setting of that name for as long as the patch lasts: the relative error that each head may have,
+            or 0 for off. None leaves it as it is, unless `precision` is "exact", which turns it off.
 
     Raises:
-        ValueError: `precision` is not a precision's name, or `tau` is NaN.
-        TypeError: `precision` is not a string, or `tau` is not a number.
+        ValueError: `precision` is not a precision's name, `tau` is NaN, or `tolerance` is not from 0 to below 1.
+        TypeError: `precision` is not a string, or `tau` or `tolerance` is not a number.
 
     Example:
         >>> import torch, anyattn
@@ -63,7 +65,8 @@ def patch(*, precision: str | None = None, tau: float | None = None) -> Patch:
         1
     """
     tau = _adaptive.check_tau(tau)
-    change = settings.SettingsChange({} if precision is None else {"precision": precision})
+    given = {"precision": precision, "tolerance": tolerance}
+    change = settings.SettingsChange({name: value for name, value in given.items() if value is not None})
     with _sdpa.lock:
         handle = Patch(change, tau)
         change.apply(outlasts_blocks=True)

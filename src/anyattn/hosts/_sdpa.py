@@ -20,7 +20,7 @@ import anyattn._compat as _compat
 from anyattn._core.args.sdpa_forms import is_causal_bias
 from anyattn._routes.fallback import sdpa_backends
 from anyattn._spec import settings
-from anyattn.hosts import _adaptive
+from anyattn.hosts import _adaptive, _prompt
 
 SETTING = "setting"
 """The value of `scope.precision` for a model that follows the process-wide setting."""
@@ -43,6 +43,10 @@ class _Scope(threading.local):
         """The precision of the model that this thread is running, or None outside the models given to `apply`."""
         self.tau: float | None = None
         """That model's `tau`, if it has one."""
+        self.tolerance: float | None = None
+        """That model's `tolerance`, if it has one."""
+        self.streams: _prompt.Streams | None = None
+        """Under a tolerance, those of the innermost module that was given an image and a prompt."""
 
 
 state, scope = _State(), _Scope()
@@ -63,7 +67,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch's function of this name, served by `anyattn.attention`."""
-    precision = scope.precision
+    precision, tolerance = scope.precision, scope.tolerance
     if (precision is None and not state.patched) or (type(query) is not Tensor and _is_for_torch(query)):
         # A CausalBias stays with anyattn. It dispatches only on whatever is in `F.scaled_dot_product_attention`, so
         # torch's original would read its storage as a mask.
@@ -71,7 +75,7 @@ def scaled_dot_product_attention(
             return _torch_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
-        precision = "exact"
+        precision, tolerance = "exact", None
     elif (dropout_p or _asks_for_derivatives(is_dynamo_compiling())) and _is_for_math(
         query, key, value, attn_mask, dropout_p, is_causal, enable_gqa
     ):
@@ -80,7 +84,10 @@ def scaled_dot_product_attention(
         attn_mask = torch.atleast_2d(attn_mask)  # torch accepts 0-d and 1-d masks with dropout or on a GPU.
     precision = None if precision == SETTING else precision
     tau = state.tau if scope.tau is None else scope.tau
-    return _adaptive.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, tau)
+    dense_tokens = None if scope.streams is None else _prompt.in_streams(scope.streams, query, key)
+    return _adaptive.attend(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision, tau, tolerance, dense_tokens
+    )
 
 
 @_compat.constant_when_compiled

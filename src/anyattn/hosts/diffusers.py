@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
 from anyattn._spec import settings
 from anyattn._spec.precisions import PRECISIONS
-from anyattn.hosts import _adaptive, _sdpa
+from anyattn.hosts import _adaptive, _diffusers_streams, _sdpa
 
 __all__ = ["apply"]
 
@@ -30,9 +31,10 @@ _MAY_NEED_FLEX = "Kandinsky5AttnProcessor"
 class _Claim:
     """The options of one call of `apply`. Each module keeps a list of the claims on it, and the latest wins."""
 
-    def __init__(self, precision: str, tau: float | None) -> None:
+    def __init__(self, precision: str, tau: float | None, tolerance: float | None) -> None:
         self.precision = precision
         self.tau = tau
+        self.tolerance = tolerance
 
 
 class _Handle:
@@ -45,18 +47,22 @@ class _Handle:
             self._undoing.close()
 
 
-def apply(model: nn.Module, *, precision: str | None = None, tau: float | None = None) -> _Handle:
+def apply(
+    model: nn.Module, *, precision: str | None = None, tau: float | None = None, tolerance: float | None = None
+) -> _Handle:
     """Send the attention of one model through anyattn, until the handle's `.undo()`.
 
     Args:
         model: A transformer, UNet or VAE, or any part of one.
         precision: The coarsest arithmetic allowed in this model. None follows the setting.
         tau: Approximate its unmasked self-attention of 12,288 tokens or more by `sparse.adaptive_attention`, with
-            this threshold. None follows `patch`, and -inf is dense.
+            this threshold. None follows `patch`, and -inf is dense. A tolerance outranks it.
+        tolerance: The relative error that each head may have, or 0 for off. In joint attention the prompt's tokens are
+            never skipped. None follows the setting, unless `precision` is "exact".
 
     Raises:
         TypeError: `model` is not a `torch.nn.Module`, or another argument has the wrong type.
-        ValueError: `precision` is not a precision's name, or `tau` is NaN.
+        ValueError: `precision` is not a precision's name, `tau` is NaN, or `tolerance` is not from 0 to below 1.
         RuntimeError: `strict` is set and some of the model's processors cannot use anyattn. Otherwise that warns.
 
     Example:
@@ -77,10 +83,11 @@ def apply(model: nn.Module, *, precision: str | None = None, tau: float | None =
     if precision is not None:
         settings.check_one_of("precision", precision, PRECISIONS)
     tau = _adaptive.check_tau(tau)
+    tolerance = None if tolerance is None else settings.check_tolerance(tolerance)
     model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
     _warn_of_unreachable(model)
 
-    claim = _Claim(precision or _sdpa.SETTING, tau)
+    claim = _Claim(precision or _sdpa.SETTING, tau, tolerance)
     with _sdpa.lock, ExitStack() as undoing:
         _sdpa.hold(claim)
         undoing.callback(_sdpa.release, claim)
@@ -98,7 +105,7 @@ def _claim(module: nn.Module, claim: _Claim, model: nn.Module) -> None:
         claims = vars(module)[_CLAIMS] = _Claims(module, model)
         # A wrapper and not a forward hook: compiled models do not notice new hooks, and an interrupt would skip the
         # hook that restores `scope`.
-        wrapper = functools.partial(_forward, claims.held, module.forward)
+        wrapper = functools.partial(_forward, claims.held, _diffusers_streams.layout_of(module), module.forward)
         claims.wrapper = vars(module)["forward"] = functools.update_wrapper(wrapper, module.forward)
     vars(module)[_CLAIMS].held.append(claim)
 
@@ -158,17 +165,39 @@ def _needs_its_backend(processor: Any, model: nn.Module) -> bool:
     return False
 
 
-def _forward(claims: list[_Claim], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    scope = _sdpa.scope
-    precision, tau = scope.precision, scope.tau
-    # Write to `scope` only if it changes: `torch.compile` refuses side effects inside a checkpoint.
-    if not claims or (claims[-1].precision == precision and claims[-1].tau == tau):
+def _forward(
+    claims: list[_Claim],
+    layout: _diffusers_streams.Layout | None,
+    forward: Callable[..., Any],
+    /,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
+    if not claims:
         return forward(*arguments, **keywords)
-    scope.precision, scope.tau = claims[-1].precision, claims[-1].tau
+    scope, claim = _sdpa.scope, claims[-1]
+    precision, tau, tolerance = scope.precision, scope.tau, scope.tolerance
+    streams = None
+    if layout is not None and _needs_prompt(claim):
+        streams = _diffusers_streams.find(layout, arguments, keywords)
+    # Write to `scope` only if it changes: `torch.compile` refuses side effects inside a checkpoint.
+    if streams is None and claim.precision == precision and claim.tau == tau and claim.tolerance == tolerance:
+        return forward(*arguments, **keywords)
+    outer_streams = scope.streams
+    scope.precision, scope.tau, scope.tolerance = claim.precision, claim.tau, claim.tolerance
+    if streams is not None:
+        scope.streams = streams
     try:
         return forward(*arguments, **keywords)
     finally:
-        scope.precision, scope.tau = precision, tau
+        scope.precision, scope.tau, scope.tolerance, scope.streams = precision, tau, tolerance, outer_streams
+
+
+def _needs_prompt(claim: _Claim) -> bool:
+    # Compiled code with gradients on may be inside a checkpoint. A call that needs them is dense anyway.
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        return False
+    return _adaptive.has_tolerance(claim.tolerance, claim.precision)
 
 
 def _warn_of_unreachable(model: nn.Module) -> None:

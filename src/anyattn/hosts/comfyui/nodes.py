@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from anyattn._spec.precisions import PRECISIONS
-from anyattn._spec.settings import check_one_of
+from anyattn._spec.settings import check_one_of, check_tolerance
 from anyattn.hosts import _adaptive
-from anyattn.hosts.comfyui import override, report, steps
+from anyattn.hosts.comfyui import override, prompt, report, steps
 
 DISPLAY_NAMES = {"AnyattnPatch": "anyattn", "AnyattnReport": "anyattn report"}
 
@@ -36,7 +36,11 @@ class Patch:
         audit = "Record each sampler's calls for the report node. It slows sampling a little."
         tau = (
             "Above 0, self-attention of 12,288 tokens or more skips the tiles that score low. Higher is faster and "
-            "coarser; try 1.3. Exact steps stay dense."
+            "coarser; try 1.3. Exact steps stay dense. Prefer tolerance, which outranks it."
+        )
+        tolerance = (
+            "The relative error that each head's attention may have; try 0.05. Within it, long calls skip tiles, and "
+            "each head gets the arithmetic that it can bear. 0 is off. Exact steps stay dense."
         )
         return {
             "required": {
@@ -46,7 +50,10 @@ class Patch:
                 "exact_last_steps": ("INT", {**count, "tooltip": "Each sampler runs so many last steps exact."}),
                 "audit": (list(_AUDITS), {"default": "off", "tooltip": audit}),
             },
-            "optional": {"tau": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 10.0, "step": 0.05, "tooltip": tau})},
+            "optional": {
+                "tau": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 10.0, "step": 0.05, "tooltip": tau}),
+                "tolerance": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 0.99, "step": 0.005, "tooltip": tolerance}),
+            },
         }
 
     def patch(
@@ -57,6 +64,7 @@ class Patch:
         exact_last_steps: int = 0,
         audit: str = "off",
         tau: float = 0.0,
+        tolerance: float | None = None,
     ) -> tuple[Any]:
         # ComfyUI checks a widget's value, but not one that comes from another node.
         check_one_of("precision", precision, PRECISIONS)
@@ -68,16 +76,19 @@ class Patch:
         threshold = _adaptive.check_tau(tau) or None
         if threshold is not None and threshold < 0:
             raise ValueError(f"tau is {tau}; it must be above 0, or 0 for dense attention")
+        tolerance = None if tolerance is None else check_tolerance(tolerance)
 
         patched = model.clone()
-        override.install(patched.model_options.setdefault("transformer_options", {}), precision, threshold)
-        for kind in (steps.WRAPS, report.WRAPS):
+        override.install(patched.model_options.setdefault("transformer_options", {}), precision, threshold, tolerance)
+        for kind in (steps.WRAPS, prompt.WRAPS, report.WRAPS):
             patched.remove_wrappers_with_key(kind, _KEY)
         if exact_first_steps or exact_last_steps:
-            wrapper = steps.keeping_exact(exact_first_steps, exact_last_steps, precision, threshold)
+            wrapper = steps.keeping_exact(exact_first_steps, exact_last_steps, precision, threshold, tolerance)
             patched.add_wrapper_with_key(steps.WRAPS, _KEY, wrapper)
-        if audit != "off":
-            patched.add_wrapper_with_key(report.WRAPS, _KEY, report.auditing(audit == "calls and error"))
+        if tolerance != 0:
+            patched.add_wrapper_with_key(prompt.WRAPS, _KEY, prompt.noting)
+        recording = report.recording(precision, tolerance, audit != "off", audit == "calls and error")
+        patched.add_wrapper_with_key(report.WRAPS, _KEY, recording)
         return (patched,)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anyattn.hosts import _adaptive
+from anyattn.hosts.comfyui import prompt
 
 SLOT = "optimized_attention_override"
 PRECISION = "anyattn_precision"
@@ -19,13 +20,15 @@ PRECISION = "anyattn_precision"
 changes at most twice in a run. Passing the step's number or sigma instead would recompile it at each step."""
 TAU = "anyattn_tau"
 """Likewise for the threshold of adaptive attention, or None for dense."""
+TOLERANCE = "anyattn_tolerance"
+"""Likewise for the tolerance, or None for the setting."""
 
 Function = Callable[..., Tensor]
 
 
-def install(transformer_options: dict[str, Any], precision: str, tau: float | None) -> None:
+def install(transformer_options: dict[str, Any], precision: str, tau: float | None, tolerance: float | None) -> None:
     earlier = transformer_options.get(SLOT)
-    transformer_options[PRECISION], transformer_options[TAU] = precision, tau
+    transformer_options.update({PRECISION: precision, TAU: tau, TOLERANCE: tolerance})
     if earlier is not _override and not hasattr(earlier, "anyattn_chained"):
         transformer_options[SLOT] = _override if earlier is None else _chained(earlier)
 
@@ -87,6 +90,7 @@ def _attend(
     exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
     options = kwargs.get("transformer_options") or {}
     precision, tau = ("exact", None) if exact else (options.get(PRECISION), options.get(TAU))
+    tolerance = None if exact else options.get(TOLERANCE)
     output = _adaptive.attend(
         query,
         key,
@@ -98,6 +102,10 @@ def _attend(
         enable_gqa=grouped,
         precision=precision,
         tau=tau,
+        tolerance=tolerance,
+        dense_tokens=prompt.dense_tokens(options, query, key)
+        if _adaptive.has_tolerance(tolerance, precision)
+        else None,
     )
     return output, skip_output_reshape
 

@@ -1,4 +1,4 @@
-"""What the report node says: the text of `anyattn info`, and the audits of the last prompt that had any."""
+"""What the report node says: `anyattn info`, the last tolerances, and the audits of the last prompt that had any."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from anyattn import audit
+from anyattn._core.args.scalars import tolerance_in_effect
+from anyattn._spec import settings
 from anyattn.hosts import stand_ins
 
 CommandLine = Callable[[list[str]], object]
@@ -20,21 +22,34 @@ WRAPS = "outer_sample"
 
 _audits: list[tuple[str | None, object]] = []
 """The prompt and the audit of each sampler's run."""
+_tolerances: list[tuple[str | None, float]] = []
+"""Likewise for the tolerance, whether or not the run was audited."""
 
 
-def auditing(measure_error: bool) -> Callable[..., Any]:
+def recording(precision: str, tolerance: float | None, audited: bool, measure_error: bool) -> Callable[..., Any]:
     def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        prompt = _running_prompt()
+        _add(_tolerances, tolerance_in_effect(tolerance, precision, settings.read()))
+        if not audited:
+            return executor(*args, **kwargs)
         with audit(measure_error=measure_error) as seen:
             # Stored before the run, so that a run that fails can still be reported.
-            _audits[:] = [*(kept for kept in _audits if prompt is not None and kept[0] == prompt), (prompt, seen)]
+            _add(_audits, seen)
             return executor(*args, **kwargs)
 
     return wrapper
 
 
+def _add(records: list[tuple[str | None, Any]], record: object) -> None:
+    """Drops the records of earlier prompts."""
+    prompt = _running_prompt()
+    records[:] = [*(kept for kept in records if prompt is not None and kept[0] == prompt), (prompt, record)]
+
+
 def text(command_line: CommandLine) -> str:
     parts = [_info(command_line), f"Stand-ins: {', '.join(stand_ins.enabled()) or 'none'}"]
+    if any(tolerance for _, tolerance in _tolerances):
+        shown = ", ".join(f"{tolerance:g}" if tolerance else "off" for _, tolerance in _tolerances)
+        parts.append(f"Tolerance of each sampler in the last run: {shown}")
     parts += [f"Sampler {number} of the last audited run\n{seen}" for number, (_, seen) in enumerate(_audits, 1)]
     if not _audits:
         parts.append("No run has been audited. Set `audit` in the anyattn node, and connect `samples` to the sampler.")

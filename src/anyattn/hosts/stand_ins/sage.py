@@ -160,6 +160,7 @@ def _attend(
         raise ValueError(f"tensor_layout is {layout!r}; it must be 'HND' or 'NHD'")
     call = calls.heads_first if layout == "HND" else calls.tokens_first
     keywords = _keywords(precision, is_causal, scale, extras)
+    keywords["dense_tokens"] = calls.to_python("dense_tokens", extras.get("dense_tokens"))
     if padded and is_causal:
         keywords.update(_padded_diagonal(query, key, value, token_axis=2 if layout == "HND" else 1))
     output, lse = call(query, key, value, attn_mask=extras.get("attn_mask"), return_lse=bool(return_lse), **keywords)
@@ -198,7 +199,13 @@ def _keywords(precision: str, is_causal: bool, scale: float | None, extras: dict
         elif other is not None and other != scale:
             raise ValueError(f"{name} is {other}, but the scale is also given as {scale}; pass only sm_scale")
     dropout_p = calls.to_python("dropout_p", extras.get("dropout_p")) or 0.0
-    return {"precision": precision, "is_causal": bool(is_causal), "scale": scale, "dropout_p": dropout_p}
+    return {
+        "precision": precision,
+        "is_causal": bool(is_causal),
+        "scale": scale,
+        "dropout_p": dropout_p,
+        "tolerance": calls.to_python("tolerance", extras.get("tolerance")),
+    }
 
 
 def _is_neutral(name: str, value: Any) -> bool:
