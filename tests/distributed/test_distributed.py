@@ -134,6 +134,35 @@ def test_replicated_tokens_and_the_lse(ranks, heads):
     ranks.run(replicated_tokens, heads)
 
 
+def tolerances(method, keywords):
+    """What this rank's calls ask for, under a setting of 0.1."""
+    problem, module = Problem(), "_ulysses" if method == "ulysses" else "_ring_passes"
+    if "replicated" in keywords:
+        keywords = keywords | {"replicated": Problem(queries=7, keys=keywords["replicated"]).tensors()[:3]}
+    with (
+        anyattn.settings(tolerance=0.1),
+        mock.patch(f"anyattn.distributed.{module}.attention", wraps=anyattn.attention) as attention,
+    ):
+        METHODS[method](*map(problem.shard, problem.tensors()[:3]), **keywords)
+    return attention.call_args.kwargs.get("tolerance"), attention.call_args.kwargs.get("dense_tokens")
+
+
+@pytest.mark.parametrize(
+    ("method", "keywords", "want"),
+    [
+        ("ulysses", {"tolerance": 0.05, "dense_tokens": (90, 101)}, (0.05, (90, 101))),
+        ("ulysses", {"replicated": 7}, (None, [(101, 108)])),
+        ("ulysses", {"replicated": 9, "dense_tokens": (0, 3)}, (None, [(0, 3), (101, 108), (101, 110)])),
+        ("ulysses", {"replicated": 7, "precision": "exact"}, (None, None)),
+        ("ring", {}, (0.1, None)),
+        ("ring", {"precision": "exact"}, (0, None)),
+    ],
+    ids=str,
+)
+def test_the_tolerance_and_the_replicated_tokens_reach_the_local_attention(ranks, method, keywords, want):
+    assert ranks.run(tolerances, method, keywords) == [want] * 3
+
+
 def video_sparse():
     problem, grid = Problem(heads=4, key_heads=2, queries=5 * 6 * 9, batch=1), TileGrid((5, 6, 9))
     tensors = problem.tensors()
@@ -408,6 +437,8 @@ def with_one_rank_apart(method, change):
                 call = METHODS["ring" if method == "ulysses" else "ulysses"]
             case "setting":
                 apart = anyattn.settings(precision="int8")
+            case "tolerance":
+                apart = anyattn.settings(tolerance=0.05)
             case _:
                 arguments |= change
     with apart, pytest.raises((ValueError, TypeError)) as caught:
@@ -425,6 +456,7 @@ def with_one_rank_apart(method, change):
         ("gradients", "need gradients"),
         ("method", "disagree on the method"),
         ("setting", "disagree on precision: exact on rank 0, int8 on rank 1"),
+        ("tolerance", "disagree on tolerance: 0 on rank 0, 0.05 on rank 1"),
         ({"is_causal": True}, "disagree on is_causal"),
         ({"scale": 0.5}, "disagree on scale: not given on rank 0, 0.5 on rank 1"),
         ({"query": None}, "TypeError: query is a NoneType"),
@@ -453,6 +485,9 @@ def refusals():
         ({"replicated": tensors[0]}, "must be three tensors"),
         ({"replicated": [tensor[:1] for tensor in tensors]}, "replicated has 1 for the batch"),
         ({"replicated": shards}, "disagree on replicated"),
+        ({"tolerance": 1.5}, "tolerance is 1.5"),
+        ({"tolerance": 0.1, "dense_tokens": (0, dist.get_rank())}, "disagree on dense_tokens"),
+        ({"tolerance": 0.1, "dense_tokens": 5, "replicated": tensors}, "dense_tokens is 5"),
         ({"group": 0}, "group is 0"),
     ]
     for keywords, message in cases:

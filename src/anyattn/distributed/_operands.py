@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn._core.args.scalars import check_flag
+from anyattn._core.args.scalars import check_flag, tolerance_in_effect
 from anyattn._core.args.tensors import cast_dtype, check_tensors
 from anyattn._spec import settings
 from anyattn._spec.call import Tensors
@@ -32,11 +32,13 @@ class Operands(NamedTuple):
             "the kind of device": self.query.device.type,
         }
 
-    def must_match(self, precision: Any) -> dict[str, Any]:
+    def must_match(self, precision: Any, tolerance: Any) -> dict[str, Any]:
+        """The arguments are the call's own, unchecked: they may be meant for Ulysses' `attend`."""
         current = settings.read()
         return self.signature() | {
             "which of query, key and value need gradients": [needs_grad(operand) for operand in self],
             "precision": current.precision if precision is None else precision,
+            "tolerance": tolerance_in_effect(None, precision, current) if tolerance is None else tolerance,
             "the route in the settings": current.route or "auto",
         }
 

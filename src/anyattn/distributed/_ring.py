@@ -44,7 +44,7 @@ def ring_attention(
         is_causal: Hide the keys after the diagonal of the whole sequence. The work stays balanced among the ranks.
         scale: The factor of the scores; None is `size ** -0.5`.
         enable_gqa: Let groups of query heads share a key head and a value head.
-        precision: As in `attention`.
+        precision: As in `attention`. The `tolerance` setting chooses each step's arithmetic, and skips no tiles.
 
     Returns:
         (batch, heads, this rank's queries, value size), in the query's memory order.
@@ -80,12 +80,12 @@ def _ring(query: Tensor, key: Tensor, value: Tensor, group: Any, keywords: Keywo
         options = check_options(keywords, query.shape[2], key.shape[2], has_slopes=False, settings=current)
         ranks.check_can_send(query.device)
         agreement.must_match = {"the method": "ring", "is_causal": keywords.is_causal, "scale": options.scale}
-        agreement.must_match |= operands.must_match(options.precision)
+        agreement.must_match |= operands.must_match(options.precision, options.tolerance or 0.0)
         agreement.per_rank = query.shape[2], key.shape[2]
     queries, keys = agreement.synchronize()
 
     schedule = Schedule.of(queries, keys, keywords.is_causal)
-    ring = Ring(ranks, schedule, options.scale, options.precision, current.route)
+    ring = Ring(ranks, schedule, options.scale, options.precision, options.tolerance or 0.0, current.route)
     if not schedule.is_causal:
         return run_ring_passes(ring, *operands)
     # Causal calls are resharded into the schedule's zigzag order, and the output back into the caller's.

@@ -32,6 +32,8 @@ class Ring(NamedTuple):
     schedule: Schedule
     scale: float | None
     precision: str
+    tolerance: float
+    """The setting, as the ranks agreed on it. Each step returns an LSE, so it governs the arithmetic alone."""
     route: str | None
     """The route setting at the forward pass. The backward pass uses it even after that `settings` block has ended."""
 
@@ -185,6 +187,7 @@ def _attend(ring: Ring, pair: BlockPair, operands: Operands, is_training: bool) 
             enable_gqa=True,
             precision=ring.precision,
             return_lse=True,
+            tolerance=ring.tolerance,
         )
     return output.detach(), lse.detach()[..., None]
 

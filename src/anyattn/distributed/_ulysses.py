@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from anyattn._core.api import attention
-from anyattn._core.args.scalars import check_flag
+from anyattn._core.args.scalars import check_flag, flat_ranges, tolerance_in_effect
 from anyattn._core.head_shard import HeadShard, working_on
+from anyattn._spec import settings
 from anyattn.distributed import _keywords
 from anyattn.distributed._agreement import Agreement
 from anyattn.distributed._exchange import Reshard, Shard, by_tokens, even_ranges, exchange
@@ -42,9 +43,10 @@ def ulysses_attention(
         value: (batch, key heads, this rank's keys, value size).
         group: The ranks, in the order of their tokens. None is the default group.
         replicated: (query, key, value) of tokens that every rank has, such as a prompt's. They follow the others.
+            Unless `attend` is given, a tolerance never skips them.
         attend: Called as `attend(query, key, value, **keywords)` on all tokens of some heads. None is `attention`.
         **keywords: For `attend`. They describe the whole problem and are the same on every rank, except for `gate`,
-            which has this rank's tokens.
+            which has this rank's tokens. So `dense_tokens` are positions in the whole sequence.
 
     Returns:
         What `attend` returns, for this rank's queries. With `replicated`, a pair: that, and the same for the replicated
@@ -80,7 +82,7 @@ def _ulysses(
         operands, text, gates = _check(query, key, value, replicated, attend, keywords)
         ranks.check_can_send(query.device)
         agreement.must_match = {"the method": "ulysses", "attend": attend is not None, "replicated": text, **keywords}
-        agreement.must_match |= operands.must_match(keywords.get("precision"))
+        agreement.must_match |= operands.must_match(keywords.get("precision"), keywords.get("tolerance"))
         agreement.must_match["gate"] = [gate[:, :, :0] for gate in gates] or None
         agreement.per_rank = query.shape[2], key.shape[2]
     queries, keys = agreement.synchronize()
@@ -104,6 +106,8 @@ def _ulysses(
         if text is not None:
             for slot, span in enumerate((own_heads, own_key_heads, own_key_heads)):
                 local[slot] = torch.cat((local[slot], text[slot][:, span.start : span.stop]), dim=2)
+            if attend is None:
+                keywords = _with_dense_text(keywords, text, sum(queries), sum(keys))
         with working_on(
             HeadShard(len(own_heads), len(own_key_heads), heads, key_heads, query.stride(1) < query.stride(2))
         ):
@@ -145,6 +149,15 @@ def _check(
         if text.signature()[name] != wanted:
             raise ValueError(f"replicated has {text.signature()[name]} for {name}; it must have the others', {wanted}")
     return operands, text, gates
+
+
+def _with_dense_text(keywords: dict[str, Any], text: Operands, queries: int, keys: int) -> dict[str, Any]:
+    """Under a tolerance, adds the replicated tokens to `dense_tokens`. They follow so many queries and keys."""
+    if not tolerance_in_effect(keywords.get("tolerance"), keywords.get("precision"), settings.read()):
+        return keywords
+    given = flat_ranges(keywords.get("dense_tokens")) or ()
+    added = sorted({(queries, queries + text.query.shape[2]), (keys, keys + text.key.shape[2])})
+    return keywords | {"dense_tokens": [*zip(given[::2], given[1::2], strict=True), *added]}
 
 
 def _copies_of_key_heads(heads: int, key_heads: int, ranks: int) -> int:
