@@ -77,6 +77,7 @@ def test_signals_reach_the_program(folder, sent, status):
         (["-m"], "name a script"),
         (["--stand-in", "sage", "x.py"], "sageattention"),
         (["--tau", "nan", "x.py"], "'nan' is not a number"),
+        (["--tolerance", "1", "x.py"], "tolerance is 1.0; it must be"),
         (["python", "a.py"], "leave out 'python'"),
         (["Python3.12.exe", "-m", "a"], "`Python3.12.exe -m anyattn run`"),
         (["--audit", sys.executable, "a.py"], "takes the place of `python`"),
@@ -219,6 +220,29 @@ def test_the_users_own_sitecustomize_and_settings_are_kept(folder):
     done = finish(folder, *RUN, "shows.py", ANYATTN_PRECISION="int8", ANYATTN_ROUTE="torch")
     assert done.stdout == "theirs\n"
     assert done.stderr.endswith("precision int8, route torch\n")
+
+
+SHOWS_TOLERANCE = """
+import subprocess, sys, anyattn
+print(anyattn.settings().__enter__().tolerance, flush=True)
+if len(sys.argv) == 1:
+    subprocess.run([sys.executable, __file__, "child"], check=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "want", "said"),
+    [
+        ([], 0.1, "exact, tolerance 0.1"),
+        (["--precision", "exact"], 0.0, "exact"),
+        (["--precision", "fp8", "--tolerance", "0"], 0.0, "fp8"),
+        (["--precision", "exact", "--tolerance", "0.05"], 0.05, "exact, tolerance 0.05"),
+    ],
+)
+def test_the_tolerance_reaches_the_program_and_its_children(folder, flags, want, said):
+    write(folder / "shows.py", SHOWS_TOLERANCE)
+    done = finish(folder, *RUN, *flags, "shows.py", ANYATTN_TOLERANCE="0.1")
+    assert (done.stdout, done.stderr.partition("precision ")[2]) == (f"{want}\n" * 2, f"{said}\n")
 
 
 LONG = """

@@ -11,6 +11,7 @@ from pathlib import Path
 import anyattn
 from anyattn._spec.choice import ROUTES
 from anyattn._spec.precisions import PRECISIONS
+from anyattn._spec.settings import check_tolerance
 from anyattn.cli.shapes import DEFAULT_PRESETS, DTYPES, PRESETS
 from anyattn.hosts.stand_ins import NAMES as STAND_INS
 
@@ -46,8 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
             "run",
             help="run an unchanged Python program with its attention on anyattn",
             description="Use this in place of `python`. All that follows the script or the module is the program's.",
-            usage="%(prog)s [-h] [--precision NAME] [--tau X] [--stand-in NAME] [--audit] (script | -m module) "
-            "[argument ...]",
+            usage="%(prog)s [-h] [--precision NAME] [--tolerance X] [--tau X] [--stand-in NAME] [--audit] "
+            "(script | -m module) [argument ...]",
             allow_abbrev=False,
         )
     )
@@ -57,7 +58,9 @@ def make_parser() -> argparse.ArgumentParser:
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     precisions = f"the coarsest arithmetic allowed: {', '.join(PRECISIONS)} (default: ANYATTN_PRECISION, or exact)"
     parser.add_argument("--precision", type=str.lower, choices=tuple(PRECISIONS), metavar="NAME", help=precisions)
-    tau = "approximate long self-attention, skipping more tiles the higher X is; try 1.3 (default: dense)"
+    tolerance = "the relative error that each head may have; try 0.05 (default: ANYATTN_TOLERANCE, or 0, which is off)"
+    parser.add_argument("--tolerance", type=_tolerance, metavar="X", help=tolerance)
+    tau = "skip more tiles of long self-attention the higher X is; prefer --tolerance, which outranks it (default: off)"
     parser.add_argument("--tau", type=_number, metavar="X", help=tau)
     stand_ins = f"serve imports of this package: {', '.join(STAND_INS)}; may be repeated"
     parser.add_argument(
@@ -127,6 +130,13 @@ def _number(text: str) -> float:
     if math.isnan(number):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number")
     return number
+
+
+def _tolerance(text: str) -> float:
+    try:
+        return check_tolerance(_number(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _dimensions(text: str) -> tuple[int, ...]:

@@ -39,6 +39,9 @@ _NO_SITECUSTOMIZE = (
 def run(arguments: argparse.Namespace) -> int:
     program = _program(arguments)
     precision = arguments.precision or settings.current.precision
+    tolerance = arguments.tolerance
+    if tolerance is None:
+        tolerance = 0.0 if arguments.precision == "exact" else settings.current.tolerance
     stand_ins = list(dict.fromkeys(arguments.stand_in))
     # An empty entry of PYTHONPATH means the working folder, but an empty PYTHONPATH has no entries.
     given = os.environ.get("PYTHONPATH")
@@ -47,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         **os.environ,
         "PYTHONPATH": os.pathsep.join([startup.SITE, *paths]),
         "ANYATTN_PRECISION": precision,
+        "ANYATTN_TOLERANCE": str(tolerance),
         startup.STAND_INS: " ".join(stand_ins),
         startup.TAU: "" if arguments.tau is None else str(arguments.tau),
         startup.AUDIT: startup.UNCLAIMED if arguments.audit else "",
@@ -60,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
 
     in_force = ["torch patched", f"precision {precision}"]
-    in_force += [] if arguments.tau is None else [f"tau {arguments.tau}"]
+    in_force += [f"tolerance {tolerance}"] if tolerance else []
+    if arguments.tau is not None:
+        in_force += [f"tau {arguments.tau}" + (" where the tolerance is off" if tolerance else "")]
     in_force += [f"route {settings.current.route}"] if settings.current.route else []
     in_force += [f"standing in for {' and '.join(stand_ins)}"] if stand_ins else []
     in_force += ["audit on"] if arguments.audit else []
