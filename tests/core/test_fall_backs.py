@@ -242,7 +242,7 @@ def test_the_card_that_holds_the_tensors_is_the_one_that_is_asked(monkeypatch):
     monkeypatch.setattr(devices, "_devices", dict(enumerate(both)))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     described = descriptions.call(device="cuda:1", return_lse=True)
-    attention.runner_for(described, "exact", Settings(strict=True))
+    attention.Attention("exact").runner_for(described, Settings(strict=True))
     assert [device.prepare.call_count for device in both] == [0, 1]
     (launch,) = both[1].prepare.call_args.args[0]
     assert launch.program.name == "forward_wgmma"

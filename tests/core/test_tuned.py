@@ -48,7 +48,7 @@ def chosen(described, given, precision, table, route=None):
 def variant_of(described, precision, settings):
     """What the kernels of the call's runner are compiled for."""
     with mock.patch.object(cuda, "plans_for", wraps=cuda.plans_for) as planned:
-        attention.runner_for(described, precision, settings)
+        attention.Attention(precision).runner_for(described, settings)
     return planned.call_args.args[2]
 
 
@@ -163,13 +163,13 @@ def test_a_table_of_version_1_counts_but_for_tiles_that_are_gone(path):
     path.write_text(SAMPLE)
     strict = Settings(strict=True)
     for precision, keys in (("exact", 32), ("int8", 64)):
-        assert "`anyattn tune` found it" in attention.choice_for(call(), precision, strict).reason
+        assert "`anyattn tune` found it" in attention.Attention(precision).choice_for(call(), strict).reason
         tiles = variant_of(call(), precision, strict).tiles
         assert (tiles.block_m, tiles.block_n, tiles.stages) == (64, keys, 1)
-    assert attention.choice_for(call(), "fp8", strict) == choose(call(), ADA, "fp8", None).choice
+    assert attention.Attention("fp8").choice_for(call(), strict) == choose(call(), ADA, "fp8", None).choice
     assert variant_of(call(), "fp8", strict) == cuda.variant_for(call(), ADA, "mma", "fp8")
     routes = [
-        attention.choice_for(call(n, size=64, dtype=torch.float32, window_right=0), "exact", strict)
+        attention.Attention("exact").choice_for(call(n, size=64, dtype=torch.float32, window_right=0), strict)
         for n in (1535, 1536)
     ]
     assert [choice.route for choice in routes] == ["torch", "mma"]
@@ -231,8 +231,8 @@ def test_a_damaged_or_foreign_table_is_ignored_with_one_warning(path, name):
     (message,) = (str(warning.message) for warning in caught)
     assert all(words in message for words in (str(path), why, "anyattn tune --reset"))
     with pytest.raises(RuntimeError, match="strict is set: the tuning table"):
-        attention.runner_for(call(), "int8", Settings(strict=True))
-    attention.runner_for(call(), "int8", Settings(route="torch", strict=True))
+        attention.Attention("int8").runner_for(call(), Settings(strict=True))
+    attention.Attention("int8").runner_for(call(), Settings(route="torch", strict=True))
 
 
 def test_cards_keep_their_tables_side_by_side(path):

@@ -42,7 +42,7 @@ def check(place, fault=None):
 
 @pytest.fixture(autouse=True)
 def _no_self_check(monkeypatch):
-    monkeypatch.setattr("anyattn._core.self_check.needed", lambda card: False)
+    monkeypatch.setattr("anyattn._core.self_check.needed", lambda *card: False)
 
 
 @pytest.mark.parametrize("place", [EMULATED_86, EMULATED_90], ids=lambda place: place.name)

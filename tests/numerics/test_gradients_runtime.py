@@ -191,7 +191,7 @@ def test_inductor_keeps_what_the_backward_kernels_need(target):
 
 @pytest.fixture
 def checked(machine, monkeypatch):
-    monkeypatch.setattr("anyattn._core.self_check.needed", lambda card: False)
+    monkeypatch.setattr("anyattn._core.self_check.needed", lambda *card: False)
     return machine
 
 

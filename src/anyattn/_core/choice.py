@@ -13,6 +13,7 @@ from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
 from anyattn._routes import cuda, fallback
 from anyattn._routes.cuda.tiles import Tiles
+from anyattn._routes.cuda.tolerance import Tolerance
 from anyattn._routes.fallback.sdpa_backends import EFFICIENT
 from anyattn._spec import precisions
 from anyattn._spec.archs import ARCHS, Card, dotted
@@ -42,6 +43,8 @@ class Decision:
     """Those that `anyattn tune` found, or None for the first that fit."""
     warnings: tuple[str, ...] = ()
     """What to tell the user if the call runs, and is not merely explained."""
+    tolerance: Tolerance | None = None
+    """Set if each head's method is chosen on the device. `precision` is then the coarsest."""
 
     @property
     def choice(self) -> Choice:

@@ -49,6 +49,10 @@ class Op(Generic[CallT, RunnerT]):
     def fallback(self, call: CallT, decision: Decision) -> RunnerT:
         raise NotImplementedError
 
+    def is_verified(self, decision: Decision) -> bool:
+        """Whether the GPUs that are `verified` have run these kernels. If not, they too check them at first use."""
+        return True
+
     def self_check(self, call: CallT, device: Device, decision: Decision) -> str | None:
         """Runs the same kernels on small inputs. Gives what is wrong with the results, or None."""
         raise NotImplementedError
@@ -86,12 +90,17 @@ def resolve(op: Op[CallT, RunnerT], call: CallT, settings: Settings, *, quiet: b
         return op.fallback(call, decision)
     plans = op.plans(call, device.card, decision)
     programs = programs_of(plans)
+    needs_check = self_check.needed(device.card, op.is_verified(decision))
+
+    def must_wait() -> bool:
+        return needs_check and self_check.must_wait(programs, device)
 
     def load() -> tuple[RunnerT, bool]:
         """Also says whether that is final. A lack of memory may pass."""
         try:
             loaded = [plan.load(device, call.device) for plan in plans]
-            self_check.require(programs, device, lambda: op.self_check(call, device, decision))
+            if needs_check:
+                self_check.require(programs, device, lambda: op.self_check(call, device, decision))
         except KernelError as error:
             if settings.route is not None:
                 raise
@@ -100,7 +109,7 @@ def resolve(op: Op[CallT, RunnerT], call: CallT, settings: Settings, *, quiet: b
             return op.fallback(call, to_torch(str(error))), not may_pass
         return op.runner(call, decision, loaded, settings), True
 
-    if not self_check.must_wait(programs, device):
+    if not must_wait():
         runner, is_final = load()
     elif settings.route is not None and not quiet:
         raise KernelError(_UNCHECKED)
@@ -109,7 +118,7 @@ def resolve(op: Op[CallT, RunnerT], call: CallT, settings: Settings, *, quiet: b
         runner, is_final = op.fallback(call, to_torch(_UNCHECKED)), False
     if is_final:
         return runner
-    return op.deferred(_retrying(runner, load, lambda: self_check.must_wait(programs, device)))
+    return op.deferred(_retrying(runner, load, must_wait))
 
 
 def _retrying(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.choice import Choice
 
@@ -12,6 +14,18 @@ Watcher = Callable[[Runner, Call, Choice, Tensors], Result]
 
 watcher: Watcher | None = None
 """Set while any audit is on. Read it as an attribute of this module."""
+
+
+class ReportingRunner:
+    """A runner that can also say what it decided on the device. Only an audit pays for working that out."""
+
+    Figures = Callable[[], dict[str, Tensor]]
+
+    def __init__(self, run: Callable[[Tensors], tuple[Result, Figures]]) -> None:
+        self.with_figures = run
+
+    def __call__(self, tensors: Tensors) -> Result:
+        return self.with_figures(tensors)[0]
 
 
 def watched(runner: Runner, call: Call, choice: Choice) -> Runner:

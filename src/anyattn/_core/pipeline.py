@@ -14,7 +14,8 @@ from anyattn._core.args.scalars import Keywords, Options, check_flag, check_opti
 from anyattn._core.args.tensors import BroadcastShape, check_blocks, check_four_dimensions, check_tensors
 from anyattn._core.library import attention as attention_library
 from anyattn._core.library import qat as qat_library
-from anyattn._core.ops import attention, qat
+from anyattn._core.ops import qat
+from anyattn._core.ops.tolerance import op_for
 from anyattn._routes import fallback
 from anyattn._spec.call import Call, Runner, Tensors
 from anyattn._spec.choice import Choice
@@ -69,7 +70,7 @@ def choice_for(given: Tensors, keywords: Keywords, settings: Settings) -> Choice
         return choice_for(normalize.first_dimension_at(given, 0, broadcast), keywords, settings)
     tensors = normalize.normalize(given, broadcast)
     call = describe.describe(tensors, options, needs_grad(*tensors) or is_transformed())
-    return attention.choice_for(call, options.precision, settings)
+    return op_for(options).choice_for(call, settings)
 
 
 def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[BroadcastShape, Options]:
@@ -85,14 +86,14 @@ def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[Broa
 def _resolve(call: Call, given: Tensors, keywords: Keywords, options: Options, settings: Settings) -> Runner:
     if call.recipe is not None:
         return qat.runner_for(call, settings)
-    runner = attention.runner_for(call, options.precision, settings)
+    runner = op_for(options).runner_for(call, settings)
     # torch might have run this call in its math backend, which has second derivatives, so a program may rely on them.
     # With dropout they cannot be had, since a fused kernel does not tell what it dropped.
     if (
         call.needs_grad
         and not call.dropout_p
         and fallback.only_anyattn_fuses(call, given, keywords.enable_gqa)
-        and attention.choice_for(call, options.precision, settings).route == "torch"
+        and op_for(options).choice_for(call, settings).route == "torch"
     ):
         return fallback.twice_differentiable(runner, call)
     return runner

@@ -56,10 +56,10 @@ class Probe:
         return BlockShape(size, 1, 1, width, has_key_sizes=True, has_query_sizes=with_query_sizes)
 
 
-def attention_probe(like: Call, variant: Variant) -> tuple[Call, Tensors]:
+def attention_probe(like: Call, variant: Variant, queries: int = 171) -> tuple[Call, Tensors]:
     """It has several tiles and a tail, grouped heads, a causal diagonal, padded keys and sinks."""
     packed = like.sequences is not None
-    queries, keys = (13, 1110) if variant.decoding else (171, 406)
+    queries, keys = (13, 1110) if variant.decoding else (queries, 406)
     queries = keys if like.gathered else queries
     batch, sequences = (1, _BATCH) if packed else (_BATCH, 1)
     # The rows of a head share much of their error, so a head of few channels is too small a sample.
@@ -101,6 +101,26 @@ def attention_probe(like: Call, variant: Variant) -> tuple[Call, Tensors]:
         return_lse=True,
     )
     return call, tensors
+
+
+def clustered_probe(like: Call) -> tuple[Call, Tensors]:
+    """For skipping tiles. Each query attends to the keys of its own cluster, and the clusters are interleaved."""
+    tokens, clusters = 2150, 8
+    make = Probe(like, _KEY_HEADS)
+    # Points on a circle, which even two channels can tell apart.
+    angles = torch.arange(tokens, device=like.device)[:, None] * (2 * torch.pi / clusters)
+    centres = 2 * (angles + torch.arange(like.head_dim, device=like.device) * (torch.pi / 2)).cos()
+    query, key = (make.operand(layout, 1, heads, tokens) for layout, heads in ((like.query, 2), (like.key, 1)))
+    value = make.operand(like.value, 1, 1, tokens)
+    for operand in (query, key):
+        operand.mul_(0.25).add_(centres)
+    value.mul_(0.25).add_(centres[:, :1] + 3)
+    mask = None
+    if like.mask is not None:
+        seen = (torch.arange(tokens, device=like.device) % 100 > 0).view(1, 1, 1, tokens)
+        mask = seen if like.mask.dtype == torch.bool else seen.to(like.mask.dtype).log()
+    tensors = Tensors(query, key, value, mask, key_lengths=make.integers(tokens - 37))
+    return replace(_on(like, tensors), scale=8 / like.head_dim, has_key_lengths=True), tensors
 
 
 def qat_probe(like: Call) -> tuple[Call, Tensors]:

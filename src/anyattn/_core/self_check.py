@@ -21,19 +21,17 @@ Programs = tuple[Program, ...]
 _verdicts: dict[tuple[Programs, Card], str] = {}
 
 
-def needed(card: Card) -> bool:
-    return not card.arch.verified
+def needed(card: Card, are_kernels_verified: bool = True) -> bool:
+    return not (card.arch.verified and are_kernels_verified)
 
 
 def must_wait(programs: Programs, device: Device) -> bool:
     """Whether a check is due and cannot run now: it synchronizes, which a graph capture forbids."""
-    return device.is_capturing() and needed(device.card) and _verdict(programs, device) is None
+    return device.is_capturing() and _verdict(programs, device) is None
 
 
 def require(programs: Programs, device: Device, find_fault: Callable[[], str | None]) -> None:
     """Raises `KernelError` unless these kernels are right on this GPU."""
-    if not needed(device.card):
-        return
     verdict = _verdict(programs, device)
     if verdict is None:
         try:

@@ -27,7 +27,7 @@
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
 //   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
 #include <common/shared_tile.cuh>

@@ -37,6 +37,12 @@ struct Tiling {
   int splits, split_keys;
 };
 
+// In a call with a tolerance, a launch serves the heads whose Verdict names this method. With no verdicts it serves all.
+struct HeadFilter {
+  Array verdicts;  // by sequence and query head
+  int method;
+};
+
 // ---- The main loops
 
 struct FwdParams {
@@ -59,6 +65,11 @@ struct FwdParams {
   int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
   int work_units;            // a unit is one query tile, or two if `paired`
   int paired;                // whether tile i goes with the i-th from the end, which evens out causal work
+  HeadFilter filter;
+  Array sample_positions;  // a sample pass: by sequence and head, where each of its `samples` queries really lies
+  Array query_order;       // REGROUPED: the row of the output for each query, unless they keep their places
+  int samples;
+  int first_pooled_tile;   // REGROUPED: from here on the keys are pooled, and `mask` has a row for each query tile
 };
 
 struct FwdTmaParams {
@@ -143,6 +154,8 @@ struct QuantizeParams {
   int query_tiles, key_tiles;
   int key_splits;  // in key_ranges, the CTAs that share a head's keys
   int aligned;     // whether the three inputs can be read 16 bytes at a time
+  HeadFilter filter;
+  Array query_order, key_order;  // null, or by batch and head: the token that each slot of the outputs takes
 };
 
 struct FindWeightedKeysParams {
@@ -153,8 +166,10 @@ struct FindWeightedKeysParams {
 
 struct RealignParams {
   Array from, to;
-  const int* sources;  // as in QuantizeParams
+  Array sources;  // null, or for each token of `to` its index in `from`, or -1 for zeros
+  HeadFilter filter;
   int batch, heads, tokens, head_dim;
+  int head_repeat;  // how many heads of `to` read each head of `from`
   int aligned;
 };
 
@@ -179,6 +194,76 @@ struct QatBwdPostprocessParams {
   float scale;
   int heads, group, tokens, head_dim;
   int rotated;
+};
+
+// ---- tolerance/
+
+struct MarkTokensParams {
+  u8* flags;
+  int start, stop;
+};
+
+// The argument of the kernels that regroup a head's tokens and weigh its tiles. The arrays are by batch and query head.
+// A "slot" is a place in the new order, and a tile is TILE slots.
+struct RegroupParams {
+  QuantizeParams inputs;    // with a KV head for each query head. Its orders are the final ones
+  Array mask;
+  const u8* dense_tokens;   // null, or a byte for each token
+  Array summaries;          // a HeadSummary
+  Array order, next_order;  // the token in each slot, before and after a launch
+  Array key_sketches;       // by token
+  Array bins;               // a byte for each slot
+  Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches;  // by KV tile
+  Array value_sketches;     // by slot
+  Array mean_queries;       // by query tile
+  Array tile_scores;        // by query tile and KV tile: the LSE of the mean query
+  Array levels;             // likewise, a byte
+  Array sample_positions, sample_tokens;
+  Array sample_lse, sample_outputs, sample_pooled_scores;  // by sampled row and KV tile
+  Array skip_errors, skipped_tiles;                        // by sampled row and threshold
+  int query_tiles, key_tiles;
+  int depth;  // in split_groups: each head has 2^depth groups
+};
+
+struct PickSamplesParams {
+  QuantizeParams inputs;  // as in RegroupParams
+  Array summaries;        // null unless the tokens are regrouped
+  Array verdicts, positions, tokens;
+  int last_method;
+};
+
+// One sample pass's results, by sequence, head and sampled row, for each split of the keys.
+struct SampleResults {
+  Array out, lse;
+};
+
+struct CompareRowsParams {
+  HeadFilter filter;
+  SampleResults exact, lossy;  // `lossy` may be null
+  Array norms, rounding_errors;
+  const float* sinks;
+  i64 split_bytes;
+  int heads, samples, splits, head_dim_v;
+};
+
+struct JudgeHeadsParams {
+  HeadFilter filter;
+  Array norms, rounding_errors;                 // by sampled row, squared. Without the second, the method is exact
+  Array summaries, skip_errors, skipped_tiles;  // null for a dense method
+  float tolerance;
+  float exact_error;                // the relative error that exact arithmetic has in this dtype
+  float most_rounding, most_kept;   // shares of the error that a head may have, and of its tiles
+  int next_method;                  // for a head that this one does not suit
+  int heads, samples;
+};
+
+struct ListKeptTilesParams {
+  HeadFilter filter;
+  Array summaries, pooled_biases;
+  Array levels;  // null for the one list of a sample pass, which keeps every tile
+  Array tile_lists, entries;
+  Array biases;  // by query tile and pooled key
+  int heads, queries, query_tiles, first_pooled_key;
 };
 
 // ---- sparse/

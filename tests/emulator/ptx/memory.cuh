@@ -37,6 +37,7 @@ template <class T> WRAPPER T load_shared(u32 from) {
 template <class T> WRAPPER void store_shared(u32 to, T value) {
   __builtin_memcpy(emulator::shared_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
+WRAPPER void atomic_add_shared(u32 at, u32 value) { store_shared(at, load_shared<u32>(at) + value); }
 
 WRAPPER void cp_async(u32 to, const void* from, int bytes) { emulator::cp_async(to, from, bytes); }
 WRAPPER void cp_async_commit() { emulator::cp_async_commit(); }

@@ -34,7 +34,13 @@ class Calls:
     error: float | None = None
     """The largest relative L2 error of a call's sampled rows."""
     tiles_kept: float | None = None
-    """With blocks, the mean share of the tiles that were computed."""
+    """With blocks or a tolerance that skips, the mean share of the tiles that were computed."""
+    estimated_error: float | None = None
+    """With a tolerance, the largest error that a call estimated for any head."""
+    worst_row: float | None = None
+    """The same for any sampled row, relative to its head's root mean square row."""
+    heads: dict[str, int] | None = None
+    """With a tolerance, how many heads of all the calls and their batch entries ran in each precision."""
 
     @classmethod
     def like(cls, caller: str, call: Call, choice: Choice) -> Calls:
@@ -78,6 +84,9 @@ class Findings(NamedTuple):
     not_finite: tuple[str, ...] = ()
     error: float | None = None
     tiles_kept: float | None = None
+    estimated_error: float | None = None
+    worst_row: float | None = None
+    heads: dict[str, int] | None = None
 
 
 class Ledger:
@@ -99,6 +108,13 @@ class Ledger:
             calls, shares = self._kept.get(kind, (0, 0.0))
             self._kept[kind] = calls + 1, shares + found.tiles_kept
             total = replace(total, tiles_kept=(shares + found.tiles_kept) / (calls + 1))
+        if found.heads:
+            total = replace(
+                total,
+                estimated_error=_worst(total.estimated_error, found.estimated_error),
+                worst_row=_worst(total.worst_row, found.worst_row),
+                heads={name: count + (total.heads or {}).get(name, 0) for name, count in found.heads.items()},
+            )
         self._calls[kind] = replace(total, count=total.count + 1, seconds=seconds, error=error)
         if self._first_not_finite is None and "output" in found.not_finite:
             inputs = tuple(name for name in found.not_finite if name != "output")

@@ -11,6 +11,7 @@ import torch
 
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
+from anyattn._core.observe import ReportingRunner
 from anyattn._routes.fallback import block_chunks, in_slots
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
@@ -51,13 +52,15 @@ class Measurement:
             return runner(tensors)
         self._mark(call.device)
         start = time.perf_counter()
-        result = runner(tensors)
+        result, reported = (
+            runner.with_figures(tensors) if isinstance(runner, ReportingRunner) else (runner(tensors), dict)
+        )
         if call.device.type == "cpu":
             self._seconds = time.perf_counter() - start
         self._mark(call.device)
 
         with torch.no_grad(), torch.autocast(call.device.type, enabled=False):
-            figures = _are_finite(tensors, result[0])
+            figures = _are_finite(tensors, result[0]) | reported()
             if self._measures_error and call.dropout_p == 0:
                 figures["error"] = _sampled_error(call, in_slots(tensors), result[0])
             listing, lists = (parts[-1].call, parts[-1].block_counts) if parts else (call, tensors.block_counts)
@@ -79,8 +82,10 @@ class Measurement:
             self._events[-1].synchronize()
             self._seconds = self._events[0].elapsed_time(self._events[1]) / 1000
         figures = dict(zip(self._names, self._figures.tolist(), strict=True))
-        error, kept = figures.pop("error", None), figures.pop("tiles_kept", None)
-        return Findings(self._seconds, tuple(name for name, finite in figures.items() if not finite), error, kept)
+        shares = {name: figures.pop(name) for name in Findings._fields if name in figures}
+        heads = {name.split()[1]: int(figures.pop(name)) for name in self._names if name.startswith("heads ")}
+        not_finite = tuple(name for name, finite in figures.items() if not finite)
+        return Findings(self._seconds, not_finite, **shares, heads=heads or None)
 
     def _mark(self, device: torch.device) -> None:
         if device.type == "cuda":

@@ -22,6 +22,7 @@ def render(report: Report, with_error: bool) -> str:
 def _calls(calls: list[Calls], with_error: bool) -> str:
     slowest = sorted(calls, key=lambda entry: -(entry.seconds or 0))
     with_tiles = any(entry.tiles_kept is not None for entry in calls)
+    with_tolerance = any(entry.heads for entry in calls)
     reasons = list(dict.fromkeys(entry.reason for entry in slowest))
     rows = [
         [
@@ -34,13 +35,20 @@ def _calls(calls: list[Calls], with_error: bool) -> str:
             "-" if entry.seconds is None else f"{1000 * entry.seconds:.2f}",
             *(["-" if entry.error is None else f"{100 * entry.error:.2g}%"] if with_error else []),
             *(["-" if entry.tiles_kept is None else f"{100 * entry.tiles_kept:.3g}%"] if with_tiles else []),
+            *(_within_tolerance(entry) if with_tolerance else []),
         ]
         for entry in slowest
     ]
     head = ["caller", "query", "key", "inputs", "ran as", "calls", "ms", *(["error"] if with_error else [])]
     head += ["tiles kept"] if with_tiles else []
+    head += ["estimated error", "worst row", "heads"] if with_tolerance else []
     notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
     return "\n".join([*_table(head, rows, texts=5), *notes])
+
+
+def _within_tolerance(entry: Calls) -> list[str]:
+    shares = ["-" if share is None else f"{100 * share:.3g}%" for share in (entry.estimated_error, entry.worst_row)]
+    return [*shares, ", ".join(f"{count} {name}" for name, count in (entry.heads or {}).items() if count) or "-"]
 
 
 def _not_finite(first: NotFinite) -> str:

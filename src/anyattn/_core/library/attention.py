@@ -20,6 +20,7 @@ from anyattn._core.dispatch import warn_once
 from anyattn._core.library import gradients as op_gradients
 from anyattn._core.observe import watched
 from anyattn._core.ops import attention
+from anyattn._core.ops.tolerance import op_for
 from anyattn._routes import fallback
 from anyattn._routes.fallback import composite, higher_order, sdpa_traced_dropout
 from anyattn._spec.call import Result, Tensors
@@ -127,7 +128,7 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if with_grad and seed is None and not needs_torchs_grad:
             runner = op_gradients.forward_runner(call, tensors, options, settings)
         else:
-            runner = attention.runner_for(call, options.precision, settings)
+            runner = op_for(options).runner_for(call, settings)
         runner_cache.keep(key, runner, query.device)
     if seed is None:
         output, lse = runner(tensors)

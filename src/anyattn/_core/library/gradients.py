@@ -10,7 +10,8 @@ import torch
 
 from anyattn._core import describe
 from anyattn._core.args.scalars import Options
-from anyattn._core.ops import attention, backward
+from anyattn._core.ops import backward
+from anyattn._core.ops.tolerance import op_for
 from anyattn._routes import fallback
 from anyattn._spec.call import Call, Result, Runner, Tensors
 from anyattn._spec.settings import Settings
@@ -39,9 +40,9 @@ def needs_torch(wanted: Sequence[bool]) -> bool:
 
 def forward_runner(call: Call, tensors: Tensors, options: Options, settings: Settings) -> Runner:
     """For a call that needs gradients. It gives the LSE wherever the kernels take the call."""
-    if attention.choice_for(call, options.precision, settings).route != "torch":
+    if op_for(options).choice_for(call, settings).route != "torch":
         call = dataclasses.replace(call, return_lse=True)
-    runner = attention.runner_for(call, options.precision, settings)
+    runner = op_for(options).runner_for(call, settings)
     kind, route = _kind(tensors, options), settings.route
 
     def run(tensors: Tensors) -> Result:

@@ -30,19 +30,17 @@ _MARGIN = 1.5  # The error limits are for larger samples than the self-check's, 
 _RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
 
 
-def runner_for(call: Call, precision: str, settings: Settings) -> Runner:
-    return resolve(Attention(precision), call, settings)
-
-
-def choice_for(call: Call, precision: str, settings: Settings) -> Choice:
-    decision = Attention(precision).choose(call, card_for(call), settings)
-    return on_torch(call, decision) if decision.route == "torch" else decision.choice
-
-
 @dataclass(frozen=True)
 class Attention(Op[Call, Runner]):
     precision: str
     """The coarsest that the caller allows."""
+
+    def runner_for(self, call: Call, settings: Settings) -> Runner:
+        return resolve(self, call, settings)
+
+    def choice_for(self, call: Call, settings: Settings) -> Choice:
+        decision = self.choose(call, card_for(call), settings)
+        return on_torch(call, decision) if decision.route == "torch" else decision.choice
 
     def choose(self, call: Call, card: Card | None, settings: Settings) -> Decision:
         if call.has_no_scores:
@@ -73,8 +71,13 @@ class Attention(Op[Call, Runner]):
         found = _results(cuda.runner_for(small, *loaded), tensors, call.needs_grad)
         wide, wide_tensors = probes.in_float64(small, tensors)
         truths = _results(fallback.plan(wide), wide_tensors, call.needs_grad)
-        limit = _MARGIN * (PRECISIONS[decision.precision].error_limit or _EXACT_LIMITS[call.dtype])
+        limit = error_limit(decision.precision, call.dtype)
         return self_check.compare(f"{decision.route} in {decision.precision}", _RESULTS, found, truths, limit)
+
+
+def error_limit(precision: str, dtype: torch.dtype) -> float:
+    """For a self-check."""
+    return _MARGIN * (PRECISIONS[precision].error_limit or _EXACT_LIMITS[dtype])
 
 
 def _variant(call: Call, card: Card, decision: Decision) -> cuda.Variant:

@@ -2,6 +2,7 @@
 // packed, masked and block-sparse attention all run the same main loops, and differ in what this yields.
 #pragma once
 #include <attention/tile_tables.cuh>
+#include <tolerance/sample_pass.cuh>
 #include <config.cuh>
 
 constexpr bool HAS_MASK = !SAME<Mask, void>;
@@ -24,7 +25,7 @@ struct KvTile {
 class KvIterator {
   int position, end;             // tile indices, or with block lists, indices into the list
   int first_inner, end_inner;    // the tiles that lie wholly inside every row's window
-  const u8* kinds;               // the TileKind of each KV tile
+  const u8* kinds;               // the TileKind of each KV tile. A sample pass may have none
   const int* ends;               // the entries of the TileList
   int kind_stride = 1, kind = UNTOUCHED, keys_end;
 
@@ -34,7 +35,7 @@ class KvIterator {
   INLINE void skip_hidden() {
     for (; (HAS_BLOCK_LISTS || HAS_MASK) && position < end; ++position) {
       if constexpr (HAS_BLOCK_LISTS) keys_end = ptx::load(ends + position);
-      if constexpr (HAS_MASK) kind = ptx::load(kinds + i64(tile()) * kind_stride);
+      if constexpr (HAS_MASK) kind = HAS_TOLERANCE && !kinds ? MIXED : ptx::load(kinds + i64(tile()) * kind_stride);
       if (kind != HIDDEN) return;
     }
   }
@@ -42,21 +43,27 @@ class KvIterator {
  public:
   INLINE KvIterator(const FwdParams& params, const WorkTile& work) {
     const SeqlenInfo& seq = work.seq;
-    const int first = work.first_query, last = first + work.queries - 1;
+    const int first = position_of(params, work, work.first_query);
+    const int last = position_of(params, work, work.first_query + work.queries - 1);
     if constexpr (HAS_BLOCK_LISTS) {
       TileList* list = tile_list_of(params.tile_lists, work);
       position = 0, end = ptx::load(&list->count), ends = list->ends();
     } else {
-      const int split_start = work.split * params.tiling.split_keys;
+      const int split_start = HAS_TOLERANCE ? 0 : work.split * params.tiling.split_keys;
       const int begin_key = max_of(seq.key_begin(params.problem, first), split_start);
       const int end_key = min_of(seq.key_end(params.problem, last), split_start + params.tiling.split_keys);
       position = begin_key / BLOCK_N;
       end = begin_key < end_key ? ceil_div(end_key, BLOCK_N) : position;
     }
+    if (samples_of(params)) {  // Its splits share the tiles evenly, whichever those are.
+      const int share = ceil_div<u32>(max_of(end - position, 0), params.tiling.splits);
+      position += work.split * share, end = min_of(end, position + share);
+    }
     first_inner = ceil_div(seq.key_begin(params.problem, last), BLOCK_N);
     // For a tile with no flags the softmax takes the maximum before it scales, which is right only for a positive
     // scale.
     end_inner = params.scale_log2 > 0 ? seq.key_end(params.problem, first) / BLOCK_N : 0;
+    if constexpr (REGROUPED) end_inner = min_of(end_inner, params.first_pooled_tile);
     if constexpr (HAS_MASK) kinds = at(params.tile_kinds, seq.batch, work.head_tile, work.query_tile);
     if constexpr (HAS_MASK && TRANSPOSED) kind_stride = int(params.tile_kinds.channel);
     skip_hidden();

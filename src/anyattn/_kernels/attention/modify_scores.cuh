@@ -37,19 +37,29 @@ INLINE u32 scores_before(int end) {
 template <class Mods = ScoreMods>
 INLINE void modify_scores(const FwdParams& params, const WorkTile& work, int first_row, KvTile tile, Scores& s) {
   const int first_key = tile.index * BLOCK_N + first_column<KEY_RUN>();  // of the thread, within the sequence
-  const Row rows[2] = {work.row(params.tiling, first_row), work.row(params.tiling, first_row + 8)};
+  const auto own_row = [&](int r) { return work.row(params.tiling, first_row + 8 * r); };
+  Row rows[2] = {own_row(0), own_row(1)};
+  if constexpr (HAS_TOLERANCE && !REGROUPED) {
+    UNROLL for (Row& row : rows) row.query = position_of(params, work, row.query);
+  }
   // The key on row r's diagonal, counted from `first_key`.
   const auto diagonal = [&](int r) { return rows[r].query + work.seq.diagonal - first_key; };
 
   UNROLL for (int r = 0; r < 2; ++r) {
     if constexpr (!Mods::EMPTY) {
-      const float shift = K_MEAN_IN_SCORES ? load_row_scale(params, work, rows[r], K_MEAN_SHIFT) : 0.f;
+      const float shift = K_MEAN_IN_SCORES ? load_row_scale(params, work, own_row(r), K_MEAN_SHIFT) : 0.f;
       const ScoreRow row = {rows[r].head, rows[r].query, first_key, TRANSPOSED};
       apply_mods<Mods, !Mods::ALL_BIASES>(params, work, row, shift, r, s);
     }
   }
 
   if (tile.flags & MASKED) apply_mask<Mask>(params, work, rows, first_row, tile.index * BLOCK_N, s);
+
+  // A pooled key has its tile's entropy for a bias, or is hidden where the tile itself is kept.
+  if (REGROUPED && tile.index >= params.first_pooled_tile) {
+    const int first = (tile.index - params.first_pooled_tile) * BLOCK_N;
+    apply_key_mask<float>(params, at(params.mask, work.seq.batch, work.first_head, work.query_tile, first), BLOCK_N, s);
+  }
 
   if (tile.flags & EDGE) {
     UNROLL for (int r = 0; r < 2; ++r) {

@@ -1,6 +1,7 @@
 // Which work tiles a CTA takes, and which of a tile's rows a thread takes.
 #pragma once
 #include <attention/tile_tables.cuh>
+#include <tolerance/sample_pass.cuh>
 #include <config.cuh>
 
 // The query tiles of one head are consecutive units, so that they find its K and V in L2. They run last tile first,
@@ -8,14 +9,18 @@
 // The middle one of an odd number of tiles has no second.
 INLINE WorkTile work_tile_of_unit(const FwdParams& params, int unit, int half) {
   const int tiles = params.tiling.query_tiles, rank = pop_coordinate(unit, params.paired ? (tiles + 1) / 2 : tiles);
-  WorkTile work = work_tile_at(params.problem, params.tiling, half ? rank : tiles - 1 - rank, unit);
+  WorkTile work = work_tile_at(params.problem, params.tiling, half ? rank : tiles - 1 - rank, unit, samples_of(params));
   if (half && 2 * rank + 1 == tiles) work.queries = 0;
   return work;
 }
 
-// The same, with what the tile's block list says of its rows.
+// The same, with what its head's Verdict and the tile's block list say of its rows.
 INLINE WorkTile get_work_tile(const FwdParams& params, int unit, int half) {
   WorkTile work = work_tile_of_unit(params, unit, half);
+  if constexpr (HAS_TOLERANCE) {
+    if (!serves(params.filter, work.seq.index, work.first_head)) work.queries = 0;
+    if (HAS_BLOCK_LISTS && !REGROUPED) work.query_tile = u32(position_of(params, work, work.first_query)) / BLOCK_M;
+  }
   if constexpr (HAS_BLOCK_LISTS) {
     const TileList list = ptx::load(tile_list_of(params.tile_lists, work));
     work.seq.invalid |= list.count < 0;

@@ -22,8 +22,9 @@ struct alignas(16) WorkTile {
   }
 };
 
-// In `index` the split varies fastest, then the head tile, then the batch entry.
-INLINE WorkTile work_tile_at(const Problem& problem, const Tiling& tiling, int query_tile, int index) {
+// In `index` the split varies fastest, then the head tile, then the batch entry. In a sample pass, each sequence has
+// `samples` rows in place of its queries, and `index` counts packed sequences as it does batch entries.
+INLINE WorkTile work_tile_at(const Problem& problem, const Tiling& tiling, int query_tile, int index, int samples = 0) {
   WorkTile work;
   work.split = pop_coordinate(index, tiling.splits);
   const int group_tile = pop_coordinate(index, tiling.group_tiles), head = group_tile * tiling.tile_heads;
@@ -31,7 +32,8 @@ INLINE WorkTile work_tile_at(const Problem& problem, const Tiling& tiling, int q
   work.head_tile = work.key_head * tiling.group_tiles + group_tile;
   work.first_head = work.key_head * problem.group + head;
   work.heads = min_of(tiling.tile_heads, problem.group - head);
-  work.seq = seqlen_of_tile(problem, index, query_tile, tiling.tile_queries, false);
+  work.seq = samples ? seqlen_at(problem, index) : seqlen_of_tile(problem, index, query_tile, tiling.tile_queries, false);
+  if (samples) work.seq.first_query = problem.spans ? index * samples : 0, work.seq.queries = samples;
   work.query_tile = query_tile;
   work.first_query = query_tile * tiling.tile_queries;
   work.valid_rows = work.queries = min_of(tiling.tile_queries, work.seq.queries - work.first_query);

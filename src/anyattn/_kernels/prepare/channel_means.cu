@@ -33,7 +33,8 @@ extern "C" KERNEL(channel_means, THREADS, 1, QuantizeParams) {
   Token<CTA_CHANNELS> tokens[4];
   UNROLL for (int i = 0; i < 4; ++i) {
     const int n = thread / 4 * 4 + i;
-    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch, head,
+    tokens[i].gather<Input>(params, of_keys ? params.key : params.query, seq.batch,
+                            of_keys ? input_head(params, head) : head,
                             (of_keys ? seq.first_key : seq.first_query) + sample.position(n), params.problem.head_dim,
                             n < sample.count, first_channel);
   }

@@ -3,6 +3,7 @@
 #include <prepare/range.cuh>
 #include <prepare/token.cuh>
 #include <prepare/visible_tokens.cuh>
+#include <tolerance/verdict.cuh>
 #include <config.cuh>
 
 // A CTA takes CTA_CHANNELS channels, and of the keys every `key_splits`-th run of STEP_KEYS.
@@ -16,6 +17,7 @@ extern "C" KERNEL(key_ranges, THREADS, CTAS_PER_SM, QuantizeParams) {
   int index = ptx::block_index();
   const int first_channel = CTA_CHANNELS * pop_coordinate(index, params.padded_head_dim / CTA_CHANNELS);
   const int split = pop_coordinate(index, params.key_splits), head = pop_coordinate(index, params.problem.key_heads);
+  if (HAS_TOLERANCE && !serves(params.filter, index, head)) return;
   const SeqlenInfo seq = seqlen_at(params.problem, index);
   const VisibleTokens keys = VisibleTokens::keys(params, params.weighted_keys, seq, head);
 

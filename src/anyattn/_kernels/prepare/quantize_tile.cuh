@@ -3,6 +3,7 @@
 #include <formats/operands.cuh>
 #include <prepare/token.cuh>
 #include <prepare/visible_tokens.cuh>
+#include <tolerance/verdict.cuh>
 
 constexpr int WARPS = THREADS / 32;
 static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
@@ -43,6 +44,11 @@ INLINE Token<HEAD_DIM> load_mean(const Array& means, const SeqlenInfo& seq, int 
   return mean;
 }
 
+// The token of the inputs that a slot of the outputs takes.
+INLINE int token_in(const Array& order, const SeqlenInfo& seq, int head, int slot) {
+  return HAS_TOLERANCE && order.data ? ptx::load(at<int>(order, seq.batch, head, slot)) : slot;
+}
+
 // The query that a thread's quad takes.
 struct QueryCoord {
   SeqlenInfo seq;
@@ -60,7 +66,8 @@ struct QueryCoord {
   template <class T = u8> INLINE T* in(const Array& array) const { return at<T>(array, seq.batch, head, position); }
   INLINE Token<HEAD_DIM> load(const QuantizeParams& params) const {
     Token<HEAD_DIM> token;
-    token.gather<Input>(params, params.query, seq.batch, head, position, params.problem.head_dim, exists);
+    token.gather<Input>(params, params.query, seq.batch, head, token_in(params.query_order, seq, head, position),
+                        params.problem.head_dim, exists);
     return token;
   }
   // The query's K_MEAN_SHIFT.
@@ -72,8 +79,8 @@ struct QueryCoord {
 // The key or value that a thread's quad takes. One that has no weight in any row reads as zeros.
 struct KvCoord {
   SeqlenInfo seq;
-  int head, slot;  // the tile's slot among its head's
-  int key;         // within the sequence
+  int head, slot;   // the tile's slot among its head's
+  int key, source;  // within the sequence: in the outputs, and in the inputs
   bool visible, weighted;
 
   // Only one in every `head_step` heads has CTAs.
@@ -83,8 +90,9 @@ struct KvCoord {
     head = pop_coordinate(index, params.problem.key_heads);
     seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, true);
     key = tile * BLOCK_N + ptx::thread_index() / 4;
-    visible = VisibleTokens::keys(params, params.visible_keys, seq, head).has(key);
-    weighted = VisibleTokens::keys(params, params.weighted_keys, seq, head).has(key);
+    source = token_in(params.key_order, seq, head, key);
+    visible = VisibleTokens::keys(params, params.visible_keys, seq, head).has(source);
+    weighted = VisibleTokens::keys(params, params.weighted_keys, seq, head).has(source);
   }
   INLINE int first_key() const { return key - ptx::thread_index() / 4; }
   INLINE bool exists() const { return key < seq.keys; }
@@ -93,7 +101,7 @@ struct KvCoord {
 
   template <int N> INLINE Token<N> load(const QuantizeParams& params, const Array& input, int head_dim) const {
     Token<N> token;
-    token.template gather<Input>(params, input, seq.batch, input_head(params, head), seq.first_key + key, head_dim,
+    token.template gather<Input>(params, input, seq.batch, input_head(params, head), seq.first_key + source, head_dim,
                                  visible);
     if (visible && !weighted) {
       UNROLL for (float& x : token.x) x *= 0.f;  // Its rows do see it, so a NaN must stay.
@@ -114,9 +122,15 @@ INLINE void quantize_own_tile(const QuantizeParams& params, OnQ on_q, OnK on_k, 
   const int heads = params.problem.batch * params.problem.key_heads;
   const int q_ctas = heads * params.problem.group * params.query_tiles, k_ctas = heads * params.key_tiles;
   const int cta = ptx::block_index() - k_ctas;
-  if (cta >= 0 && cta < q_ctas) return on_q(params, QueryCoord(params, cta));
+  if (cta >= 0 && cta < q_ctas) {
+    const QueryCoord coord(params, cta);
+    if (!HAS_TOLERANCE || serves(params.filter, coord.seq.index, coord.head)) on_q(params, coord);
+    return;
+  }
   const KvCoord coord(params, cta < 0 ? -1 - cta : cta - q_ctas, cta < 0 ? 1 : params.value_share);
   if (coord.first_key() >= coord.seq.keys) return;
+  const int readers = params.problem.group * (cta < 0 ? 1 : params.value_share);
+  if (HAS_TOLERANCE && !serves_any(params.filter, coord.seq.index, coord.head * params.problem.group, readers)) return;
   if (cta < 0) on_k(params, coord);
   else on_v(params, coord);
 }

@@ -1,6 +1,6 @@
 // cp.async and TMA need rows that are dense and 16-byte aligned. This copies a 16-bit tensor whose rows are not, or
 // whose tokens must be gathered, into scratch memory. A thread takes 8 channels.
-#include <common/array.cuh>
+#include <tolerance/verdict.cuh>
 #include <config.cuh>
 
 using Chunk = AlignedArray<u16, 8>;
@@ -12,14 +12,16 @@ extern "C" KERNEL(realign, THREADS, 1, RealignParams) {
   if (batch_head >= i64(params.batch) * params.heads) return;
   const int first = int(index - row * chunks) * 8, token = int(row - batch_head * params.tokens);
   const int batch = int(batch_head) / params.heads, head = int(batch_head) % params.heads;
-  const int source = params.sources ? ptx::load(params.sources + token) : token;
+  if (!serves(params.filter, batch, head)) return;
+  const int source = params.sources.data ? ptx::load(at<int>(params.sources, batch, head, token)) : token;
+  const int from_head = u32(head) / u32(params.head_repeat);
   const int count = source < 0 ? 0 : params.head_dim - first;
   Chunk chunk;
   if (params.aligned && count >= 8) {
-    chunk = ptx::load(at<Chunk>(params.from, batch, head, source, first));
+    chunk = ptx::load(at<Chunk>(params.from, batch, from_head, source, first));
   } else {
     UNROLL for (int i = 0; i < 8; ++i)
-      chunk.at[i] = i < count ? ptx::load(at<u16>(params.from, batch, head, source, first + i)) : 0;
+      chunk.at[i] = i < count ? ptx::load(at<u16>(params.from, batch, from_head, source, first + i)) : 0;
   }
   ptx::store(at<Chunk>(params.to, batch, head, token, first), chunk);
 }

@@ -16,6 +16,7 @@ INLINE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 INLINE u32 shared_start() { return u32(__cvta_generic_to_shared(shared_memory)); }
 template <class T> INLINE T load_shared(u32 from) { return *static_cast<T*>(__cvta_shared_to_generic(from)); }
 template <class T> INLINE void store_shared(u32 to, T value) { *static_cast<T*>(__cvta_shared_to_generic(to)) = value; }
+INLINE void atomic_add_shared(u32 at, u32 value) { atomicAdd(static_cast<u32*>(__cvta_shared_to_generic(at)), value); }
 
 // Fills 16 bytes: `bytes` of them (0 to 16) from global memory, and the rest with zeros.
 INLINE void cp_async(u32 to, const void* from, int bytes) {

@@ -31,8 +31,18 @@ class Array(NamedTuple):
     def starting_at(self, batch: int, head: int) -> Array:
         return self._replace(data=self.data.plus(batch * self.batch + head * self.head))
 
+    def from_token(self, token: int) -> Array:
+        return self._replace(data=self.data.plus(token * self.token))
+
     def transposed(self) -> Array:
         return self._replace(token=self.channel, channel=self.token)
+
+
+class HeadFilter(NamedTuple):
+    """The kernels' struct of this name."""
+
+    verdicts: Array
+    method: int
 
 
 class View(NamedTuple):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anyattn._jit.launch import Address, Launch
 from anyattn._jit.program import Program
 from anyattn._jit.structs import make_launch, structures
-from anyattn._routes.cuda.arrays import QKV, Array, View
+from anyattn._routes.cuda.arrays import QKV, Array, HeadFilter, View
 from anyattn._routes.cuda.config import SOURCES
 from anyattn._routes.cuda.formats import ceil_div, round_up
-from anyattn._routes.cuda.geometry import Extent, Problem, Slice, slices
+from anyattn._routes.cuda.geometry import Extent, Problem, Slice, Tiling, slices
 from anyattn._routes.cuda.plan import Plan
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout, Tensors
@@ -33,7 +34,7 @@ def _as_dicts(fields: dict[str, Any]) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
             return _as_dicts(value)
-        return _as_dicts(value._asdict()) if type(value).__name__ in ("Array", "Problem", "Tiling") else value
+        return _as_dicts(value._asdict()) if isinstance(value, (Array, HeadFilter, Problem, Tiling)) else value
 
     return {name: convert(value) for name, value in fields.items()}
 
@@ -42,6 +43,8 @@ def _as_dicts(fields: dict[str, Any]) -> dict[str, Any]:
 class _Progress:
     launches: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
+    """The most that is in use at any time."""
+    in_use: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class PlanBuilder:
     part: Slice
     spans: Address | None = None
     """In a packed call, the table of its sequences."""
+    filter: HeadFilter | None = None
+    """In a call with a tolerance, the heads that the launches serve."""
     _progress: _Progress = field(default_factory=_Progress)
 
     @classmethod
@@ -120,9 +125,16 @@ class PlanBuilder:
     # Scratch memory
 
     def reserve(self, size: int) -> Address:
-        start = round_up(self._progress.scratch_bytes, 256)
-        self._progress.scratch_bytes = start + size
+        progress, start = self._progress, round_up(self._progress.in_use, 256)
+        progress.in_use, progress.scratch_bytes = start + size, max(progress.scratch_bytes, start + size)
         return Address(len(self.slots), start)
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """What is reserved inside is free again for the launches after it."""
+        before = self._progress.in_use
+        yield
+        self._progress.in_use = before
 
     def scratch(self, batch: int, heads: int, tokens: int, token_bytes: int, channel_bytes: int = 1) -> Array:
         data = self.reserve(batch * heads * tokens * token_bytes)
@@ -133,7 +145,7 @@ class PlanBuilder:
 
         def trial(part: Slice) -> _Progress:
             # Slices run in order on one stream, so each reuses the memory of the one before.
-            progress = _Progress(scratch_bytes=self._progress.scratch_bytes)
+            progress = replace(self._progress, launches=[])
             steps(replace(self, part=part, _progress=progress))
             return progress
 
@@ -146,7 +158,7 @@ class PlanBuilder:
             step = _largest_step(step, lambda extent: trial(Slice(0, 0, extent)).scratch_bytes > SCRATCH_LIMIT)
             parts = [trial(part) for part in slices(whole, step if cut_groups else step._replace(group=whole.group))]
         self._progress.launches += [launch for part in parts for launch in part.launches]
-        self._progress.scratch_bytes = max(part.scratch_bytes for part in parts)
+        self._progress.in_use = self._progress.scratch_bytes = max(part.scratch_bytes for part in parts)
 
 
 def _largest_step(whole: Extent, is_too_large: Callable[[Extent], bool]) -> Extent:

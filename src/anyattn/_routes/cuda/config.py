@@ -45,6 +45,10 @@ class Variant:
     output: str
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
+    has_tolerance: bool = False
+    """Whether it serves only some heads, and can run a sample pass."""
+    regrouped: bool = False
+    """Whether its tokens are in an order of their own, with pooled keys after them."""
 
     @property
     def v_by_query_head(self) -> bool:
@@ -171,6 +175,8 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         Mask=variant.mask or "void",
         MASK_HAS_ROWS=variant.mask_has_rows,
         HAS_BLOCK_LISTS=variant.lists,
+        HAS_TOLERANCE=variant.has_tolerance,
+        REGROUPED=variant.regrouped,
         SCHED_BARRIERS=tiles.sched_barriers,
         Output=variant.output,
         WIDE_STORES=variant.wide_stores,

@@ -29,6 +29,14 @@ def forward_plan(call: Call, card: Card, variant: Variant) -> Plan:
 
 
 def _forward(b: PlanBuilder, loop: Loop) -> None:
+    if loop.variant.decoding:
+        _split_kv(b, loop, prepare_inputs(b, loop), results_of(b))
+    else:
+        main_loop(b, loop, **prepare_inputs(b, loop), **results_of(b))
+
+
+def prepare_inputs(b: PlanBuilder, loop: Loop) -> dict[str, Any]:
+    """Adds the launches that come before the main loop, and gives the fields of `FwdParams` that it reads."""
     call, extent, qkv, formats = b.call, b.part.extent, b.qkv(), loop.variant.formats
     quantizes = formats.quantizes_qk
 
@@ -36,7 +44,7 @@ def _forward(b: PlanBuilder, loop: Loop) -> None:
     flagging = b.ungrouped() if formats.balances else b
     flagged_loop = Loop.of(flagging, loop.variant)
     tile_lists, visible_keys = list_tiles(flagging, flagged_loop, mark_visible=quantizes and call.mask is None)
-    mask = classify_mask_tiles(flagging, flagged_loop, tile_lists, mark_visible=quantizes)
+    mask = classify_mask_tiles(flagging, flagged_loop, tile_lists, mark_visible=quantizes, find_biases=formats.balances)
     inputs: dict[str, Any] = {"tile_lists": tile_lists, **mask.params}
 
     if quantizes:
@@ -47,24 +55,24 @@ def _forward(b: PlanBuilder, loop: Loop) -> None:
     else:
         query = aligned(b, qkv.query, extent.heads)
         key, value = aligned(b, qkv.key, extent.key_heads), aligned(b, qkv.value, extent.key_heads)
-    inputs |= {"query": query, "key": key, "value": value}
+    return inputs | {"query": query, "key": key, "value": value}
 
-    results = {
+
+def results_of(b: PlanBuilder) -> dict[str, Any]:
+    """The fields of `FwdParams` that the epilogue needs."""
+    call = b.call
+    return {
         "out": b.view("output", call.output).array,
         "lse": b.per_query("lse") if call.return_lse else None,
         "sinks": b.address("sinks").plus(4 * b.part.first_head) if call.has_sinks else None,
     }
-    if loop.variant.decoding:
-        _split_kv(b, loop, inputs, results)
-    else:
-        main_loop(b, loop, **inputs, **results)
 
 
 def main_loop(b: PlanBuilder, loop: Loop, **arrays: Any) -> None:
     """`arrays` are fields of `FwdParams`."""
     grid, fields = schedule(b, loop)
     maps = tma.forward_maps(loop, arrays["query"], arrays["key"], arrays["value"]) if loop.variant.tiles.tma else {}
-    b.launch(config.forward(loop.variant), grid, "FwdTmaParams", **maps, fwd=fields | arrays)
+    b.launch(config.forward(loop.variant), grid, "FwdTmaParams", **maps, fwd=fields | arrays | {"filter": b.filter})
 
 
 def _split_kv(b: PlanBuilder, loop: Loop, inputs: dict[str, Any], results: dict[str, Any]) -> None:

@@ -18,16 +18,21 @@ def aligned(b: PlanBuilder, operand: View, heads: int) -> Array:
     batch, heads = b.part.extent.batch if given.batch else 1, heads if given.head else 1
     tokens, head_dim = layout.shape[2:]
     copy = b.scratch(batch, heads, tokens, 2 * round_up(head_dim, 8), 2)
+    sources = Array(b.address("sources"), token=4) if b.call.gathered else None
+    copy_rows(b, given, copy, (batch, heads, tokens, head_dim), sources=sources, aligned=is_16b_aligned(layout))
+    return copy
+
+
+def copy_rows(b: PlanBuilder, source: Array, copy: Array, shape: tuple[int, int, int, int], **fields: object) -> None:
+    """`shape` is the copy's, in elements of 16 bits. `fields` are further ones of `RealignParams`."""
+    batch, heads, tokens, head_dim = shape
     b.launch(
         PROGRAM,
         ceil_div(batch * heads * tokens * ceil_div(head_dim, 8), PROGRAM.threads),
         "RealignParams",
-        **{"from": given, "to": copy},
-        sources=b.address_if(b.call.gathered, "sources"),
+        **{"from": source, "to": copy, "head_repeat": 1} | fields,
         batch=batch,
         heads=heads,
         tokens=tokens,
         head_dim=head_dim,
-        aligned=is_16b_aligned(layout),
     )
-    return copy

@@ -15,7 +15,7 @@ from anyattn._routes.cuda.formats import ceil_div
 from anyattn._routes.cuda.loop import Loop
 from anyattn._routes.cuda.steps.clear import clear, cleared_key_flags
 
-_TILE_LIST_BYTES = 16
+TILE_LIST_BYTES = 16
 _CHAINS_BYTES = 4 * 32
 
 
@@ -71,7 +71,7 @@ def list_tiles(b: PlanBuilder, loop: Loop, *, mark_visible: bool = False, chains
         max_entries, key_sizes, query_sizes = loop.kv_tiles, query_sizes, key_sizes
         entries = min(query_blocks * listed * blocks.size // tiling.tile_queries, tiling.query_tiles * max_entries)
 
-    lists = b.scratch(problem.batch, heads, tiling.query_tiles, _TILE_LIST_BYTES)
+    lists = b.scratch(problem.batch, heads, tiling.query_tiles, TILE_LIST_BYTES)
     visible_keys = cleared_key_flags(b, problem) if mark_visible else None
     program = program_for("prepare/list_tiles", 128, 4096, BLOCK_N=block_n)
     count = problem.batch * heads * tiling.query_tiles

@@ -29,9 +29,12 @@ class MaskTiles(NamedTuple):
 
 
 def classify_mask_tiles(
-    b: PlanBuilder, loop: Loop, tile_lists: Array | None, *, mark_visible: bool = False
+    b: PlanBuilder, loop: Loop, tile_lists: Array | None, *, mark_visible: bool = False, find_biases: bool = False
 ) -> MaskTiles:
-    """Nothing for a call without a mask. With `mark_visible` it also flags the keys that any query sees."""
+    """Nothing for a call without a mask. With `mark_visible` it also flags the keys that any query sees.
+
+    `find_biases` goes with `mark_visible`, and does nothing for a bool mask.
+    """
     if b.call.mask is None or loop.variant.mask is None:
         return MaskTiles({})
     mask, layout = b.view("mask", b.call.mask)
@@ -49,7 +52,7 @@ def classify_mask_tiles(
         tiling = tiling._replace(query_tiles=loop.kv_tiles, tile_queries=block_m)
     elif problem.transposed:
         mask, layout = mask.transposed(), layout.transposed()
-    finds_biases = mark_visible and loop.variant.formats.balances and loop.variant.mask != "bool"
+    finds_biases = find_biases and loop.variant.mask != "bool"
     has_window = b.call.window_left is not None or b.call.window_right is not None
     # One row stands for all, except that under a window each has its own largest bias.
     if not mask.token and lists is None and not (finds_biases and has_window):

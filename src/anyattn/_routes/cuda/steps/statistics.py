@@ -26,7 +26,7 @@ def balance_side_bytes(formats: Formats) -> int:
 
 def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases | None) -> dict[str, Any]:
     """`params` are fields of `QuantizeParams`. Returns them with those that the launches here fill."""
-    weighted_keys = _weighted_keys(b, formats, params, biases) if biases else None
+    weighted_keys = find_weighted_keys(b, formats, params, biases) if biases else None
     params = params | {"weighted_keys": weighted_keys or params["visible_keys"]}
     if formats.recipe == "fastvideo":  # It subtracts no mean.
         return params
@@ -54,7 +54,9 @@ def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> 
         "key_splits": splits,
         "balances": b.scratch(sequences, heads, 1, 2 * balance_side_bytes(formats)),
     }
-    ranges = program_for("prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3)
+    ranges = program_for(
+        "prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3, HAS_TOLERANCE=b.filter is not None
+    )
     b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
     # Two samples, and for each channel a Range and 16 floats for each of four statistics.
     shared_bytes = 2048 + (16 * 4 + 2) * 4 * balance_dim
@@ -63,7 +65,7 @@ def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> 
     return params
 
 
-def _weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases) -> Array | None:
+def find_weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases) -> Array | None:
     """A byte for each key, or None if a score function could make up any gap in the mask."""
     bounds: dict[str, object] = {}
     for mod in b.call.mods:

@@ -1,0 +1,73 @@
+// Gives each pair of a query tile and a KV tile a level. A head keeps the pairs up to its threshold. A warp takes a
+// query tile.
+//
+// The level is -LEVELS_PER_BIT log2 of the share of its mass that the tile's mean query loses, if this KV tile and all
+// fainter ones are skipped. So one threshold takes the same share from every query tile, sharp or flat. Pairs that are
+// never skipped have level 0.
+#include <tolerance/head.cuh>
+
+constexpr float LEVELS_PER_BIT = 4.f;
+// A histogram of the tiles' shares takes the place of a sort. It adds integers, so that the order of the sums is free.
+constexpr int BINS = 256, LANE_BINS = BINS / 32;
+constexpr float BINS_PER_BIT = 8.f, WHOLE_LOG2 = 30.f;
+static_assert(4 * BINS * (THREADS / 32) <= SMEM_BYTES, "the launch gives too little shared memory");
+
+// Whether it has a dense token, or padding. Padding is never sampled, so no error would show there.
+INLINE bool is_dense(const Head& head, int query_tile) {
+  const RegroupParams& params = head.params;
+  const int first = query_tile * TILE, end = min_of(first + TILE, params.inputs.problem.queries);
+  if (head.is_self_attention()) return first < ptx::load(&head.summary()->dense) || end > head.valid_queries();
+  bool found = false;
+  for (int query = first + lane_index(); query < end && params.dense_tokens; query += 32)
+    found |= ptx::load(params.dense_tokens + query);
+  return ptx::any(found);
+}
+
+extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
+  const int lane = lane_index(), warp = ptx::thread_index() / 32;
+  int index = ptx::block_index();
+  const int query_tile = pop_coordinate(index, ceil_div(params.query_tiles, THREADS / 32)) * (THREADS / 32) + warp;
+  const Head head(params, index);
+  const HeadSummary* summary = head.summary();
+  if (query_tile >= params.query_tiles || !ptx::load(&summary->can_skip)) return;
+  const int tiles = summary->valid_tiles(), dense_tiles = ceil_div(ptx::load(&summary->dense), TILE);
+  const float* scores = head.in<float>(params.tile_scores, query_tile);
+  u8* levels = head.in(params.levels, query_tile);
+
+  float max = -FLOAT_MAX, sum = 0.f;
+  for (int tile = lane; tile < tiles; tile += 32) max = ptx::max(max, ptx::load(scores + tile));
+  max = reduce_max<1, 16>(max);
+  for (int tile = lane; tile < tiles; tile += 32) sum += ptx::exp2(ptx::load(scores + tile) - max);
+  const float sum_log2 = ptx::log2(reduce_sum<1, 16>(sum));
+  if (is_dense(head, query_tile) || !is_finite(sum_log2)) {
+    for (int tile = lane; tile < tiles; tile += 32) ptx::store<u8>(levels + tile, 0);
+    return;
+  }
+
+  // A tile's own keys are those most like its queries, and a mean query cannot show what each gives to itself.
+  const auto is_kept = [&](int tile) { return tile < dense_tiles || (tile == query_tile && head.is_self_attention()); };
+  const auto share_log2 = [&](int tile) { return ptx::load(scores + tile) - max - sum_log2; };
+  const u32 bins = ptx::shared_start() + 4 * BINS * warp;
+  const auto bin_of = [&](int tile) {  // the faintest first
+    return bins + 4 * int(clamp(ptx::fma(share_log2(tile), BINS_PER_BIT, BINS), 0.f, BINS - 1.f));
+  };
+  using LaneBins = AlignedArray<int, LANE_BINS>;
+  ptx::store_shared(bins + sizeof(LaneBins) * lane, LaneBins{});
+  ptx::sync_warp();
+  for (int tile = lane; tile < tiles; tile += 32)
+    if (!is_kept(tile)) ptx::atomic_add_shared(bin_of(tile), u32(ptx::exp2(share_log2(tile) + WHOLE_LOG2)));
+  ptx::sync_warp();
+
+  LaneBins own = ptx::load_shared<LaneBins>(bins + sizeof(LaneBins) * lane);
+  int of_lane = 0;
+  UNROLL for (int mass : own.at) of_lane += mass;
+  int lost = inclusive_scan(of_lane) - of_lane;
+  UNROLL for (int& bin : own.at) {
+    lost += bin;
+    bin = int(clamp((WHOLE_LOG2 - ptx::log2(float(lost))) * LEVELS_PER_BIT, 0.f, LEVELS - 1.f));
+  }
+  ptx::store_shared(bins + sizeof(LaneBins) * lane, own);
+  ptx::sync_warp();
+  for (int tile = lane; tile < tiles; tile += 32)
+    ptx::store<u8>(levels + tile, is_kept(tile) ? 0 : ptx::load_shared<int>(bin_of(tile)));
+}

@@ -1,0 +1,150 @@
+"""Regroups each head's tokens, pools its tiles, and finds what skipping them does to its sampled rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyattn._jit.launch import Address
+from anyattn._jit.program import Program
+from anyattn._routes.cuda.arrays import Array
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.config import program_for
+from anyattn._routes.cuda.formats import TYPE_NAMES, ceil_div, round_up
+from anyattn._routes.cuda.steps.clear import clear
+from anyattn._routes.cuda.tolerance.methods import LEVELS, REGROUPED_SAMPLES, TILE
+from anyattn._routes.cuda.tolerance.samples import Samples
+
+_SUMMARY_BYTES = 16 + 2 * 4 * 256
+_SKETCH_DIM, _SKETCH_CTA_KEYS = 32, 512
+_MOST_TILES_IN_SMALL_CTA = 32
+_MARK = program_for("tolerance/mark_tokens", 256)
+
+
+class Regrouped:
+    """Making one adds the launches that order the tokens. `RegroupParams` says what the arrays hold."""
+
+    def __init__(self, b: PlanBuilder, inputs: dict[str, Any], dense_tokens: tuple[int, ...]) -> None:
+        call = b.call
+        self._heads = (b.part.extent.batch, b.part.extent.heads)
+        self._type = TYPE_NAMES[call.dtype]
+        self._head_dim, self._head_dim_v = round_up(call.head_dim, 32), round_up(call.head_dim_v, 32)
+        self.query_tiles, self.key_tiles = ceil_div(call.queries, TILE), ceil_div(call.keys, TILE)
+        self.row_tiles = round_up(self.key_tiles, TILE)
+        """The length of a row that has an entry for each KV tile."""
+        self.weighted_keys: Array | None = inputs.get("weighted_keys")
+
+        self.summaries = self._scratch(b, 1, _SUMMARY_BYTES)
+        self._fields: dict[str, Any] = {
+            "inputs": inputs,
+            "dense_tokens": _marked(b, dense_tokens),
+            "summaries": self.summaries,
+            "query_tiles": self.query_tiles,
+            "key_tiles": self.key_tiles,
+        }
+        self.key_order = self._fields["order"] = self._order(b)
+        self.query_order = self.key_order if call.queries == call.keys else None
+
+        size = call.dtype.itemsize
+        self.pooled_keys = self._scratch(b, self.key_tiles, size * self._head_dim, size)
+        self.pooled_values = self._scratch(b, self.key_tiles, size * self._head_dim_v, size)
+        self.pooled_biases = self._scratch(b, self.key_tiles, 4)
+        self.pooled_visible = self._scratch(b, 1, self.row_tiles)
+        self.levels = self._scratch(b, self.query_tiles, self.row_tiles)
+        self._curves = {
+            name: self._scratch(b, REGROUPED_SAMPLES, 4 * LEVELS) for name in ("skip_errors", "skipped_tiles")
+        }
+
+    @property
+    def orders(self) -> dict[str, Array | None]:
+        """As `QuantizeParams` names them."""
+        return {"query_order": self.query_order, "key_order": self.key_order}
+
+    @property
+    def errors(self) -> dict[str, Array]:
+        """What `weigh` has found, as `JudgeHeadsParams` names it."""
+        return {"summaries": self.summaries, **self._curves}
+
+    def weigh(self, b: PlanBuilder, samples: Samples) -> None:
+        """Fills the pooled arrays, the levels and `errors`."""
+        size, widest = b.call.dtype.itemsize, max(self._head_dim, self._head_dim_v)
+        with b.temporaries():
+            arrays = self._curves | {
+                "pooled_keys": self.pooled_keys,
+                "pooled_values": self.pooled_values,
+                "pooled_biases": self.pooled_biases,
+                "pooled_visible": self.pooled_visible,
+                "levels": self.levels,
+                "sample_positions": samples.positions,
+                "sample_tokens": samples.tokens,
+                "pooled_sketches": self._scratch(b, self.key_tiles, 4 * _SKETCH_DIM),
+                "value_sketches": self._scratch(b, self.key_tiles * TILE, 2 * _SKETCH_DIM),
+                "mean_queries": self._scratch(b, self.query_tiles, size * self._head_dim),
+                "tile_scores": self._scratch(b, self.query_tiles, 4 * self.row_tiles),
+                "sample_lse": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
+                "sample_outputs": self._scratch(b, REGROUPED_SAMPLES, 2 * _SKETCH_DIM // 4 * self.row_tiles),
+                "sample_pooled_scores": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
+            }
+            sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v}
+            pool = self._program("pool_tiles", 256, 4 * TILE + 32 * widest, **sizes, CTAS_PER_SM=_ctas_per_sm(widest))
+            self._launch(b, pool, self.key_tiles + self.query_tiles, arrays)
+
+            stage_bytes = TILE * 2 * (self._head_dim + _SKETCH_DIM) + 128
+            weigh = self._program(
+                "weigh_tiles",
+                256,
+                2 * stage_bytes + 4 * self._head_dim,
+                HEAD_DIM=self._head_dim,
+                CTAS_PER_SM=_ctas_per_sm(2 * self._head_dim),
+            )
+            row_ctas = ceil_div(REGROUPED_SAMPLES + self.query_tiles, weigh.threads // 2)
+            self._launch(b, weigh, row_ctas * self.row_tiles // TILE, arrays)
+
+            self._launch(b, self._program("rank_tiles", 128, 4 * 1024), ceil_div(self.query_tiles, 4), arrays)
+            self._launch(b, self._program("trace_errors", 64, 64 * 8 * LEVELS), REGROUPED_SAMPLES // 8, arrays)
+
+    def _order(self, b: PlanBuilder) -> Array:
+        call, slots = b.call, self.key_tiles * TILE
+        order, other = self._scratch(b, slots, 4), self._scratch(b, slots, 4)
+        with b.temporaries():
+            arrays = {"key_sketches": self._scratch(b, call.keys, 2 * _SKETCH_DIM), "bins": self._scratch(b, 1, slots)}
+            start = self._program(
+                "start_order", 512, 16 * (16 + 128), Mask=TYPE_NAMES[call.mask.dtype] if call.mask else "void"
+            )
+            mask = call.mask and b.view("mask", call.mask).array
+            self._launch(b, start, 1, {"mask": mask, "order": order, "next_order": other})
+
+            sketch = self._program("sketch_keys", 128, 2 * _SKETCH_DIM * self._head_dim, HEAD_DIM=self._head_dim)
+            self._launch(b, sketch, ceil_div(call.keys, _SKETCH_CTA_KEYS), arrays | {"order": order})
+
+            for depth in range((self.key_tiles - 1).bit_length()):
+                warps = 32 if self.key_tiles >> depth > _MOST_TILES_IN_SMALL_CTA else 4
+                shared_bytes = 1024 * (warps + 1) + 8 * warps + 4 * _SKETCH_DIM * (warps + 1)
+                split = self._program("split_groups", 32 * warps, shared_bytes, CTAS_PER_SM=1 if warps == 32 else 4)
+                self._launch(b, split, 2**depth, arrays | {"order": order, "next_order": other, "depth": depth})
+                order, other = other, order
+        return order
+
+    def _scratch(self, b: PlanBuilder, rows: int, row_bytes: int, channel_bytes: int = 1) -> Array:
+        return b.scratch(*self._heads, rows, row_bytes, channel_bytes)
+
+    def _program(self, name: str, threads: int, shared_bytes: int, **constants: str | int) -> Program:
+        return program_for(f"tolerance/{name}", threads, shared_bytes, Input=self._type, **constants)
+
+    def _launch(self, b: PlanBuilder, program: Program, ctas_per_head: int, fields: dict[str, Any]) -> None:
+        b.launch(program, self._heads[0] * self._heads[1] * ctas_per_head, "RegroupParams", **self._fields | fields)
+
+
+def _ctas_per_sm(channels: int) -> int:
+    """For a kernel of 256 threads whose quads each hold so many channels in registers."""
+    return 3 if channels <= 128 else 2 if channels <= 256 else 1
+
+
+def _marked(b: PlanBuilder, ranges: tuple[int, ...]) -> Address | None:
+    if not ranges:
+        return None
+    size = round_up(max(b.call.queries, b.call.keys), 4)
+    flags = b.reserve(size)
+    clear(b, flags, size)
+    for start, stop in zip(ranges[::2], ranges[1::2], strict=True):
+        b.launch(_MARK, ceil_div(stop - start, _MARK.threads), "MarkTokensParams", flags=flags, start=start, stop=stop)
+    return flags
