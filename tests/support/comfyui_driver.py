@@ -62,14 +62,14 @@ class TinyModel:
 @contextlib.contextmanager
 def precisions():
     """The precision that each call asks for. On the CPU they all run exact, so no result would show it."""
-    asked, real = [], attention.runner_for
+    asked, real = [], attention.Attention.runner_for
 
-    def runner_for(call, precision, settings):
-        runner = real(call, precision, settings)
-        return lambda tensors: asked.append(precision) or runner(tensors)
+    def runner_for(op, call, settings):
+        runner = real(op, call, settings)
+        return lambda tensors: asked.append(op.precision) or runner(tensors)
 
     runner_cache.clear()
-    with mock.patch.object(attention, "runner_for", runner_for):
+    with mock.patch.object(attention.Attention, "runner_for", runner_for):
         yield asked
     runner_cache.clear()
 

@@ -26,8 +26,8 @@ def routes():
     """Sends every call to the torch route. Gives `.planned` and `.ran`, lists of what the routes were asked."""
     seen = SimpleNamespace(planned=[], ran=[])
 
-    def runner_for(call, precision, settings):
-        request = SimpleNamespace(call=call, precision=precision, settings=settings)
+    def runner_for(op, call, settings):
+        request = SimpleNamespace(call=call, precision=op.precision, settings=settings)
         seen.planned.append(request)
         runner = fallback.plan(call)
 
@@ -39,7 +39,7 @@ def routes():
 
     runner_cache.clear()
     try:
-        with mock.patch.object(attention, "runner_for", runner_for):
+        with mock.patch.object(attention.Attention, "runner_for", runner_for):
             yield seen
     finally:
         runner_cache.clear()

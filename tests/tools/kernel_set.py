@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from anyattn._core.ops.sparse import SparseCall
+from anyattn._core.ops.tolerance import WithinTolerance
 from anyattn._jit import cache, compiler, discovery, nvrtc
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
@@ -22,6 +23,7 @@ from anyattn._routes.sparse_ops import JOIN, SELECT_ABOVE, SELECT_TOP, TILE, UNT
 from anyattn._routes.sparse_ops.base import SparseProbe
 from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call, Layout
+from anyattn._spec.settings import Settings
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
@@ -44,6 +46,8 @@ class Features(NamedTuple):
     block: int | None = None
     gradients: bool = False
     recipe: str | None = None
+    tolerance: bool = False
+    """With every method that the call could get."""
 
 
 class Case(NamedTuple):
@@ -66,7 +70,7 @@ class Case(NamedTuple):
 
     def call(self):
         features = self.features
-        queries, keys = 1 if features.decoding else 1024, 1024
+        queries, keys = 1 if features.decoding else 4096, 4096
         size, value_size = self.size - features.odd_size, self.value_size - features.odd_size
         mask = None
         if features.mask:
@@ -112,6 +116,9 @@ def plans_of(case, version):
     card, call = case.card_with(version), case.call()
     if call.recipe:
         return cuda.qat_plans(call, card, case.route)
+    if case.features.tolerance:
+        op = WithinTolerance(case.precision, 0.05, dense_tokens=(0, 1))
+        return op.plans(call, card, op.choose(call, card, Settings(route=case.route)))
     packed = dataclasses.replace(call, sequences=2) if case.features == Features() else call
     return cuda.plans_for(packed, card, case.variant(version))
 
@@ -161,6 +168,8 @@ def every_case(cards):
                 yield case._replace(features=case.features._replace(gradients=True))
             if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
                 yield case._replace(precision="fp4")
+            if not case.features.decoding:
+                yield case._replace(features=case.features._replace(tolerance=True))
             if case.precision == "exact" and max(sizes) <= 128 and not any(features[:4]):
                 yield from (case._replace(features=case.features._replace(recipe=recipe)) for recipe in RECIPES)
 

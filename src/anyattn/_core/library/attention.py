@@ -105,7 +105,8 @@ def _report_lossy_training(precision: str) -> None:
 
 def _parse(arguments: Sequence[Any], last: Sequence[Any] = ()) -> tuple[Tensors, torch.Tensor | None, Options]:
     """`last` are the options from `deterministic` on. The dispatcher leaves out those that have their defaults."""
-    options = [*arguments[_SEED + 1 : _END_OF_OPTIONS], *(tuple(x) if isinstance(x, list) else x for x in last)]
+    options: list[Any] = [*arguments[_SEED + 1 : _END_OF_OPTIONS]]
+    options += [tuple(option) if isinstance(option, list) else option for option in last]
     return Tensors(*arguments[:_SEED]), arguments[_SEED], Options(*options)
 
 

@@ -83,11 +83,11 @@ INLINE void count_bins(const Group& group, const Projection& projection) {
   const int end = group.run_end();
   NO_UNROLL for (int first = group.run_begin(); first < end; first += 8 * LOADS_IN_FLIGHT) {
     const auto slot = [&](int n) { return first + 8 * n + lane_index() / 4; };
-    float along[LOADS_IN_FLIGHT];
-    UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n) along[n] = group.sketch(min_of(slot(n), end - 1)).dot(projection.direction);
-    // Lane n of a quad files its n-th key.
-    float own = along[0];
-    UNROLL for (int n = 1; n < LOADS_IN_FLIGHT; ++n) own = lane_index() % 4 == n ? along[n] : own;
+    float own = 0.f;  // Lane n of a quad files its n-th key.
+    UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
+      const float along = group.sketch(min_of(slot(n), end - 1)).dot(projection.direction);
+      own = lane_index() % 4 == n ? along : own;
+    }
     const int bin = int(min_of(ptx::max(own + projection.offset, 0.f), BINS - 1.f));
     if (slot(lane_index() % 4) < end) {
       ptx::store<u8>(group.head.in(group.head.params.bins) + slot(lane_index() % 4), bin);

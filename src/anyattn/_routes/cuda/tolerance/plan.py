@@ -55,7 +55,7 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
 
     samples = Samples(b, samples_for(b.call, tolerance.skips_tiles), tolerance.error)
     tiles = Regrouped(b, fields, tolerance.dense_tokens) if tolerance.skips_tiles else None
-    samples.pick(b, fields | (tiles.orders if tiles else {}), tiles and tiles.summaries, verdicts, last)
+    samples.pick(b, fields | (tiles.orders if tiles else {}), tiles.summaries if tiles else None, verdicts, last)
     samples.run_exact(serving(0), exact_loop, exact_inputs)
     if tiles:
         tiles.weigh(b, samples)

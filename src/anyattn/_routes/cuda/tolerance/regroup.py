@@ -136,7 +136,7 @@ class Regrouped:
 
 def _ctas_per_sm(channels: int) -> int:
     """For a kernel of 256 threads whose quads each hold so many channels in registers."""
-    return 3 if channels <= 128 else 2 if channels <= 256 else 1
+    return 3 if channels <= 96 else 2 if channels <= 256 else 1
 
 
 def _marked(b: PlanBuilder, ranges: tuple[int, ...]) -> Address | None:
