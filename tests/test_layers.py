@@ -51,7 +51,7 @@ def forbidden_imports(path, source):
     own = layer_of(".".join(path.with_suffix("").parts))
     ours = [name for name in imports_in(source, ".".join(path.parent.parts)) if name.split(".")[0] == "anyattn"]
     if path == Path("anyattn/__init__.py"):
-        # It exports `patch` and `stand_in`, which it loads at their first use.
+        # It exports `compare`, `patch` and `stand_in`, which it loads at their first use.
         ours = [name for name in ours if layer_of(name) != "hosts"]
     return [name for name in ours if layer_of(name) != own and HEIGHT[layer_of(name)] >= HEIGHT[own]]
 

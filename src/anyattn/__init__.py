@@ -15,6 +15,7 @@ __all__ = [
     "Choice",
     "attention",
     "audit",
+    "compare",
     "distributed",
     "explain",
     "hosts",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from anyattn._core.api import attention, explain, qat_attention, varlen_attention
     from anyattn._core.audit import audit
     from anyattn._spec.blocks import Blocks
+    from anyattn.hosts._compare import compare
     from anyattn.hosts._patch import patch
     from anyattn.hosts.stand_ins import stand_in
 else:
@@ -38,6 +40,7 @@ else:
         "Blocks": "_spec.blocks",
         "attention": "_core.api",
         "audit": "_core.audit",
+        "compare": "hosts._compare",
         "explain": "_core.api",
         "patch": "hosts._patch",
         "qat_attention": "_core.api",

@@ -15,8 +15,8 @@ from anyattn._core.audit.ledger import Calls, Ledger, Report
 class Audit:
     """The record of one `with` block. It may be read during the block or after it. Reading waits for the GPU."""
 
-    def __init__(self, measure_error: bool) -> None:
-        self._ledger = Ledger(measure_error)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
 
     def __enter__(self) -> Audit:
         recorder.start(self._ledger)
@@ -32,7 +32,7 @@ class Audit:
 
     def to_json(self) -> str:
         """`calls`, `first_not_finite` and `score_matrices`. A figure that is missing or not finite is null."""
-        return json.dumps(dataclasses.asdict(self._report(), dict_factory=_without_nan), indent=2, allow_nan=False)
+        return json.dumps(dataclasses.asdict(self._report(), dict_factory=without_nan), indent=2, allow_nan=False)
 
     def __str__(self) -> str:
         return table.render(self._report(), self._ledger.measures_error)
@@ -43,7 +43,7 @@ class Audit:
             return self._ledger.report()
 
 
-def _without_nan(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_nan(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
 
 
@@ -66,4 +66,4 @@ def audit(*, measure_error: bool = False) -> Audit:
         >>> [(entry.count, entry.route, entry.features) for entry in audit.calls]
         [(1, 'torch', ('causal',))]
     """
-    return Audit(check_flag("measure_error", measure_error))
+    return Audit(Ledger(check_flag("measure_error", measure_error)))

@@ -99,6 +99,9 @@ class Ledger:
         self._first_not_finite: NotFinite | None = None
         self._count = 0
 
+    def expect_call(self) -> None:
+        """A call has just been made. `add_call` follows, in the same order, once the GPU has run it."""
+
     def add_call(self, kind: Calls, found: Findings) -> None:
         self._count += 1
         total = self._calls.get(kind, kind)

@@ -91,6 +91,8 @@ def _watch(runner: Runner, call: Call, choice: Choice, tensors: Tensors) -> Resu
 
 def _enter(kind: Calls, measurement: Measurement, ledgers: tuple[Ledger, ...]) -> None:
     with lock:
+        for ledger in ledgers:
+            ledger.expect_call()
         _unread.append((kind, measurement, ledgers))
         settle(wait=False)
 

@@ -43,7 +43,7 @@ def _calls(calls: list[Calls], with_error: bool) -> str:
     head += ["tiles kept"] if with_tiles else []
     head += ["estimated error", "worst row", "heads"] if with_tolerance else []
     notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
-    return "\n".join([*_table(head, rows, texts=5), *notes])
+    return "\n".join([*columns(head, rows, texts=5), *notes])
 
 
 def _within_tolerance(entry: Calls) -> list[str]:
@@ -66,12 +66,12 @@ def _matrices(matrices: list[ScoreMatrices]) -> str:
         for entry in sorted(matrices, key=lambda entry: -entry.bytes)
     ]
     head = ["caller", "cause", "shape", "calls", "MiB each"]
-    return "\n".join(["Score matrices built outside anyattn:", *_table(head, rows, texts=3)])
+    return "\n".join(["Score matrices built outside anyattn:", *columns(head, rows, texts=3)])
 
 
-def _table(head: list[str], rows: list[list[str]], texts: int) -> list[str]:
+def columns(head: list[str], rows: list[list[str]], texts: int, most_rows: int = _MOST_ROWS) -> list[str]:
     """The first `texts` columns are set to the left, and the others, of numbers, to the right."""
-    shown = rows[:_MOST_ROWS]
+    shown = rows[:most_rows]
     widths = [max(map(len, column)) for column in zip(head, *shown, strict=True)]
     lines = [
         "  ".join(cell.ljust(widths[at]) if at < texts else cell.rjust(widths[at]) for at, cell in enumerate(row))
