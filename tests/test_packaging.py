@@ -50,7 +50,7 @@ def test_it_holds_the_whole_package_and_nothing_else(wheel, project):
     sources = [path for path in (project / "src/anyattn").rglob("*") if path.is_file()]
     assert files == {path.relative_to(project / "src").as_posix() for path in sources}
     assert {"anyattn/py.typed", "anyattn/_kernels/forward_mma.cu", "anyattn/_kernels/ptx/ptx.cuh"} <= files
-    assert {Path(name).suffix for name in files} == {".py", ".cu", ".cuh", ".md", ".typed"}
+    assert {Path(name).suffix for name in files} == {".py", ".cu", ".cuh", ".js", ".md", ".typed"}
 
 
 def test_the_metadata(wheel):

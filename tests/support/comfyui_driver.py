@@ -129,8 +129,9 @@ def prompt_of(workflow):
     prompt = {}
     for node in workflow["nodes"]:
         inputs, values = {each["name"]: sources[each["link"]] for each in node["inputs"]}, list(node["widgets_values"])
-        for name, kind in nodes.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES()["required"].items():
-            if name not in inputs:
+        kinds = nodes.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES()
+        for name, kind in (kinds["required"] | kinds.get("optional", {})).items():
+            if name not in inputs and (values or name in kinds["required"]):
                 inputs[name] = values.pop(0)
                 if kind[-1].get("control_after_generate"):
                     values.pop(0)
@@ -146,16 +147,17 @@ def example(folder):
     valid, _, _, faults = asyncio.run(execution.validate_prompt("saved", prompt, None))
 
     nodes.NODE_CLASS_MAPPINGS["TinyModel"] = TinyModel
-    prompt = {ids[name]: prompt[ids[name]] for name in ("AnyattnPatch", "KSampler", "AnyattnReport", "PreviewAny")}
+    prompt = {ids[name]: prompt[ids[name]] for name in ("AnyattnPatch", "KSampler", "AnyattnReport")}
     prompt["tiny"] = {"class_type": "TinyModel", "inputs": {}}
     prompt[ids["AnyattnPatch"]]["inputs"]["model"] = ["tiny", 0]
     sampler = prompt[ids["KSampler"]]["inputs"]
     sampler.update(positive=["tiny", 1], negative=["tiny", 1], latent_image=["first", 0], steps=STEPS)
     prompt["first"] = {"class_type": "KSampler", "inputs": {**sampler, "latent_image": ["tiny", 2]}}
     executor = execution.PromptExecutor(server.PromptServer.instance)
-    executor.execute(prompt, "tiny", {}, [ids["PreviewAny"]])
+    executor.execute(prompt, "tiny", {}, [ids["AnyattnReport"]])
     assert executor.success, executor.status_messages
-    return {"valid": valid, "faults": faults, "shown": executor.history_result["outputs"][ids["PreviewAny"]]["text"][0]}
+    shown = executor.history_result["outputs"][ids["AnyattnReport"]]["text"][0]
+    return {"valid": valid, "faults": faults, "shown": shown}
 
 
 def main():

@@ -53,7 +53,8 @@ def draw(rows: Sequence[Row], pages: Sequence[Tensor | None]) -> Figure:
     each_inches = min(width / len(shown) * height_pixels / width_pixels, 1.5 * _PICTURE_INCHES)
     pictures_inches = (count + 1) * each_inches + 0.6
     figure = Figure(figsize=(width, chart_inches + pictures_inches), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=(chart_inches, pictures_inches))
+    halves = figure.add_gridspec(2, height_ratios=(chart_inches, pictures_inches))
+    above, below = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     _draw_chart(above.add_subplot(), rows)
     _draw_pictures(below, shown)
     return figure

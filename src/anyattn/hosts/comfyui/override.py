@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from anyattn.hosts import _adaptive
-from anyattn.hosts.comfyui import prompt
+from anyattn.hosts.comfyui import position, prompt
 
 SLOT = "optimized_attention_override"
 PRECISION = "anyattn_precision"
 """The key of `transformer_options` that holds this step's precision. A compiled model has a guard on the value, which
-changes at most twice in a run. Passing the step's number or sigma instead would recompile it at each step."""
+changes only a few times in a run. Passing the step's number or sigma instead would recompile it at each step."""
 TAU = "anyattn_tau"
 """Likewise for the threshold of adaptive attention, or None for dense."""
 TOLERANCE = "anyattn_tolerance"
@@ -26,7 +26,9 @@ TOLERANCE = "anyattn_tolerance"
 Function = Callable[..., Tensor]
 
 
-def install(transformer_options: dict[str, Any], precision: str, tau: float | None, tolerance: float | None) -> None:
+def install(
+    transformer_options: dict[str, Any], precision: str | None, tau: float | None, tolerance: float | None
+) -> None:
     earlier = transformer_options.get(SLOT)
     transformer_options.update({PRECISION: precision, TAU: tau, TOLERANCE: tolerance})
     if earlier is not _override and not hasattr(earlier, "anyattn_chained"):
@@ -89,6 +91,7 @@ def _attend(
             mask = mask.float()
     exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
     options = kwargs.get("transformer_options") or {}
+    position.current.note_call(options)
     precision, tau = ("exact", None) if exact else (options.get(PRECISION), options.get(TAU))
     tolerance = None if exact else options.get(TOLERANCE)
     output = _adaptive.attend(

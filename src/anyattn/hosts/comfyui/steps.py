@@ -1,9 +1,9 @@
-"""Which steps of a sampler run exact and dense. It is decided once a step, outside the compiled model."""
+"""Which steps of a sampler run exact, and which dense. It is decided once a step, outside the compiled model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,22 +17,35 @@ _ROUNDING = 1e-5
 _EXACT = ("exact", None, None)
 
 
-def keeping_exact(
-    first: int, last: int, precision: str, tau: float | None, tolerance: float | None
-) -> Callable[..., Any]:
+class Spared(NamedTuple):
+    """Numbers of steps. Both kinds of first steps are counted from the start."""
+
+    exact_first: int = 0
+    exact_last: int = 0
+    dense_first: int = 0
+
+
+def sparing(spared: Spared, precision: str | None, tau: float | None, tolerance: float | None) -> Callable[..., Any]:
+    dense = (precision, None, 0.0)
+
+    def choose(sigma: Tensor, schedule: Tensor | None) -> tuple[str | None, float | None, float | None]:
+        if schedule is None:  # The step is unknown, so it may be a spared one.
+            return _EXACT if spared.exact_first or spared.exact_last else dense
+        step = step_at(sigma, schedule)
+        if not spared.exact_first <= step < len(schedule) - 1 - spared.exact_last:
+            return _EXACT
+        return dense if step < spared.dense_first else (precision, tau, tolerance)
+
     def wrapper(executor: Any, model: Any, conds: Any, x: Any, sigma: Tensor, model_options: Any) -> Any:
         # This is the sampler's own copy of the options.
         options = model_options["transformer_options"]
-        schedule = options.get("sample_sigmas")
-        # Without a schedule the step is unknown, so it runs exact.
-        lossy = schedule is not None and first <= _step_at(sigma, schedule) < len(schedule) - 1 - last
-        options[PRECISION], options[TAU], options[TOLERANCE] = (precision, tau, tolerance) if lossy else _EXACT
+        options[PRECISION], options[TAU], options[TOLERANCE] = choose(sigma, options.get("sample_sigmas"))
         return executor(model, conds, x, sigma, model_options)
 
     return wrapper
 
 
-def _step_at(sigma: Tensor, schedule: Tensor) -> int:
+def step_at(sigma: Tensor, schedule: Tensor) -> int:
     """A step covers its own sigma up to, but not including, the next one. Schedules that add noise are increasing."""
     now, sigmas = float(sigma.flatten()[0]), schedule.tolist()
     direction = 1 if sigmas[0] >= sigmas[-1] else -1
