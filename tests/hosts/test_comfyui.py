@@ -466,6 +466,17 @@ def test_the_report_names_the_worst_block_and_step(patch, monkeypatch, options, 
     assert re.search(rf"Worst blocks by error: {worst} (\([\d.]+%\)), .* Worst steps by error: step 2 \1", shown())
 
 
+@pytest.mark.slow
+@targets.on(targets.EMULATED_90.targets("fp8-bf16"))
+def test_under_a_tolerance_the_report_ranks_by_the_estimates(patch, target):
+    def network(model, x):
+        model.attend(*target.inputs(256, 256, batch=1, heads=1), 1, skip_reshape=True)
+        return x
+
+    KSampler().sample(patch(Model(), "fp8", 0, 0, "calls", 0, 0.2, 1), network)
+    assert re.search(r"Worst steps by estimated error: step 2 \([\d.]+%\) caller", shown())
+
+
 @pytest.mark.parametrize(
     ("network", "steps", "switched", "advice"),
     [
@@ -528,7 +539,7 @@ def test_the_compare_node_gives_each_options_latent_and_keeps_an_earlier_nodes_s
     assert latents["samples"][:, 0, 0].tolist() == [3, 3, 5, 5, 7.5, 7.5]
     assert list(latents) == ["samples", "type"]
     assert done["ui"]["text"] == (table,)
-    for part in ("MemoryError", "66.7%", "150%", "Their order: torch; int8; fp8, tolerance 0.5."):
+    for part in ("MemoryError", "66.7%", "150%", "Their order:\ntorch; int8; fp8, tolerance 0.5"):
         assert part in table
     assert shown().startswith("Nothing has run")
 

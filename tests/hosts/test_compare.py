@@ -126,6 +126,20 @@ def test_a_tolerance_shows_its_tiles_and_a_call_that_overrules_the_option_is_not
     ]
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_it_has_the_peak_memory_and_restores_the_generator():
+    def run():
+        return functional.scaled_dot_product_attention(*torch.randn(3, 1, 16, 8192, 128, device="cuda").bfloat16())
+
+    before = torch.cuda.get_rng_state()
+    on_torch, row = anyattn.compare(run, [FP8]).rows
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert on_torch.peak_bytes >= 3 * 16 * 8192 * 128 * 4
+    assert on_torch.error == 0
+    assert row.attention_share > 0
+    assert row.as_asked == 0 or row.error > 0.005
+
+
 def test_tau_is_as_asked_only_where_it_applies(monkeypatch):
     monkeypatch.setattr(_adaptive, "LEAST_TOKENS", 640)
     row = anyattn.compare(lambda: (attend(640), attend(320)), [{"tau": 0.7}]).rows[1]

@@ -55,7 +55,7 @@ def compare(model: Any, options: list[Option] | None, inputs: dict[str, Any]) ->
     batch = [torch.cat(stream) for stream in zip(*(result for _, result in outcomes if result), strict=True)]
     samples = batch[0] if isinstance(latent["samples"], Tensor) else type(latent["samples"])(batch)
     order = "; ".join(row.name for row, result in outcomes if result)
-    text = f"{table.render([row for row, _ in outcomes])}\n\nThe error is that of the latents. Their order: {order}."
+    text = f"{table.render([row for row, _ in outcomes])}\n\nThe error is that of the latents. Their order:\n{order}"
     return {name: value for name, value in latent.items() if name not in _PER_SAMPLE} | {"samples": samples}, text
 
 
