@@ -1,10 +1,13 @@
 """The examples run, and show what they claim to. That of xformers is in the tests of `anyattn run`."""
 
+import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
+from anyattn.hosts._compare import trials
 from support.pretrained import load
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -44,3 +47,30 @@ def test_qat(printed_by):
 def test_diffusers_apply(printed_by):
     pytest.importorskip("diffusers")
     assert "transformer_wan.py" in printed_by("diffusers_apply.py")
+
+
+@pytest.mark.slow
+def test_compare(printed_by, monkeypatch, tmp_path):
+    pipeline = pytest.importorskip("diffusers").DDIMPipeline
+    load(pipeline, "google/ddpm-cifar10-32")
+    sample = pipeline.__call__
+    # One step and no repeats, which is all that the test can afford.
+    monkeypatch.setattr(pipeline, "__call__", lambda pipe, **_: sample(pipe, num_inference_steps=1))
+    monkeypatch.setattr(trials, "_SHORT_SECONDS", 0)
+    monkeypatch.chdir(tmp_path)
+    printed = printed_by("compare.py")
+    assert "tolerance 0.05" in printed
+    for complaint in ("failed", "differ", "no attention reached"):
+        assert complaint not in printed
+    assert (tmp_path / "compare.png").stat().st_size > 0
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_whole_steps_at_a_toy_size(printed_by, monkeypatch):
+    pytest.importorskip("diffusers")
+    monkeypatch.setattr(sys, "argv", ["steps.py", "--tiny", "--json", "--precision", "fp8"])
+    reports = [json.loads(line) for line in printed_by("../benchmarks/steps.py").splitlines()]
+    assert [report["model"].split()[0] for report in reports] == ["wan-1.3b", "wan-14b", "cogvideox", "flux"]
+    for report in reports:
+        assert report["rows"][1]["attention_share"] > 0
+        assert report["rows"][1]["error"] < 0.05
