@@ -7,13 +7,14 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
-from anyattn.cli import arguments, main, plot, rivals, timing
+from anyattn.cli import arguments, inputs, main, plot, rivals, timing
 from anyattn.cli.shapes import DEFAULT_PRESETS, Shape
 from emulator import emulate
 
@@ -81,6 +82,7 @@ def test_the_presets_run_small_and_say_so(capsys):
     assert "on the CPU with small shapes" in text
     assert all(f"\n{name}: " in text for name in DEFAULT_PRESETS)
     assert all(words in text for words in ("anyattn fp16", "torch exact", "TFLOPS", "Speed against torch"))
+    assert all(words in text for words in ("anyattn fp8 within 0.05", "video within 0.05", "tokens are synthetic"))
     assert text.isascii()
 
 
@@ -107,7 +109,7 @@ def test_the_flags_shape_the_call_and_the_figures_agree(bench):
     report = bench("--shape", "1x4x300x16", "--keys", "280", "--key-heads", "2", "--causal", "--precision", "int8")
     shape = Shape.from_json(report["benchmarks"][0]["shape"])
     assert shape == Shape.of(1, 4, 300, 16, keys=280, key_heads=2, causal=True)
-    keys = ["batch", "heads", "queries", "size", "keys", "key_heads", "dtype", "causal", "tile"]
+    keys = ["batch", "heads", "queries", "size", "keys", "key_heads", "dtype", "causal", "tile", "structured"]
     assert list(report["benchmarks"][0]["shape"]) == keys
     theirs, ours = by_library(report).values()
     assert (ours["precision_asked"], ours["route"], ours["precision"]) == ("int8", "torch", "exact")
@@ -136,6 +138,51 @@ def test_a_sparse_preset_refuses_what_flex_attention_is_not_given(flags, capsys)
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--device", "cpu", "--preset", "sparse-64", *flags.split()])
     assert "sparse-64 takes no --causal" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerances"),
+    [
+        ("", []),
+        ("--structured", [0.05]),
+        ("--structured --tolerance 0", []),
+        ("--tolerance 0.1 0.02 0.1", [0.1, 0.02]),
+    ],
+)
+def test_each_tolerance_gets_a_row_and_the_setting_gets_none(bench, flags, tolerances):
+    with anyattn.settings(tolerance=0.3):
+        _, dense, *others = bench(*SMALL[:-1], "int8", *flags.split())["benchmarks"][0]["results"]
+    assert (dense["tolerance"], dense["tiles_kept"], "skipped" in dense["reason"]) == (None, None, False)
+    assert [(result["tolerance"], result["tiles_kept"]) for result in others] == [(each, 1) for each in tolerances]
+
+
+@pytest.mark.slow
+def test_a_tolerance_skips_tiles_of_the_synthetic_video(bench):
+    flags = ("--shape", "1x1x2500x64", "--structured", "--route", "wgmma", "--precision", "fp8", "--rounds", "1")
+    with emulate("9.0"), mock.patch("anyattn._core.self_check.needed", return_value=False):
+        _, dense, sparse = bench(*flags)["benchmarks"][0]["results"]
+    assert (sparse["route"], sparse["heads"]["fp8"]) == ("wgmma", 1)
+    assert 0.05 < sparse["tiles_kept"] < 0.5
+    assert 2 * dense["relative_l2"] < sparse["relative_l2"] < 0.05
+
+
+def test_the_error_on_a_video_is_taken_from_all_its_frames(bench, monkeypatch):
+    attention = anyattn.attention
+    first_frames = torch.arange(40)
+    monkeypatch.setattr(
+        anyattn, "attention", lambda *given, **more: attention(*given, **more).index_fill(2, first_frames, 0)
+    )
+    assert by_library(bench(*SMALL, "--causal", "--structured"))["anyattn"]["relative_l2"] > 0.1
+    assert by_library(bench(*SMALL, "--causal", "--structured"))["torch"]["relative_l2"] < 1e-5
+
+
+def test_a_synthetic_video_has_structure_for_each_grouped_head():
+    def attention_in_a_fifth(make):
+        query, key, _ = make(Shape.of(2, 4, 300, 64, "fp32", keys=500, key_heads=2), CPU)
+        weights = (query @ key.repeat_interleave(2, 1).mT / 8).softmax(3)
+        return weights.topk(100).values.sum(3).mean(2)
+
+    assert attention_in_a_fifth(inputs.gaussians).max() < 0.6 < 0.9 < attention_in_a_fifth(inputs.synthetic_video).min()
 
 
 def test_a_route_that_refuses_is_a_failure(bench):
@@ -237,6 +284,7 @@ def test_a_plot_has_a_line_of_the_same_runs_figures_for_each_contender(bench, tm
     ("flags", "message"),
     [
         ("--plot speed.png", r'pip install "anyattn[plot]"'),
+        ("--plot speed.png --tolerance 0.05", "no line for a tolerance"),
         ("--plot speed", "must end in"),
         ("--plot nowhere/speed.png", "no file can be written"),
         ("--plot speed.svg --preset flux", "differ in tokens"),
@@ -322,6 +370,23 @@ def test_recorded_activations_are_held_to_their_models_limits(monkeypatch, tmp_p
     monkeypatch.setattr(anyattn, "attention", lambda *given, **keywords: 1.01 * attention(*given, **keywords).float())
     assert activations.main(line) == 1
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[-2:]] == ["MISSED", "ok"]
+
+
+def test_the_tolerance_script_holds_heads_and_times_to_their_floors(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    script = load_script("tolerance", monkeypatch)
+    monkeypatch.setattr(script, "_SCORES_AT_ONCE", 7000)
+    tensors, attention = inputs.gaussians(Shape.of(1, 4, 100, 16, "fp32"), CPU), anyattn.attention
+    for errors, verdicts in (((0, 0, 0, 0.06), "-MISSEDokok"), ((0.06,) * 4, "-MISSEDMISSEDok")):
+        factors = 1 + torch.tensor(errors).view(4, 1, 1)
+        monkeypatch.setattr(anyattn, "attention", lambda *given, by=factors, **more: by * attention(*given, **more))
+        list(script._errors("spoilt", tensors, causal=True))
+        assert "".join(line.split()[0] for line in capsys.readouterr().out.splitlines()) == verdicts
+
+    monkeypatch.setattr(anyattn, "attention", attention)
+    monkeypatch.setattr(script, "warm_ms", lambda *given: {"ours": 1.0, "rival": 3.0})
+    context = mock.MagicMock(camera_move=tensors, synthetic=lambda shape: tensors, judges_speed=True)
+    assert list(script.speed(context)) == [False, True, False, True, True, True, True]
 
 
 def test_the_sweep_writes_every_time_and_counts_a_call_that_raises(monkeypatch, tmp_path, capsys):

@@ -11,6 +11,7 @@ from anyattn._spec.blocks import Blocks, tiles_in
 from anyattn.cli.inputs import Inputs, tile_mask
 
 SAMPLED_QUERIES = 256
+LAST_ROWS = slice(-SAMPLED_QUERIES, None)
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,21 @@ class Errors:
         return cls(difference.abs().max().item(), (difference.norm() / expected.norm()).item(), cosine.item())
 
 
-def causal_mask(queries: int, keys: int, device: torch.device, first_query: int = 0) -> torch.Tensor:
-    return torch.arange(first_query, queries, device=device)[:, None] >= torch.arange(keys, device=device)
+def head_errors(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The relative L2 error of each head of each batch entry, which is what a tolerance bounds."""
+    errors: torch.Tensor = (result.double() - expected).flatten(2).norm(dim=2) / expected.flatten(2).norm(dim=2)
+    return errors
 
 
-def block_mask(blocks: Blocks, queries: int, keys: int, first_query: int = 0) -> torch.Tensor:
+def causal_mask(queries: int, keys: int, device: torch.device, rows: slice = slice(None)) -> torch.Tensor:
+    return torch.arange(queries, device=device)[rows, None] >= torch.arange(keys, device=device)
+
+
+def block_mask(blocks: Blocks, queries: int, keys: int, rows: slice = slice(None)) -> torch.Tensor:
     """(heads, queries, keys), for the first batch entry."""
     device = blocks.indices.device
-    rows, columns = torch.arange(first_query, queries, device=device), torch.arange(keys, device=device)
-    return tile_mask(blocks, tiles_in(keys, blocks.size))[0][:, rows // blocks.size][:, :, columns // blocks.size]
+    query_tiles, key_tiles = (torch.arange(tokens, device=device) // blocks.size for tokens in (queries, keys))
+    return tile_mask(blocks, tiles_in(keys, blocks.size))[0][:, query_tiles[rows]][:, :, key_tiles]
 
 
 def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float | None = None) -> torch.Tensor:
@@ -55,19 +62,23 @@ def reference(inputs: Inputs, visible: torch.Tensor | None = None, scale: float 
     return torch.stack(heads, 1)
 
 
-def sample(output: torch.Tensor) -> torch.Tensor:
-    """The last queries of the first batch entry. A whole long call would take minutes in float64."""
-    return output[:1, :, -SAMPLED_QUERIES:]
+def spread_rows(queries: int) -> slice:
+    """For structured tokens, whose last queries are all of one corner of a frame."""
+    return slice(None, None, -(-queries // SAMPLED_QUERIES))
+
+
+def sample(output: torch.Tensor, rows: slice = LAST_ROWS) -> torch.Tensor:
+    """Some queries of the first batch entry. A whole long call would take minutes in float64."""
+    return output[:1, :, rows]
 
 
 def sampled_reference(
-    inputs: Inputs, causal: bool, scale: float | None = None, blocks: Blocks | None = None
+    inputs: Inputs, causal: bool, scale: float | None = None, blocks: Blocks | None = None, rows: slice = LAST_ROWS
 ) -> torch.Tensor:
     """What `sample` of the output should be."""
     query, key, value = inputs
     queries, keys = query.shape[2], key.shape[2]
-    first = max(queries - SAMPLED_QUERIES, 0)
-    visible = causal_mask(queries, keys, query.device, first) if causal else None
+    visible = causal_mask(queries, keys, query.device, rows) if causal else None
     if blocks is not None:
-        visible = block_mask(blocks, queries, keys, first)
-    return reference((sample(query), key[:1], value[:1]), visible, scale)
+        visible = block_mask(blocks, queries, keys, rows)
+    return reference((sample(query, rows), key[:1], value[:1]), visible, scale)

@@ -12,7 +12,7 @@ import anyattn
 from anyattn._spec.choice import ROUTES
 from anyattn._spec.precisions import PRECISIONS
 from anyattn._spec.settings import check_tolerance
-from anyattn.cli.shapes import DEFAULT_PRESETS, DTYPES, PRESETS
+from anyattn.cli.shapes import DEFAULT_PRESETS, DEFAULT_TOLERANCE, DTYPES, PRESETS
 from anyattn.hosts.stand_ins import NAMES as STAND_INS
 
 RIVALS = ("sageattention", "flash-attn", "flash-attn-3", "xformers", "comfy-kitchen", "torch-flash")
@@ -93,6 +93,10 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=dtype)
     parser.add_argument("--causal", action=argparse.BooleanOptionalAction, help="hide later keys from each query")
     _add_names(parser, "--precision", PRECISIONS, "exact int8 fp8, fp16 for fp32 inputs, and fp4 on cards that have it")
+    structured = "use the tokens of a synthetic video in place of Gaussians, as the preset video does"
+    parser.add_argument("--structured", action=argparse.BooleanOptionalAction, help=structured)
+    tolerance = f"also time anyattn under each; 0 for none (default: {DEFAULT_TOLERANCE} on structured tokens)"
+    parser.add_argument("--tolerance", type=_tolerance, nargs="+", action="extend", metavar="X", help=tolerance)
     parser.add_argument("--route", type=str.lower, choices=ROUTES, help="force this route (default: anyattn chooses)")
     _add_names(parser, "--rival", (*RIVALS, "none"), "those installed; torch-flash is torch's FlashAttention 2 backend")
     parser.add_argument("--rounds", type=_positive, default=7, metavar="N", help="turns for each (default: 7)")

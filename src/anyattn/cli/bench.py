@@ -15,8 +15,8 @@ import torch
 import anyattn
 from anyattn.cli import accuracy, coverage, display, flex, machine, plot, rivals, timing
 from anyattn.cli.arguments import UsageError
-from anyattn.cli.inputs import gaussians, random_blocks
-from anyattn.cli.shapes import DEFAULT_PRESETS, PLOTTED, PRESETS, Shape, to_json
+from anyattn.cli.inputs import inputs_for, random_blocks
+from anyattn.cli.shapes import DEFAULT_PRESETS, DEFAULT_TOLERANCE, PLOTTED, PRESETS, Shape, to_json
 
 _TAKE_BLOCKS = ("anyattn", "flex")
 
@@ -37,10 +37,15 @@ class Result:
     peak_bytes: int | None = None
     relative_l2: float | None = None
     failure: str | None = None
+    tolerance: float | None = None
+    tiles_kept: float | None = None
+    heads: dict[str, int] | None = None
+    """Under a tolerance, how many heads ran in each precision."""
 
     @property
     def name(self) -> str:
-        return self.library if self.precision_asked is None else f"{self.library} {self.precision_asked}"
+        dense = self.library if self.precision_asked is None else f"{self.library} {self.precision_asked}"
+        return _within(dense, self.tolerance)
 
 
 @dataclass
@@ -60,6 +65,8 @@ def run(arguments: Namespace) -> int:
     device = machine.select_device(arguments.device)
     shapes = _shapes(arguments, device)
     if arguments.plot:
+        if any(_tolerances(arguments, shape) for _, shape in shapes):
+            raise UsageError("--plot has no line for a tolerance: add --tolerance 0, and no other")
         plot.check(arguments.plot, [shape for _, shape in shapes])
     benchmarks = []
     forced = anyattn.settings(route=arguments.route) if arguments.route else nullcontext()
@@ -71,8 +78,13 @@ def run(arguments: Namespace) -> int:
         for preset, shape in shapes:
             step(f"compiling and timing {preset or shape}")
             precisions = list(dict.fromkeys(arguments.precision or _default_precisions(shape, device)))
+            ours = [
+                Result("anyattn", precision, tolerance=tolerance)
+                for tolerance in (None, *_tolerances(arguments, shape))
+                for precision in precisions
+            ]
             try:
-                results = _measure(shape, precisions, loaded, with_flex, device, arguments.rounds)
+                results = _measure(shape, ours, loaded, with_flex, device, arguments.rounds)
                 benchmarks.append(Benchmark(preset, shape, results))
             except Exception as error:  # Such as running out of memory. The next shape may still fit.
                 benchmarks.append(Benchmark(preset, shape, [], display.one_line(error)))
@@ -98,7 +110,7 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
     named += [(None, Shape.of(*dimensions)) for dimensions in arguments.shape or ()]
     if not named:
         named = [(None, _scaled_down(shape) if device.type == "cpu" else shape) for shape in PLOTTED]
-    given = {field: getattr(arguments, field) for field in ("keys", "key_heads", "dtype", "causal")}
+    given = {field: getattr(arguments, field) for field in ("keys", "key_heads", "dtype", "causal", "structured")}
     changes = {field: value for field, value in given.items() if value is not None}
     named = [(name, replace(shape, **changes)) for name, shape in named]
     for name, shape in named:
@@ -114,6 +126,11 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
 def _scaled_down(shape: Shape) -> Shape:
     """Small enough for a CPU. `shrunk` alone would give all the plotted shapes the same length."""
     return replace(shape.shrunk(), queries=shape.queries // 128, keys=shape.keys // 128)
+
+
+def _tolerances(arguments: Namespace, shape: Shape) -> list[float]:
+    default = [DEFAULT_TOLERANCE] if shape.structured else []
+    return [tolerance for tolerance in dict.fromkeys(arguments.tolerance or default) if tolerance]
 
 
 def _default_precisions(shape: Shape, device: torch.device) -> tuple[str, ...]:
@@ -140,18 +157,23 @@ def _load_rivals(asked: Sequence[str] | None) -> tuple[dict[str, rivals.Attend],
 
 def _measure(
     shape: Shape,
-    precisions: Sequence[str],
+    ours: Sequence[Result],
     loaded: Mapping[str, rivals.Attend],
     with_flex: bool,
     device: torch.device,
     rounds: int,
 ) -> list[Result]:
-    inputs, blocks = gaussians(shape, device), random_blocks(shape, device)
-    keywords: dict[str, Any] = {"is_causal": shape.causal, "enable_gqa": shape.grouped, "blocks": blocks}
-    ours = partial(anyattn.attention, *inputs, **keywords)
+    inputs, blocks = inputs_for(shape, device), random_blocks(shape, device)
+    rows = accuracy.spread_rows(shape.queries) if shape.structured else accuracy.LAST_ROWS
+
+    def keywords(result: Result) -> dict[str, Any]:
+        # A tolerance of None would take ANYATTN_TOLERANCE.
+        allowed = {"precision": result.precision_asked, "tolerance": result.tolerance or 0}
+        return {"is_causal": shape.causal, "enable_gqa": shape.grouped, "blocks": blocks, **allowed}
+
     contenders: list[tuple[Result, Callable[[], torch.Tensor]]] = [
         (Result("torch"), partial(rivals.torch_attention, inputs, shape.causal)),
-        *((Result("anyattn", precision), partial(ours, precision=precision)) for precision in precisions),
+        *((result, partial(anyattn.attention, *inputs, **keywords(result))) for result in ours),
         *((Result(name), partial(attend, inputs, shape.causal)) for name, attend in loaded.items()),
     ]
     if blocks is not None and with_flex:
@@ -162,14 +184,19 @@ def _measure(
 
     @cache
     def expected(computed: Shape) -> torch.Tensor:
-        return accuracy.sampled_reference(inputs, shape.causal, blocks=blocks if computed.tile else None)
+        return accuracy.sampled_reference(inputs, shape.causal, blocks=blocks if computed.tile else None, rows=rows)
 
     def first_calls(result: Result, call: Callable[[], torch.Tensor]) -> None:
-        result.relative_l2 = accuracy.Errors.of(accuracy.sample(call()), expected(shape_for(result))).relative_l2
+        result.relative_l2 = accuracy.Errors.of(accuracy.sample(call(), rows), expected(shape_for(result))).relative_l2
         result.peak_bytes = timing.peak_bytes(call, device)
         if result.library == "anyattn":
-            choice = anyattn.explain(*inputs, precision=result.precision_asked, **keywords)
+            choice = anyattn.explain(*inputs, **keywords(result))
             result.route, result.precision, result.reason = choice.route, choice.precision, choice.reason
+        if result.tolerance:
+            with anyattn.audit() as audit:
+                call()
+            (entry,) = audit.calls
+            result.tiles_kept, result.heads = 1.0 if entry.tiles_kept is None else entry.tiles_kept, entry.heads
 
     timing.compile_in_parallel(call for result, call in contenders if result.library == "anyattn")
     for result, call in contenders:
@@ -211,7 +238,14 @@ def _print_tables(benchmarks: Sequence[Benchmark]) -> None:
         if benchmark.failure:
             print(f"\n{title}\nfailed: {benchmark.failure}")
             continue
-        display.print_table(title, columns, map(_row, benchmark.results), text=(0, 1))
+        if any(result.tolerance for result in benchmark.results):
+            rows = [_row(result) + _kept(result) for result in benchmark.results]
+            display.print_table(title, (*columns, "tiles kept"), rows, text=(0, 1))
+            print("Under a tolerance, TFLOPS counts the skipped tiles too.")
+        else:
+            display.print_table(title, columns, map(_row, benchmark.results), text=(0, 1))
+        if benchmark.shape.structured:
+            print("These tokens are synthetic. A model's will keep another share of tiles, which anyattn.audit shows.")
         if benchmark.shape.tile is not None:
             print(f"Only {' and '.join(_TAKE_BLOCKS)} skip tiles. The others compute dense attention.")
         for result in benchmark.results:
@@ -223,14 +257,17 @@ def _print_tables(benchmarks: Sequence[Benchmark]) -> None:
     print(
         f"The error is relative L2 against float64, on the last {accuracy.SAMPLED_QUERIES} queries of Gaussian inputs."
     )
+    if any(benchmark.shape.structured for benchmark in benchmarks):
+        print("On a synthetic video, those queries are spread over all the frames.")
 
 
 def _row(result: Result) -> list[str]:
     if result.failure:
         return [result.name, "did not run"]
+    precisions = display.heads(result.heads) if result.heads else result.precision
     return [
         result.name,
-        f"{result.route} {result.precision}" if result.route else "",
+        f"{result.route} {precisions}" if result.route else "",
         f"{result.milliseconds:.3f}",
         f"{result.tflops:.4g}",
         _ratio(result.speedup),
@@ -239,17 +276,27 @@ def _row(result: Result) -> list[str]:
     ]
 
 
+def _kept(result: Result) -> list[str]:
+    return [display.percent(result.tiles_kept)] if result.tolerance and not result.failure else []
+
+
 def _print_summary(benchmarks: Sequence[Benchmark]) -> None:
-    speedups = [
-        {result.precision_asked or result.library: result.speedup for result in benchmark.results[1:]}
-        for benchmark in benchmarks
-    ]
-    names = list(dict.fromkeys(name for row in sorted(speedups, key=len, reverse=True) for name in row))
-    rows = [
-        [benchmark.preset or str(benchmark.shape), *(_ratio(row.get(name)) for name in names)]
-        for benchmark, row in zip(benchmarks, speedups, strict=True)
-    ]
+    speedups: list[tuple[str, dict[str, float | None]]] = []
+    for benchmark in benchmarks:
+        label, results = benchmark.preset or str(benchmark.shape), benchmark.results[1:]
+        # A tolerance gets a row, since a column for each would not fit in a terminal.
+        for tolerance in dict.fromkeys([None, *(result.tolerance for result in results)]):
+            row = {
+                each.precision_asked or each.library: each.speedup for each in results if each.tolerance == tolerance
+            }
+            speedups.append((_within(label, tolerance), row))
+    names = list(dict.fromkeys(name for _, row in sorted(speedups, key=lambda pair: -len(pair[1])) for name in row))
+    rows = [[label, *(_ratio(row.get(name)) for name in names)] for label, row in speedups]
     display.print_table("Speed against torch", ["", *names], rows)
+
+
+def _within(name: str, tolerance: float | None) -> str:
+    return f"{name} within {tolerance}" if tolerance else name
 
 
 def _ratio(speedup: float | None) -> str:

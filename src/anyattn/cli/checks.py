@@ -27,6 +27,14 @@ class Check:
     case: str
     precision: str
     shape: Shape
+    tolerance: float | None = None
+
+
+def pairs_of(precisions: Sequence[str], dtypes: Sequence[str]) -> list[tuple[str, str]]:
+    """With 16-bit inputs, fp16 is the same as exact."""
+    return [
+        (precision, dtype) for precision in precisions for dtype in dtypes if precision != "fp16" or dtype == "fp32"
+    ]
 
 
 def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Check]:
@@ -34,9 +42,7 @@ def checks_for(precisions: Sequence[str], dtypes: Sequence[str]) -> Iterator[Che
 
     Every shape pools at least 256 rows and 32,768 elements, as the error limits assume.
     """
-    pairs = [
-        (precision, dtype) for precision in precisions for dtype in dtypes if precision != "fp16" or dtype == "fp32"
-    ]
+    pairs = pairs_of(precisions, dtypes)
     for index, (precision, dtype) in enumerate(pairs):
         head_dim = (64, 128)[index % 2]
         yield Check("plain", precision, Shape.of(2, 2, 512, head_dim, dtype))
@@ -82,7 +88,9 @@ class PreparedCheck:
             query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in self.inputs)
             starts = torch.tensor([0, *accumulate(_VARLEN_LENGTHS)], dtype=torch.int32, device=query.device)
             longest = max(_VARLEN_LENGTHS)
-            output = anyattn.varlen_attention(query, key, value, starts, starts, longest, longest, precision=precision)
+            output = anyattn.varlen_attention(
+                query, key, value, starts, starts, longest, longest, precision=precision, tolerance=0
+            )
             return output.transpose(0, 1)[None]
         mask = self.visible if self.check.case == "masked" else None
         return anyattn.attention(
@@ -93,6 +101,7 @@ class PreparedCheck:
             enable_gqa=shape.grouped,
             precision=precision,
             blocks=self.blocks,
+            tolerance=0,  # whatever ANYATTN_TOLERANCE is
         )
 
     def errors_and_limit(self) -> tuple[Errors, float]:

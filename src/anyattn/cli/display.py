@@ -6,7 +6,7 @@ import json
 import math
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 _WIDTH_IN_A_FILE = 200
@@ -66,6 +66,12 @@ def progress(steps: int, lines_in_a_file: bool = False) -> Iterator[Callable[[st
 
 def one_line(error: BaseException) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 400, placeholder=" ...")
+
+
+def heads(counts: Mapping[str, int]) -> str:
+    """The precisions in which the heads of a call ran, with their numbers if they differ."""
+    used = {precision: count for precision, count in counts.items() if count}
+    return ", ".join(f"{count} {precision}" if len(used) > 1 else precision for precision, count in used.items())
 
 
 def percent(fraction: float | None) -> str:

@@ -37,7 +37,7 @@ def check(path: Path, shapes: Sequence[Shape]) -> None:
         raise UsageError(f"--plot {path}: the name must end in one of {', '.join(_SUFFIXES)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"--plot {path}: no file can be written there")
-    kinds = {(shape.head_dim, shape.dtype, shape.causal, shape.tile) for shape in shapes}
+    kinds = {(shape.head_dim, shape.dtype, shape.causal, shape.tile, shape.structured) for shape in shapes}
     if len(shapes) < 2 or len({shape.queries for shape in shapes}) < len(shapes) or len(kinds) > 1:
         raise UsageError("--plot needs no shapes, or several that differ in tokens, and else only in batch and heads")
     try:

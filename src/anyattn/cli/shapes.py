@@ -24,6 +24,8 @@ class Shape:
     causal: bool
     tile: int | None = None
     """The tile size of a block-sparse call, in which each query tile keeps a random fifth of the key tiles."""
+    structured: bool = False
+    """Whether the tokens are those of a synthetic video, in which a tolerance finds tiles to skip."""
 
     @classmethod
     def of(
@@ -38,9 +40,10 @@ class Shape:
         key_heads: int | None = None,
         causal: bool = False,
         tile: int | None = None,
+        structured: bool = False,
     ) -> Shape:
         """Self-attention, unless the keywords say otherwise."""
-        return cls(batch, heads, tokens, head_dim, keys or tokens, key_heads or heads, dtype, causal, tile)
+        return cls(batch, heads, tokens, head_dim, keys or tokens, key_heads or heads, dtype, causal, tile, structured)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Shape:
@@ -82,6 +85,8 @@ class Shape:
             parts.append("causal")
         if self.tile is not None:
             parts.append(f"{self.kept_tiles} of {-(-self.keys // self.tile)} tiles of {self.tile}")
+        if self.structured:
+            parts.append("synthetic video")
         return ", ".join(parts)
 
 
@@ -101,9 +106,13 @@ PRESETS = {
     "sdxl": Shape.of(2, 10, 4096, 64, "fp16"),  # 1024 by 1024, with guidance
     "sharp": Shape.of(35, 16, 577, 64, "fp32"),  # SHARP's ViT, on its 35 image patches
     "llama": Shape.of(1, 32, 8192, 128, key_heads=8, causal=True),  # the 8B model reading a prompt
+    "video": Shape.of(1, 12, 32760, 128, structured=True),  # the size of Wan 1.3B
     "sparse-64": Shape.of(1, 12, 39936, 128, tile=64),  # Wan 1.3B, padded to the tiles of video sparse attention
     "sparse-128": Shape.of(1, 12, 39936, 128, tile=128),
 }
+
+DEFAULT_TOLERANCE = 0.05
+"""The one under which a structured shape is timed."""
 
 DEFAULT_PRESETS = tuple(name for name, shape in PRESETS.items() if name != "wan-14b" and shape.tile is None)
 """wan-14b takes minutes on a small GPU, and the sparse presets wait for FlexAttention to compile."""

@@ -12,7 +12,7 @@ import torch
 import anyattn
 from anyattn._spec.choice import ROUTES
 from anyattn._spec.precisions import PRECISIONS
-from anyattn.cli import coverage, display, machine, timing
+from anyattn.cli import coverage, display, machine, timing, tolerance_checks
 from anyattn.cli.arguments import UsageError
 from anyattn.cli.checks import Check, PreparedCheck, checks_for
 from anyattn.cli.shapes import DTYPES, Shape, to_json
@@ -30,7 +30,11 @@ class Outcome:
     cosine: float | None = None
     limit: float | None = None
     failure: str | None = None
-    """The exception, if the check raised one."""
+    """The exception, if the check raised one, or what the call left undone under its tolerance."""
+    tolerance: float | None = None
+    """With one, the errors are those of the worst head."""
+    tiles_kept: float | None = None
+    heads: dict[str, int] | None = None
 
 
 def run(arguments: Namespace) -> int:
@@ -76,9 +80,10 @@ def _plan(arguments: Namespace, device: torch.device) -> dict[str, list[Check]]:
     dtypes = [dtype for dtype in DTYPES if dtype in (arguments.dtype or DTYPES)]
     if "fp16" in (arguments.precision or ()) and "fp32" not in dtypes:
         raise UsageError("--precision fp16 needs --dtype fp32: with 16-bit inputs it is the same as exact")
+    by_route = {route: [precision for owner, precision in available if owner == route] for route, _ in available}
     return {
-        route: list(checks_for([precision for owner, precision in available if owner == route], dtypes))
-        for route, _ in available
+        route: [*checks_for(precisions, dtypes), *tolerance_checks.checks_for(precisions, dtypes)]
+        for route, precisions in by_route.items()
     }
 
 
@@ -100,12 +105,18 @@ def _verify_route(
 
 
 def _attend(check: Check, device: torch.device) -> torch.Tensor:
-    return PreparedCheck(check, device).attend()
+    return (tolerance_checks.PreparedCheck if check.tolerance else PreparedCheck)(check, device).attend()
 
 
 def _verify(route: str, check: Check, device: torch.device) -> Outcome:
-    outcome = partial(Outcome, route, check.precision, check.case, check.shape)
+    outcome = partial(Outcome, route, check.precision, check.case, check.shape, tolerance=check.tolerance)
     try:
+        if check.tolerance:
+            errors, entry = tolerance_checks.PreparedCheck(check, device).worst_head_and_audit()
+            failure = tolerance_checks.left_undone(check, route, entry)
+            outcome = partial(outcome, failure=failure, tiles_kept=entry.tiles_kept, heads=entry.heads)
+            passed = errors.relative_l2 <= check.tolerance and failure is None
+            return outcome(passed=passed, limit=check.tolerance, **asdict(errors))
         errors, limit = PreparedCheck(check, device).errors_and_limit()
     except Exception as error:
         return outcome(failure=display.one_line(error))
@@ -128,7 +139,10 @@ def _print_outcomes(outcomes: Sequence[Outcome]) -> None:
 
 def _row(outcome: Outcome) -> list[str]:
     figures = ["-"] * 4
-    if outcome.failure is None:
+    if outcome.limit is not None:
         figures = [f"{number:.2e}" for number in (outcome.largest, outcome.relative_l2, outcome.limit)]
         figures.append(f"{outcome.cosine:.6f}")
-    return [outcome.precision, outcome.shape.dtype, outcome.case, *figures, "ok" if outcome.passed else "FAILED"]
+    verdict = "ok" if outcome.passed else "FAILED"
+    if outcome.tiles_kept is not None:
+        verdict += f", {outcome.tiles_kept:.0%} kept"
+    return [outcome.precision, outcome.shape.dtype, outcome.case, *figures, verdict]
