@@ -179,6 +179,7 @@ def test_threads(judge, operation):
         "any": (choices < 8).view(3, -1, 32).any(-1).repeat_interleave(32, 1),
         "sync_warp": in_warp,
         "sync_block": values.gather(1, choices),
+        "atomic_add_shared": torch.zeros_like(values).scatter_add(1, choices, values),
         "named_barriers": values[:, :128].repeat(1, 3),
         "barrier_phases": sum(range(5)) * values[:, :128].repeat(1, 3) * (thread >= 128),
         "registers": torch.where(thread < 128, -values, values),

@@ -1,12 +1,9 @@
 """`int8` and `fp8` on outlier channels, massive tokens and attention sinks, and what their statistics may depend on."""
 
 import math
-from pydoc_data.topics import topics
-from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import anyattn
 from support import limits, outliers, pretrained, reference
@@ -55,24 +52,9 @@ def test_the_weights_beside_a_sink_in_every_tile_sum_to_one(target):
     limits.assert_nowhere(~((output.double() - 1).abs() <= 0.005), output, "the output is not 1")
 
 
-@pytest.fixture(scope="module")
-def pythias_last_layer():
-    """Its queries share a large offset, and a few channels of Q and K dwarf the rest."""
-    transformers, name = pytest.importorskip("transformers"), "EleutherAI/pythia-14m"
-    model = pretrained.load(transformers.AutoModel, name, attn_implementation="sdpa", dtype=torch.float32)
-    text = " ".join(word for topic in ("objects", "execmodel", "types") for word in topics[topic].split())
-    tokens = pretrained.load(transformers.AutoTokenizer, name)(text, return_tensors="pt").input_ids[:, :1024]
-    with (
-        torch.no_grad(),
-        mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as spy,
-    ):
-        model(tokens)
-    return spy.call_args.args[:3]
-
-
 @on(FEW, where=eight_bit)
-def test_pythias_last_layer(target, pythias_last_layer):
-    tensors = [tensor.to(target.device, target.dtype) for tensor in pythias_last_layer]
+def test_pythias_last_layer(target):
+    tensors = [tensor.to(target.device, target.dtype) for tensor in pretrained.pythias_last_layer()]
     output, (want, _) = target.attention(*tensors, is_causal=True), reference.attention(*tensors, is_causal=True)
     limits.assert_output_within(output, want, 0.07)
 

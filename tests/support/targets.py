@@ -240,6 +240,18 @@ EIGHT_BIT = [
 ]
 """`int8` and `fp8` in each card's arithmetic, and `fp8` where it runs as `int8`."""
 
+WITH_TOLERANCE = [
+    *EMULATED_90.targets("fp8-bf16", "fp16-f32"),
+    *EMULATED_89.targets("fp8-f16"),
+    *EMULATED_120.targets("fp4-bf16"),
+    *GPU_WGMMA.targets("exact-f16", "fp8-bf16", "fp8-f32"),
+    *GPU_MMA.targets("int8-bf16"),
+    *POSED_89.targets("fp8-f16"),
+    *POSED_120.targets("fp4-bf16"),
+]
+"""Few, since such a call also compiles and may run each finer precision."""
+LOSSY_WITH_TOLERANCE = [target for target in WITH_TOLERANCE if target.precision != "exact"]
+
 QUICK = [
     *CPU_TORCH.targets("exact-bf16", "exact-f16", "exact-f32", "fp4-bf16", "fp4-f32"),
     *(target for place in (EMULATED_90, EMULATED_86, GPU_WGMMA, GPU_MMA) for target in place.targets("exact-bf16")),

@@ -37,7 +37,7 @@ struct Tiling {
   int splits, split_keys;
 };
 
-// In a call with a tolerance, a launch serves the heads whose Verdict names this method. With no verdicts it serves all.
+// In a call with a tolerance, a launch serves the heads whose Verdict names this method, and otherwise all.
 struct HeadFilter {
   Array verdicts;  // by sequence and query head
   int method;
@@ -215,9 +215,10 @@ struct RegroupParams {
   Array bins;               // a byte for each slot
   Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches;  // by KV tile
   Array value_sketches;     // by slot
-  Array mean_queries;       // by query tile
-  Array tile_scores;        // by query tile and KV tile: the LSE of the mean query
-  Array levels;             // likewise, a byte
+  Array mean_queries;       // two for each query tile: of its near part and its far part
+  Array far_shares;         // by query tile: how much the second counts
+  Array tile_scores;        // by mean query and KV tile: the LSE
+  Array levels;             // by query tile and KV tile, a byte
   Array sample_positions, sample_tokens;
   Array sample_lse, sample_outputs, sample_pooled_scores;  // by sampled row and KV tile
   Array skip_errors, skipped_tiles;                        // by sampled row and threshold

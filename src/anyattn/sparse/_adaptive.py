@@ -134,7 +134,15 @@ def _approximate(
         del tiled, biases
         blocks, rows = Blocks(indices, counts, size=_SIZE), slice(query.shape[2])
         kept = attention(
-            query, key, value, scale=scale, enable_gqa=True, precision=precision, blocks=blocks, return_lse=True
+            query,
+            key,
+            value,
+            scale=scale,
+            enable_gqa=True,
+            precision=precision,
+            blocks=blocks,
+            return_lse=True,
+            tolerance=0,
         )
         return _steps.run(JOIN, *kept, skipped[:, :, rows], skipped_lse[:, :, rows], order=order_of(query))[0]
 
@@ -164,6 +172,7 @@ def _attend_to_means(
         precision="exact"
         if precision == "exact" or _steps.is_differentiated(padded, key_means, value_means)
         else "fp16",
+        tolerance=0,
         blocks=Blocks(everything, everything.new_full((1,), count), size=_SIZE),
         return_lse=True,
     )

@@ -36,7 +36,7 @@ def attend(
         key_means, value_means = _means(_is_valid(key_sizes, size), size, key, value)
         indices, counts = _select(query_means, key_means, filled, None, min(kept, key_sizes.shape[0]))
         blocks = Blocks(indices, counts, size=size, key_sizes=key_sizes, query_sizes=query_sizes)
-        fine = attention(query, key, value, enable_gqa=True, blocks=blocks)
+        fine = attention(query, key, value, enable_gqa=True, blocks=blocks, tolerance=0)
         coarse = attention(query_means, key_means, value_means, filled, enable_gqa=True, precision="exact")
         weights = valid[:, None].to(fine.dtype) if gate is None else torch.where(valid[:, None], gate, 0)
         tiles = (query_sizes.shape[0], size)

@@ -124,7 +124,14 @@ def _attend(
         blocks = Blocks(indices, counts, size=size, key_sizes=sizes, query_sizes=sizes)
         if copied:
             fine = attention(
-                tiled[0], tiled[1], tiled[2], scale=scale, enable_gqa=True, precision=precision, blocks=blocks
+                tiled[0],
+                tiled[1],
+                tiled[2],
+                scale=scale,
+                enable_gqa=True,
+                precision=precision,
+                blocks=blocks,
+                tolerance=0,
             )
         else:
             fine = _gathered_attention(query, key, value, sources, blocks, scale, precision)
@@ -157,7 +164,7 @@ def _gathered_attention(
 ) -> Tensor:
     """Operands in raster order, and the output in tile order."""
     lists, tiling = block_fields(blocks)
-    keywords = Keywords(scale=scale, enable_gqa=True, precision=precision, tiling=tiling)
+    keywords = Keywords(scale=scale, enable_gqa=True, precision=precision, tiling=tiling, tolerance=0)
     output: Tensor = fast_path.run(Tensors(query, key, value, **lists, sources=sources), keywords)
     return output
 

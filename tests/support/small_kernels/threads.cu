@@ -2,7 +2,8 @@
 #include <arguments.cuh>
 
 enum Operation {
-  INDICES, OPAQUE, SHUFFLE, SHUFFLE_XOR, ANY, SYNC_WARP, SYNC_BLOCK, NAMED_BARRIERS, BARRIER_PHASES, REGISTERS
+  INDICES, OPAQUE, SHUFFLE, SHUFFLE_XOR, ANY, SYNC_WARP, SYNC_BLOCK, NAMED_BARRIERS, BARRIER_PHASES, REGISTERS,
+  ATOMIC_ADD_SHARED
 };
 
 constexpr int THREADS = 384, ROUNDS = 5;
@@ -54,6 +55,12 @@ extern "C" KERNEL(threads, THREADS, 1, Threads) {
     case SHUFFLE: return finish(ptx::shuffle(value, choice));
     case SHUFFLE_XOR: return finish(ptx::shuffle_xor(value, choice % 32));
     case ANY: return finish(ptx::any(choice < 8));
+    case ATOMIC_ADD_SHARED:
+      ptx::store_shared(slot(thread), 0);
+      ptx::sync_block();
+      ptx::atomic_add_shared(slot(choice), value);
+      ptx::sync_block();
+      return finish(ptx::load_shared<int>(slot(thread)));
     case SYNC_WARP:
       ptx::store_shared(slot(thread), value);
       ptx::sync_warp();

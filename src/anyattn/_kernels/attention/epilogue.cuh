@@ -25,7 +25,8 @@ INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_ro
   UNROLL for (int r = 0; r < 2; ++r) {
     const Row row = work.row(params.tiling, first_row + 8 * r);
     int token = seq.first_query + row.query;
-    if (REGROUPED && params.query_order.data) token = ptx::load(at<int>(params.query_order, seq.batch, row.head, token));
+    if (REGROUPED && params.query_order.data)
+      token = ptx::load(at<int>(params.query_order, seq.batch, row.head, token));
     float sum = SUMS_REDUCED ? softmax.row_sum[r] : reduce_sum<1, 2>(softmax.row_sum[r]);
     if (HAS_BLOCK_LISTS && first_row + 8 * r >= work.valid_rows) sum = 0.f;
     if (seq.invalid) sum = not_a_number();

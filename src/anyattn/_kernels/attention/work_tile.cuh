@@ -32,7 +32,8 @@ INLINE WorkTile work_tile_at(const Problem& problem, const Tiling& tiling, int q
   work.head_tile = work.key_head * tiling.group_tiles + group_tile;
   work.first_head = work.key_head * problem.group + head;
   work.heads = min_of(tiling.tile_heads, problem.group - head);
-  work.seq = samples ? seqlen_at(problem, index) : seqlen_of_tile(problem, index, query_tile, tiling.tile_queries, false);
+  work.seq = samples ? seqlen_at(problem, index)
+                     : seqlen_of_tile(problem, index, query_tile, tiling.tile_queries, false);
   if (samples) work.seq.first_query = problem.spans ? index * samples : 0, work.seq.queries = samples;
   work.query_tile = query_tile;
   work.first_query = query_tile * tiling.tile_queries;

@@ -26,7 +26,8 @@ struct MergedRow {
     float sum = 0.f;
     for (int split = 0; split < params.splits; ++split) {
       const u8* from = out + split * params.split_bytes + channel * sizeof(Output);
-      sum = ptx::fma(ptx::shuffle(weight, split), channel < params.head_dim_v ? Vec<Output, 1>::load(from)[0] : 0.f, sum);
+      const float partial = channel < params.head_dim_v ? Vec<Output, 1>::load(from)[0] : 0.f;
+      sum = ptx::fma(ptx::shuffle(weight, split), partial, sum);
     }
     return sum;
   }

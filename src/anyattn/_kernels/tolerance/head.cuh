@@ -88,8 +88,17 @@ template <int N, class Use> INLINE void sum_over_quads(const Token<N>& token, u3
   ptx::sync_block();
   for (int channel = thread; channel < N; channel += THREADS) {
     float sum = 0.f;
-    UNROLL for (int warp = 0; warp < THREADS / 32; ++warp) sum += ptx::load_shared<float>(shared + 4 * (warp * N + channel));
+    UNROLL for (int warp = 0; warp < THREADS / 32; ++warp)
+      sum += ptx::load_shared<float>(shared + 4 * (warp * N + channel));
     use(channel, sum);
   }
   ptx::sync_block();
+}
+
+// The same sum in every quad. It needs N floats more.
+template <int N> INLINE Token<N> sum_in_all_quads(Token<N> token, u32 shared) {
+  sum_over_quads(token, shared + 4 * N, [&](int channel, float sum) { ptx::store_shared(shared + 4 * channel, sum); });
+  token.with_floats([&](int channel) { return ptx::load_shared<Floats4>(shared + 4 * channel); },
+                    [](float& x, float sum) { x = sum; });
+  return token;
 }

@@ -50,7 +50,9 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
   if (!serves(params.filter, sequence, head)) return;
   const int samples = params.samples;
   const bool sparse = params.summaries.data;
-  const auto of_row = [&](const Array& array, int row, int i = 0) { return ptx::load(at<float>(array, sequence, head, row) + i); };
+  const auto of_row = [&](const Array& array, int row, int i = 0) {
+    return ptx::load(at<float>(array, sequence, head, row) + i);
+  };
 
   // From here on, the sampled rows' squared norms add up to 1.
   const float total = moments_of(samples, [&](int row) { return of_row(params.norms, row); }).sum, unit = 1.f / total;
@@ -67,21 +69,23 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
   float kept = 1.f;
   const bool skips = sparse && ptx::load(&at<HeadSummary>(params.summaries, sequence, head)->can_skip);
   if (skips) {
-    errors = moments_of(samples, [&](int row) { return rounding_of(row) + of_row(params.skip_errors, row, threshold) * unit; });
+    errors = moments_of(samples,
+                        [&](int row) { return rounding_of(row) + of_row(params.skip_errors, row, threshold) * unit; });
     kept -= moments_of(samples, [&](int row) { return of_row(params.skipped_tiles, row, threshold); }).sum / samples;
   }
 
   // The head takes the least threshold from which on all fit.
   const bool fits = errors.sum + STANDARD_ERRORS * errors.standard_error(samples) <= budget;
-  if (ptx::thread_index() < LEVELS) ptx::store_shared<int>(ptx::shared_start() + 4 * threshold, fits ? 0 : threshold + 1);
+  if (ptx::thread_index() < LEVELS)
+    ptx::store_shared<int>(ptx::shared_start() + 4 * threshold, fits ? 0 : threshold + 1);
   ptx::sync_block();
   const auto pair = ptx::load_shared<AlignedArray<int, 2>>(ptx::shared_start() + 8 * lane_index());
   const int least = reduce_lanes<1, 16>(max_of(pair.at[0], pair.at[1]), [](int a, int b) { return max_of(a, b); });
   if (ptx::thread_index() != min_of(least, LEVELS - 1)) return;
 
   Verdict* verdict = at<Verdict>(params.filter.verdicts, sequence, head);
-  const bool allowed = least < LEVELS && skips == sparse && kept <= params.most_kept && is_finite(total) &&
-                       total >= LEAST_SQUARED_NORM && rounding.sum <= params.most_rounding * params.most_rounding * budget;
-  if (allowed) ptx::store(verdict, {0, 0, params.filter.method, least, ptx::sqrt(errors.sum), ptx::sqrt(errors.max * samples)});
-  else ptx::store(&verdict->method, params.next_method);
+  const bool is_measured = skips == sparse && is_finite(total) && total >= LEAST_SQUARED_NORM;
+  const bool pays = kept <= params.most_kept && rounding.sum <= params.most_rounding * params.most_rounding * budget;
+  if (!(is_measured && least < LEVELS && pays)) return ptx::store(&verdict->method, params.next_method);
+  ptx::store(verdict, {0, 0, params.filter.method, least, ptx::sqrt(errors.sum), ptx::sqrt(errors.max * samples)});
 }

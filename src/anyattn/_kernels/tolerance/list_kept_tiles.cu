@@ -16,19 +16,22 @@ extern "C" KERNEL(list_kept_tiles, THREADS, 1, ListKeptTilesParams) {
   if (query_tile >= params.query_tiles || !serves(params.filter, batch, head)) return;
   Verdict* verdict = at<Verdict>(params.filter.verdicts, batch, head);
   const HeadSummary* summary = at<HeadSummary>(params.summaries, batch, head);
-  const int valid = ptx::load(&summary->valid), tiles = summary->valid_tiles(), threshold = ptx::load(&verdict->threshold);
+  const int valid = ptx::load(&summary->valid), tiles = summary->valid_tiles();
+  const int threshold = ptx::load(&verdict->threshold);
   const bool skips = params.levels.data;
+  const u8* levels = at(params.levels, batch, head, query_tile);
 
   int* ends = at<int>(params.entries, batch, head, query_tile);
   int listed = 0, kept_tiles = 0;
   // Each lane appends the loop's tiles that cover keys [start, end).
   const auto append = [&](int start, int end) {
     const int count = ceil_div(max_of(end - start, 0), BLOCK_N), through = inclusive_scan(count);
-    for (int i = 0; i < count; ++i) ptx::store(ends + listed + through - count + i, min_of(start + (i + 1) * BLOCK_N, end));
+    for (int i = 0; i < count; ++i)
+      ptx::store(ends + listed + through - count + i, min_of(start + (i + 1) * BLOCK_N, end));
     listed += ptx::shuffle(through, 31);
   };
   for (int tile = lane; tile < ceil_div(tiles, TILE) * TILE; tile += 32) {
-    const bool kept = tile < tiles && (!skips || ptx::load(at(params.levels, batch, head, query_tile) + tile) <= threshold);
+    const bool kept = tile < tiles && (!skips || ptx::load(levels + tile) <= threshold);
     append(tile * TILE, kept ? min_of((tile + 1) * TILE, valid) : 0);
     kept_tiles += kept;
     if (skips)

@@ -19,7 +19,7 @@ INLINE int slot_among(int slots) {
 // The rows of a query tile share a block list, so the samples are whole tiles of the loops, at even steps.
 INLINE int row_of_blocks(int queries, int block_size) {
   const int run = min_of(block_size, 128), runs = SAMPLES / run, thread = ptx::thread_index();
-  return min_of(int(i64(2 * (thread / run) + 1) * ceil_div(queries, run) / (2 * runs)) * run + thread % run, queries - 1);
+  return min_of(int(i64(2 * (thread / run) + 1) * (queries / run) / (2 * runs)) * run + thread % run, queries - 1);
 }
 
 extern "C" KERNEL(pick_samples, THREADS, 1, PickSamplesParams) {
@@ -43,5 +43,6 @@ extern "C" KERNEL(pick_samples, THREADS, 1, PickSamplesParams) {
   }
   ptx::store(at<int>(params.positions, index, head, thread), position);
   ptx::store(at<int>(params.tokens, index, head, thread), token);
-  if (thread == 0) ptx::store(at<Verdict>(params.verdicts, index, head), Verdict{0, 0, is_sampled ? 0 : params.last_method});
+  if (thread == 0)
+    ptx::store(at<Verdict>(params.verdicts, index, head), Verdict{0, 0, is_sampled ? 0 : params.last_method});
 }

@@ -1,15 +1,16 @@
 // Gives each pair of a query tile and a KV tile a level. A head keeps the pairs up to its threshold. A warp takes a
 // query tile.
 //
-// The level is -LEVELS_PER_BIT log2 of the share of its mass that the tile's mean query loses, if this KV tile and all
-// fainter ones are skipped. So one threshold takes the same share from every query tile, sharp or flat. Pairs that are
-// never skipped have level 0.
+// If this KV tile and all fainter ones are skipped, the query tile's two means keep some of their mass and lose the
+// rest. The level is the logarithm of their ratio. So one threshold takes the same share from every query tile, sharp
+// or flat. Pairs that are never skipped have level 0.
 #include <tolerance/head.cuh>
 
-constexpr float LEVELS_PER_BIT = 4.f;
+constexpr float LEVELS_PER_BIT = 3.5f, LEVEL_OF_HALF = 14.f;
 // A histogram of the tiles' shares takes the place of a sort. It adds integers, so that the order of the sums is free.
+// Its bins are narrowest near the largest share, where those of a flat head lie.
 constexpr int BINS = 256, LANE_BINS = BINS / 32;
-constexpr float BINS_PER_BIT = 8.f, WHOLE_LOG2 = 30.f;
+constexpr float BINS_PER_ROOT_BIT = 48.f, WHOLE = 0x1p30f;
 static_assert(4 * BINS * (THREADS / 32) <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // Whether it has a dense token, or padding. Padding is never sampled, so no error would show there.
@@ -23,6 +24,19 @@ INLINE bool is_dense(const Head& head, int query_tile) {
   return ptx::any(found);
 }
 
+// The softmax of a row of tile scores.
+struct Normalizer {
+  float max = -FLOAT_MAX, sum = 0.f;
+
+  INLINE Normalizer(const float* scores, int tiles) {
+    for (int tile = lane_index(); tile < tiles; tile += 32) max = ptx::max(max, ptx::load(scores + tile));
+    max = reduce_max<1, 16>(max);
+    for (int tile = lane_index(); tile < tiles; tile += 32) sum += ptx::exp2(ptx::load(scores + tile) - max);
+    sum = reduce_sum<1, 16>(sum);
+  }
+  INLINE float operator()(float score) const { return ptx::exp2(score - max) * ptx::reciprocal(sum); }
+};
+
 extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
   const int lane = lane_index(), warp = ptx::thread_index() / 32;
   int index = ptx::block_index();
@@ -31,31 +45,38 @@ extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
   const HeadSummary* summary = head.summary();
   if (query_tile >= params.query_tiles || !ptx::load(&summary->can_skip)) return;
   const int tiles = summary->valid_tiles(), dense_tiles = ceil_div(ptx::load(&summary->dense), TILE);
-  const float* scores = head.in<float>(params.tile_scores, query_tile);
+  float* shares = head.in<float>(params.tile_scores, 2 * query_tile);
+  const float* far = head.in<float>(params.tile_scores, 2 * query_tile + 1);
   u8* levels = head.in(params.levels, query_tile);
 
-  float max = -FLOAT_MAX, sum = 0.f;
-  for (int tile = lane; tile < tiles; tile += 32) max = ptx::max(max, ptx::load(scores + tile));
-  max = reduce_max<1, 16>(max);
-  for (int tile = lane; tile < tiles; tile += 32) sum += ptx::exp2(ptx::load(scores + tile) - max);
-  const float sum_log2 = ptx::log2(reduce_sum<1, 16>(sum));
-  if (is_dense(head, query_tile) || !is_finite(sum_log2)) {
+  const Normalizer of_near(shares, tiles), of_far(far, tiles);
+  if (is_dense(head, query_tile) || !(of_near.sum * of_far.sum >= 1.f)) {
     for (int tile = lane; tile < tiles; tile += 32) ptx::store<u8>(levels + tile, 0);
     return;
   }
+  // The shares of the query tile's mass replace the scores of its near part.
+  const float far_share = ptx::load(head.in<float>(params.far_shares, query_tile));
+  float largest = 0.f;
+  for (int tile = lane; tile < tiles; tile += 32) {
+    const float share =
+        (1.f - far_share) * of_near(ptx::load(shares + tile)) + far_share * of_far(ptx::load(far + tile));
+    ptx::store(shares + tile, share);
+    largest = ptx::max(largest, share);
+  }
+  largest = reduce_max<1, 16>(largest);
 
   // A tile's own keys are those most like its queries, and a mean query cannot show what each gives to itself.
   const auto is_kept = [&](int tile) { return tile < dense_tiles || (tile == query_tile && head.is_self_attention()); };
-  const auto share_log2 = [&](int tile) { return ptx::load(scores + tile) - max - sum_log2; };
   const u32 bins = ptx::shared_start() + 4 * BINS * warp;
   const auto bin_of = [&](int tile) {  // the faintest first
-    return bins + 4 * int(clamp(ptx::fma(share_log2(tile), BINS_PER_BIT, BINS), 0.f, BINS - 1.f));
+    const float bits = ptx::max(ptx::log2(largest / ptx::load(shares + tile)), 0.f);
+    return bins + 4 * int(clamp(BINS - BINS_PER_ROOT_BIT * ptx::sqrt(bits), 0.f, BINS - 1.f));
   };
   using LaneBins = AlignedArray<int, LANE_BINS>;
   ptx::store_shared(bins + sizeof(LaneBins) * lane, LaneBins{});
   ptx::sync_warp();
   for (int tile = lane; tile < tiles; tile += 32)
-    if (!is_kept(tile)) ptx::atomic_add_shared(bin_of(tile), u32(ptx::exp2(share_log2(tile) + WHOLE_LOG2)));
+    if (!is_kept(tile)) ptx::atomic_add_shared(bin_of(tile), u32(ptx::load(shares + tile) * WHOLE));
   ptx::sync_warp();
 
   LaneBins own = ptx::load_shared<LaneBins>(bins + sizeof(LaneBins) * lane);
@@ -64,7 +85,8 @@ extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
   int lost = inclusive_scan(of_lane) - of_lane;
   UNROLL for (int& bin : own.at) {
     lost += bin;
-    bin = int(clamp((WHOLE_LOG2 - ptx::log2(float(lost))) * LEVELS_PER_BIT, 0.f, LEVELS - 1.f));
+    const float ratio = ptx::max(WHOLE - lost, 1.f) / lost;
+    bin = int(clamp(ptx::fma(ptx::log2(ratio), LEVELS_PER_BIT, LEVEL_OF_HALF), 0.f, LEVELS - 1.f));
   }
   ptx::store_shared(bins + sizeof(LaneBins) * lane, own);
   ptx::sync_warp();

@@ -43,7 +43,8 @@ extern "C" KERNEL(sketch_keys, THREADS, 4, RegroupParams) {
   }
   ptx::sync_block();
 
-  NO_UNROLL for (int first = first_key + thread / 32 * 16; first < min_of(first_key + CTA_KEYS, keys); first += THREADS / 2) {
+  const int end = min_of(first_key + CTA_KEYS, keys);
+  NO_UNROLL for (int first = first_key + thread / 32 * 16; first < end; first += THREADS / 2) {
     const int upper = first + lane_index() / 4;
     float acc[SKETCH_DIM / 8][4] = {};
     _Pragma("unroll 2") for (int chunk = 0; chunk < CHUNKS; ++chunk) {

@@ -12,9 +12,8 @@ constexpr int WARPS = THREADS / 32, QUADS = THREADS / 4, QUAD_SAMPLES = THREADS 
 using Sketch = Token<SKETCH_DIM>;
 
 // Shared memory: each warp's histogram, their total, a pair of counts for each warp, and room to sum a Sketch.
-constexpr u32 TOTALS_AT = 4 * WARPS * BINS, COUNTS_AT = TOTALS_AT + 4 * BINS, RESULT_AT = COUNTS_AT + 8 * WARPS;
-constexpr u32 SUMS_AT = RESULT_AT + 4 * SKETCH_DIM;
-static_assert(SUMS_AT + 4 * WARPS * SKETCH_DIM <= SMEM_BYTES, "the launch gives too little shared memory");
+constexpr u32 TOTALS_AT = 4 * WARPS * BINS, COUNTS_AT = TOTALS_AT + 4 * BINS, SUMS_AT = COUNTS_AT + 8 * WARPS;
+static_assert(SUMS_AT + 4 * (WARPS + 1) * SKETCH_DIM <= SMEM_BYTES, "the launch gives too little shared memory");
 
 INLINE u32 count_at(int warp, int bin) { return ptx::shared_start() + 4 * (warp * BINS + bin); }
 
@@ -35,14 +34,9 @@ struct Group {
 };
 
 // The mean over the CTA's samples, in every quad.
-INLINE Sketch mean_of_samples(const Sketch& own_sum) {
-  const u32 result = ptx::shared_start() + RESULT_AT;
-  sum_over_quads(own_sum, ptx::shared_start() + SUMS_AT,
-                 [&](int channel, float sum) { ptx::store_shared(result + 4 * channel, sum / (QUAD_SAMPLES * QUADS)); });
-  Sketch mean;
-  mean.with_floats([&](int channel) { return ptx::load_shared<Floats4>(result + 4 * channel); },
-                   [](float& x, float found) { x = found; });
-  return mean;
+INLINE Sketch mean_of_samples(Sketch own_sum) {
+  UNROLL for (float& x : own_sum.x) x *= 1.f / (QUAD_SAMPLES * QUADS);
+  return sum_in_all_quads(own_sum, ptx::shared_start() + SUMS_AT);
 }
 
 // A key's bin is `sketch . direction + offset`.
@@ -138,10 +132,11 @@ INLINE void partition(const Group& group) {
     const int slot = min_of(first + lane, end - 1), token = head.token_in(slot);
     const int bin = first + lane < end ? ptx::load(head.in(head.params.bins) + slot) : BINS;
     const int flags = (bin < median) + ((bin == median) << 16), before = inclusive_scan(flags) - flags;
-    const int ties_before = ties + (before >> 16), left_before = lower + (before & 0xFFFF) + min_of(ties_before, ties_left);
+    const int ties_before = ties + (before >> 16);
+    const int left_before = lower + (before & 0xFFFF) + min_of(ties_before, ties_left);
     const bool left = bin < median || (bin == median && ties_before < ties_left);
-    if (first + lane < end)
-      ptx::store(head.in<int>(head.params.next_order, left ? group.begin + left_before : slot + left_size - left_before), token);
+    const int next_slot = left ? group.begin + left_before : slot + left_size - left_before;
+    if (first + lane < end) ptx::store(head.in<int>(head.params.next_order, next_slot), token);
     const int all = ptx::shuffle(before + flags, 31);
     lower += all & 0xFFFF, ties += all >> 16;
   }

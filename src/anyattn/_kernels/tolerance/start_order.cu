@@ -26,7 +26,8 @@ INLINE void partition(const Head& head) {
   const SeqlenInfo seq = seqlen_at(params.inputs.problem, head.batch);
   const VisibleTokens keys = VisibleTokens::keys(params.inputs, params.inputs.weighted_keys, seq, head.index);
   const auto kind_of = [&](int token) {
-    return !keys.has(token) ? PADDING : params.dense_tokens && ptx::load(params.dense_tokens + token) ? DENSE : ORDINARY;
+    if (!keys.has(token)) return PADDING;
+    return params.dense_tokens && ptx::load(params.dense_tokens + token) ? DENSE : ORDINARY;
   };
   const int warp = ptx::thread_index() / 32, slots = params.key_tiles * TILE, run = ceil_div(slots, THREADS) * 32;
   const int begin = warp * run + lane_index(), end = min_of((warp + 1) * run, slots);
@@ -42,8 +43,8 @@ INLINE void partition(const Head& head) {
   if (lane_index() == 0) ptx::store_shared(ptx::shared_start() + warp * sizeof(Counts), own);
   ptx::sync_block();
 
-  const Counts of_warp = lane_index() < WARPS ? ptx::load_shared<Counts>(ptx::shared_start() + lane_index() * sizeof(Counts))
-                                              : Counts{};
+  Counts of_warp = {};
+  if (lane_index() < WARPS) of_warp = ptx::load_shared<Counts>(ptx::shared_start() + lane_index() * sizeof(Counts));
   int next[KINDS], ends[KINDS];
   UNROLL for (int k = 0; k < KINDS; ++k) {
     const int through = inclusive_scan(of_warp.of_kind[k]) + (k ? ends[k - 1] : 0);
@@ -75,18 +76,19 @@ template <class Load> INLINE void store_mean(float* to, int count, int channels,
       zero_if_not_finite(token);
       UNROLL for (int i = 0; i < sum.COUNT; ++i) sum.x[i] = ptx::fma(token.x[i], 1.f / SAMPLES, sum.x[i]);
     }
-    sum_over_quads(sum, ptx::shared_start() + SUMS_AT, [&](int channel, float x) { ptx::store(to + first + channel, x); });
+    sum_over_quads(sum, ptx::shared_start() + SUMS_AT,
+                   [&](int channel, float x) { ptx::store(to + first + channel, x); });
   }
 }
 
 extern "C" KERNEL(start_order, THREADS, 1, RegroupParams) {
   const Head head(params, ptx::block_index());
   partition(head);
-  const int channels = params.inputs.padded_head_dim;
+  const int channels = params.inputs.padded_head_dim, valid_keys = ptx::load(&head.summary()->valid);
   store_mean(head.summary()->query_mean, head.valid_queries(), channels, [&](int slot, bool wanted, int first) {
     return head.query<MEAN_CHANNELS>(head.query_in(slot), wanted, first);
   });
-  store_mean(head.summary()->key_mean, ptx::load(&head.summary()->valid), channels, [&](int slot, bool wanted, int first) {
+  store_mean(head.summary()->key_mean, valid_keys, channels, [&](int slot, bool wanted, int first) {
     return head.key<MEAN_CHANNELS>(head.token_in(slot), wanted, first);
   });
 }

@@ -7,14 +7,16 @@
 
 constexpr int ROW_LANES = SKETCH_DIM / 4, CTA_ROWS = THREADS / ROW_LANES, LOADS_IN_FLIGHT = 8;
 
-// A lane's changes at one level. The sum of weights is the same in all eight, so only the even ones keep it, and the odd
-// ones count the tiles there.
+// A lane's changes at one level. The sum of weights is the same in all eight, so only the even ones keep it, and the
+// odd ones count the tiles there.
 struct alignas(8) Change {
   float values, weights_or_tiles;
 };
 static_assert(LEVELS * THREADS * sizeof(Change) <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE u32 change_at(int level) { return ptx::shared_start() + (level * THREADS + ptx::thread_index()) * sizeof(Change); }
+INLINE u32 change_at(int level) {
+  return ptx::shared_start() + (level * THREADS + ptx::thread_index()) * sizeof(Change);
+}
 
 extern "C" KERNEL(trace_errors, THREADS, 1, RegroupParams) {
   const int channel = ptx::thread_index() % ROW_LANES;
@@ -63,7 +65,8 @@ extern "C" KERNEL(trace_errors, THREADS, 1, RegroupParams) {
     const float error = (skipped.values - exact * weight_change) / (weights + weight_change);
     const float squared = reduce_sum<1, ROW_LANES / 2>(error * error) / ROW_LANES;
     if (channel == 0) ptx::store(head.in<float>(params.skip_errors, sample) + threshold, squared);
-    if (channel == 1) ptx::store(head.in<float>(params.skipped_tiles, sample) + threshold, skipped.weights_or_tiles / tiles);
+    if (channel == 1)
+      ptx::store(head.in<float>(params.skipped_tiles, sample) + threshold, skipped.weights_or_tiles / tiles);
     const Change change = ptx::load_shared<Change>(change_at(threshold));
     skipped.values += change.values, skipped.weights_or_tiles += change.weights_or_tiles;
   }

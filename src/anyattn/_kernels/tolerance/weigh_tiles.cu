@@ -1,6 +1,6 @@
 // Attention within each KV tile on its own, in bf16, for two kinds of row:
 //
-//   a query tile's mean   its LSE in each KV tile, by which rank_tiles.cu orders them
+//   a mean of queries     its LSE in each KV tile, by which rank_tiles.cu orders them
 //   a sampled query       the same, the sketch of its output in each, and its score for each pooled key. From these
 //                         trace_errors.cu finds what skipping any set of tiles does to the row
 //
@@ -36,7 +36,7 @@ struct Stage {
 struct Rows {
   const Head& head;
   bool sampled;
-  int index[2];  // of the sample, or of the query tile
+  int index[2];  // of the sample, or of the mean
   Bf16x8 q[2][CHUNKS];
   float s[TILE / 8][4];  // s[n][2 r + j] is for row r and key 8 n + 2 (lane % 4) + j
 
@@ -46,7 +46,7 @@ struct Rows {
     const int warp = (sampled ? cta : cta - SAMPLE_CTAS) * (THREADS / 32) + ptx::thread_index() / 32;
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = lane_index() / 4 + 8 * r;
-      index[r] = sampled ? row * (REGROUPED_SAMPLES / 16) + warp : min_of(16 * warp + row, params.query_tiles - 1);
+      index[r] = sampled ? row * (REGROUPED_SAMPLES / 16) + warp : min_of(16 * warp + row, 2 * params.query_tiles - 1);
       Token<HEAD_DIM> query;
       if (sampled) query = head.query<HEAD_DIM>(ptx::load(head.in<int>(params.sample_tokens, index[r])), true);
       else query.load<Input>(head.in(params.mean_queries, index[r]), sizeof(Input), HEAD_DIM, true);
@@ -75,7 +75,8 @@ struct Rows {
       float max = -FLOAT_MAX, sum = 0.f;
       UNROLL for (auto& four : s) max = ptx::max(max, ptx::max(four[2 * r], four[2 * r + 1]));
       max = reduce_max<1, 2>(max);
-      UNROLL for (int i = 0; i < TILE / 4; ++i) sum += s[i / 2][2 * r + i % 2] = ptx::exp2(s[i / 2][2 * r + i % 2] - max);
+      UNROLL for (int i = 0; i < TILE / 4; ++i)
+        sum += s[i / 2][2 * r + i % 2] = ptx::exp2(s[i / 2][2 * r + i % 2] - max);
       sums[r] = reduce_sum<1, 2>(sum);
       float* lse = sampled ? head.in<float>(params.sample_lse, index[r]) : head.in<float>(params.tile_scores, index[r]);
       if (lane % 4 == 0) ptx::store(lse + tile, max + ptx::log2(sums[r]));
@@ -102,8 +103,9 @@ struct Rows {
   }
 
   INLINE void store_pooled_scores(int first_tile) const {
+    const int first = first_tile + lane_index() % 4 * 2;
     UNROLL for (int i = 0; i < TILE / 4; ++i) {
-      float* to = head.in<float>(head.params.sample_pooled_scores, index[i % 2]) + first_tile + i / 2 * 8 + lane_index() % 4 * 2;
+      float* to = head.in<float>(head.params.sample_pooled_scores, index[i % 2]) + first + i / 2 * 8;
       ptx::store(reinterpret_cast<AlignedArray<float, 2>*>(to), {s[i / 2][i % 2 * 2], s[i / 2][i % 2 * 2 + 1]});
     }
   }
@@ -112,14 +114,15 @@ struct Rows {
 extern "C" KERNEL(weigh_tiles, THREADS, CTAS_PER_SM, RegroupParams) {
   const int thread = ptx::thread_index();
   int index = ptx::block_index();
-  const int cta = pop_coordinate(index, SAMPLE_CTAS + ceil_div(params.query_tiles, CTA_ROWS));
+  const int cta = pop_coordinate(index, SAMPLE_CTAS + ceil_div(2 * params.query_tiles, CTA_ROWS));
   const int first_tile = TILE * pop_coordinate(index, ceil_div(params.key_tiles, TILE));
   const Head head(params, index);
   const HeadSummary* summary = head.summary();
   const int valid = ptx::load(&summary->valid), end_tile = min_of(first_tile + TILE, summary->valid_tiles());
   if (!ptx::load(&summary->can_skip) || first_tile >= end_tile) return;
 
-  if (thread < HEAD_DIM) ptx::store_shared(ptx::shared_start() + MEAN_AT + 4 * thread, ptx::load(summary->key_mean + thread));
+  if (thread < HEAD_DIM)
+    ptx::store_shared(ptx::shared_start() + MEAN_AT + 4 * thread, ptx::load(summary->key_mean + thread));
   Rows rows(head, cta);
   int token = head.token_in(first_tile * TILE + thread / 4);
   ptx::sync_block();
@@ -139,7 +142,8 @@ extern "C" KERNEL(weigh_tiles, THREADS, CTAS_PER_SM, RegroupParams) {
   if (!rows.sampled) return;
 
   Token<HEAD_DIM> pooled;
-  pooled.load<Input>(head.in(params.pooled_keys, min_of(first_tile + thread / 4, end_tile - 1)), sizeof(Input), HEAD_DIM, true);
+  const int own_tile = min_of(first_tile + thread / 4, end_tile - 1);
+  pooled.load<Input>(head.in(params.pooled_keys, own_tile), sizeof(Input), HEAD_DIM, true);
   Stage(end_tile).store_key(pooled);
   ptx::sync_block();
   rows.gemm_qk(Stage(end_tile));

@@ -78,14 +78,17 @@ class Regrouped:
                 "sample_tokens": samples.tokens,
                 "pooled_sketches": self._scratch(b, self.key_tiles, 4 * _SKETCH_DIM),
                 "value_sketches": self._scratch(b, self.key_tiles * TILE, 2 * _SKETCH_DIM),
-                "mean_queries": self._scratch(b, self.query_tiles, size * self._head_dim),
-                "tile_scores": self._scratch(b, self.query_tiles, 4 * self.row_tiles),
+                "mean_queries": self._scratch(b, 2 * self.query_tiles, size * self._head_dim),
+                "far_shares": self._scratch(b, self.query_tiles, 4),
+                "tile_scores": self._scratch(b, 2 * self.query_tiles, 4 * self.row_tiles),
                 "sample_lse": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
                 "sample_outputs": self._scratch(b, REGROUPED_SAMPLES, 2 * _SKETCH_DIM // 4 * self.row_tiles),
                 "sample_pooled_scores": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
             }
             sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v}
-            pool = self._program("pool_tiles", 256, 4 * TILE + 32 * widest, **sizes, CTAS_PER_SM=_ctas_per_sm(widest))
+            pool = self._program(
+                "pool_tiles", 256, 4 * TILE + 36 * widest, **sizes, CTAS_PER_SM=_ctas_per_sm(2 * widest)
+            )
             self._launch(b, pool, self.key_tiles + self.query_tiles, arrays)
 
             stage_bytes = TILE * 2 * (self._head_dim + _SKETCH_DIM) + 128
@@ -96,7 +99,7 @@ class Regrouped:
                 HEAD_DIM=self._head_dim,
                 CTAS_PER_SM=_ctas_per_sm(2 * self._head_dim),
             )
-            row_ctas = ceil_div(REGROUPED_SAMPLES + self.query_tiles, weigh.threads // 2)
+            row_ctas = ceil_div(REGROUPED_SAMPLES + 2 * self.query_tiles, weigh.threads // 2)
             self._launch(b, weigh, row_ctas * self.row_tiles // TILE, arrays)
 
             self._launch(b, self._program("rank_tiles", 128, 4 * 1024), ceil_div(self.query_tiles, 4), arrays)
@@ -136,7 +139,7 @@ class Regrouped:
 
 def _ctas_per_sm(channels: int) -> int:
     """For a kernel of 256 threads whose quads each hold so many channels in registers."""
-    return 3 if channels <= 96 else 2 if channels <= 256 else 1
+    return 2 if channels <= 256 else 1
 
 
 def _marked(b: PlanBuilder, ranges: tuple[int, ...]) -> Address | None:
