@@ -1,5 +1,6 @@
 """The rules of speed on Hopper, each from both sides, and that no call makes the estimate fail."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -63,6 +64,12 @@ def test_quantizing_must_pay_for_its_passes():
     assert [precision_of(call(tokens, batch=64), "fp8") for tokens in (1024, 16384)] == ["exact", "fp8"]
     assert [precision_of(call(size=size), "int8") for size in (64, 96, 192)] == ["exact", "exact", "int8"]
     assert precision_of(call(16384, size=128), "int8") == "exact"
+
+
+def test_a_long_causal_prompt_is_worth_quantizing_and_a_medium_one_is_not():
+    h100 = dataclasses.replace(HOPPER, multiprocessors=132)
+    prompts = call(8192, batch=1, heads=32, key_heads=8, window_right=0), call(4096, heads=24, window_right=0)
+    assert [choose(prompt, h100, "fp8", None).precision for prompt in prompts] == ["fp8", "exact"]
 
 
 def test_fp32_decoding_takes_the_kernels_where_torch_would_leave_the_card_idle():

@@ -9,6 +9,8 @@ from anyattn._spec.call import Call
 from anyattn._spec.precisions import PRECISIONS
 
 _TORCHS_ROWS = 128
+# A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
+_ONE_SIDED_REUSE = 1.6
 
 
 def lengths(call: Call) -> tuple[int, int]:
@@ -47,11 +49,13 @@ def speedup(call: Call, card: Card, precision: str) -> float:
     gain = card.arch.speedups[round_up(call.widest_head_dim, 32)].get(precision, 0.0)
     if not gain:
         return 0.0
-    gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call), 1)
+    one_sided = (call.window_left is None) != (call.window_right is None)
+    halved = one_sided and 2 * lengths(call)[1] * (call.sequences or 1) <= call.keys
+    gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call) * (_ONE_SIDED_REUSE if halved else 1), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
     rows = cuda.variant_for(call, card, card.arch.routes[0], precision).tiles.block_m
-    paired = 2 if (call.window_left is None) != (call.window_right is None) else 1
+    paired = 2 if one_sided else 1
     return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / _rows_in_turn(call, card, paired * rows)
 
 
