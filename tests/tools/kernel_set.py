@@ -208,6 +208,14 @@ def covering_cases():
             yield Case(*family, *arithmetic, 96, 128, features)
     yield from backward_cases()
     yield from fp4_cases(light, heavy)
+    yield from tolerance_cases()
+
+
+def tolerance_cases():
+    """Each is some twenty kernels, so these are only the shapes of video models."""
+    yield Case("9.0", "wgmma", "fp8", BF16, 64, 64, Features(tolerance=True))
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        yield Case(*family, "fp8", BF16, 128, 128, Features(tolerance=True))
 
 
 def fp4_cases(light, heavy):
@@ -256,6 +264,7 @@ def arithmetic_cases():
         yield Case(*family, "fp16", F32, 64, 64, Features(decoding=True))
         yield Case(*family, "exact", F16, 64, 64, heavy._replace(gradients=True))
         yield Case(*family, "exact", BF16, 64, 64, Features(recipe=RECIPES[0]))
+    yield Case("8.9", "mma", "exact", BF16, 64, 64, Features(tolerance=True))
 
 
 def compile_all(cases):

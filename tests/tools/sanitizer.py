@@ -21,6 +21,7 @@ import anyattn
 from anyattn._jit import devices
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import tolerances
 from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_89, POSED_120
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -34,6 +35,7 @@ TARGETS = {
         *POSED_120.targets("fp4-bf16"),
     )
 }
+WITH_TOLERANCE = ("cuda-wgmma-fp8-bf16", "posed8.9-mma-fp8-bf16")
 KERNELS = {path.stem for path in Path(anyattn.__file__).with_name("_kernels").rglob("*.cu")}
 # A race on a ring's buffer shows only when the buffer is used again, so both lengths go round the longest ring.
 QUERIES, KEYS = 601, 900
@@ -63,6 +65,16 @@ def sparse(target):
     anyattn.sparse.adaptive_attention(*inputs, tau=0.5, precision=target.precision)
 
 
+def within_a_tolerance(target):
+    """With over 32 tiles, so that both sizes of CTA order them. The tighter tolerance takes the finer precisions."""
+    inputs = tolerances.clustered(target, 2150, heads=2, key_heads=1)
+    inputs[0][:, 1] = target.randn(2150, 64)
+    mask = target.positions(2150)[None] < 2100
+    for tolerance in (0.3, 0.005):
+        target.attention(*inputs, mask, enable_gqa=True, tolerance=tolerance, dense_tokens=(5, 20))
+    target.varlen_attention(*target.packed_inputs([700, 0, 129], [700, 5, 70], heads=2), is_causal=True, tolerance=0.3)
+
+
 def training(target):
     inputs = [operand.requires_grad_() for operand in target.inputs(QUERIES, KEYS, batch=1, heads=2, size=128)]
     outputs = [
@@ -81,6 +93,8 @@ def make_calls(target):
     posed.card = dataclasses.replace(posed.card, multiprocessors=2)
     dense(target)
     sparse(target)
+    if target.name in WITH_TOLERANCE:
+        within_a_tolerance(target)
     if not target.lossy and target.dtype != torch.float32:
         training(target)
 
