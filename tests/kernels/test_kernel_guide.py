@@ -24,4 +24,4 @@ def test_it_lists_exactly_the_constants_that_are_generated():
 def test_it_names_every_kernel_of_a_call_and_no_file_that_is_gone():
     named = {name.rpartition("/")[2] for name in re.findall(r"`([\w/]+\.cuh?)`", GUIDE)} - {"config.cuh"}
     assert named <= {path.name for path in SOURCES.rglob("*")}
-    assert named >= {path.name for path in (*SOURCES.glob("*.cu"), *SOURCES.glob("prepare/*.cu"))}
+    assert named >= {path.name for path in SOURCES.rglob("*.cu") if path.parent.name != "sparse"}

@@ -3,7 +3,7 @@
 //
 // The latter are means with the weights w that the head's mean query gives the tile's keys. With the entropy of w for a
 // bias, the pooled key has the tile's exact mass for that query, and a lower bound of it for any other. The method is
-// that of Spark-Attn (arXiv 2611.24256).
+// that of Spark-Attn.
 #include <tolerance/head.cuh>
 
 // A query is in its tile's far part if it lies beyond FAR_CUT of the way to the farthest. However few those are, they
