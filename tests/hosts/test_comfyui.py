@@ -6,6 +6,7 @@ import importlib.machinery
 import itertools
 import json
 import logging
+import pickle
 import re
 import runpy
 import subprocess
@@ -18,6 +19,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._core.args.scalars import tolerance_in_effect
@@ -51,10 +53,10 @@ class Model:
     def remove_wrappers_with_key(self, kind, key):
         self.wrappers.pop((kind, key), None)
 
-    def wrapped(self, kind, function, *arguments):
+    def wrapped(self, kind, function, *arguments, **keywords):
         for (each, _), (wrapper,) in self.wrappers.items():
             function = functools.partial(wrapper, function) if each == kind else function
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
     def attend(self, *arguments, **keywords):
         return self.options[SLOT](None, *arguments, transformer_options=self.options, **keywords)
@@ -78,6 +80,7 @@ class KSampler:
         kinds |= {"latent_image": "LATENT", "denoise": "FLOAT", "added_later": "INT"}
         return {"required": {name: (kind, {}) for name, kind in kinds.items()}}
 
+    @torch.no_grad()
     def sample(self, model, positive, latent_image=None, steps=2, seed=0):
         model, latent = model.clone(), latent_image or {"samples": torch.zeros(1, 9, 32)}
 
@@ -273,6 +276,75 @@ def test_steps_add_no_recompile(patch, earlier):
     assert asked == ["exact"] * 2 + ["fp8"] * 9 + ["exact"]
     assert len(graphs) == 2
     assert "saw no attention call" not in shown()
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_without_guards_on_its_options_follows_each_step_and_node(patch):
+    if torch.__version__ < "2.8":
+        pytest.skip("this torch may lack guard_filter_fn")
+
+    def attend(x, transformer_options):
+        if SLOT not in transformer_options:
+            return x
+        return transformer_options[SLOT](None, x, x, x, 2, transformer_options=transformer_options)
+
+    def as_torch_compile_model(guards):
+        return ["transformer_options" not in guard.name for guard in guards]
+
+    def asked(model):
+        return precisions(lambda: KSampler().sample(model, lambda model, x: compiled(x, model.options), steps=3))
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        attend,
+        fullgraph=True,
+        backend=lambda graph, _, **__: graph,
+        options={"guard_filter_fn": as_torch_compile_model},
+    )
+    assert asked(patch(Model(), "fp8", 1, 1)) == ["exact", "fp8", "exact"]
+    assert asked(patch(Model(), "fp4")) == ["fp4"] * 3
+    assert "saw no attention call" not in shown()
+    assert asked(Model()) == []
+    assert asked(patch(Model(), "int8")) == []
+    assert "a restart of ComfyUI" in shown()
+
+
+@pytest.mark.slow
+def test_a_checkpointed_block_compiles_whole_in_training(patch):
+    model, x = patch(Model(), "exact"), torch.randn(1, 9, 32, requires_grad=True)
+
+    def block(x, options):
+        return checkpoint(
+            lambda x: options[SLOT](None, x, x, x, 2, transformer_options=options), x, use_reentrant=False
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
+    model.wrapped("outer_sample", at_sigmas, model, [9], [9, 0], lambda: compiled(x, model.options))
+    assert "saw no attention call" not in shown()
+
+
+@pytest.mark.parametrize("audit", ["off", "calls"])
+@pytest.mark.parametrize("utils", [SimpleNamespace(), SimpleNamespace(get_executing_context=object)])
+@pytest.mark.parametrize("inner", [object(), torch.nn.Sequential(type("ComfyAttention", (torch.nn.Module,), {})())])
+def test_the_released_nodes_work_where_comfyuis_internals_differ(patch, monkeypatch, audit, utils, inner):
+    monkeypatch.setitem(sys.modules, "comfy_execution.utils", utils)
+    original = Model()
+    original.model, original.object_patches = inner, None
+    model = patch(original, "fp8", audit=audit)
+
+    def step(*_, **__):
+        return model.wrapped("apply_model", lambda **_: model.attend(*joined(), 4), transformer_options=None)
+
+    def sample():
+        model.wrapped("calc_cond_batch", step, None, None, None, timestep=torch.ones(1), model_options={}, later=1)
+
+    assert precisions(lambda: model.wrapped("outer_sample", sample)) == ["fp8"]
+    assert shown().startswith("Sampler 1: fp8")
+
+
+def test_a_patched_model_can_be_pickled(patch):
+    KSampler().sample(pickle.loads(pickle.dumps(patch(Model(), "fp8"))), with_override)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])

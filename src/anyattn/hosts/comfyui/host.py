@@ -6,11 +6,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 
 def running_prompt() -> str | None:
-    executing = sys.modules.get("comfy_execution.utils")
-    context = executing and executing.get_executing_context()
-    return context.prompt_id if context else None
+    context = getattr(sys.modules.get("comfy_execution.utils"), "get_executing_context", None)
+    return getattr(context(), "prompt_id", None) if context else None
+
+
+def model_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `apply_model`, by name."""
+    return (
+        dict(zip(("x", "t", "c_concat", "c_crossattn", "control", "transformer_options"), args, strict=False)) | kwargs
+    )
+
+
+def step_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `calc_cond_batch`, by name."""
+    return dict(zip(("model", "conds", "x_in", "timestep", "model_options"), args, strict=False)) | kwargs
 
 
 def after_each_prompt(callback: Callable[[], None]) -> bool:
@@ -56,7 +69,8 @@ def free_the_gpu() -> None:
 
 def own_attention(model: Any) -> list[str]:
     """The methods that a checkpoint names for its own blocks, in later releases. An override outranks them."""
-    inner = getattr(model, "model", None)
-    modules = [*(inner.modules() if inner is not None else ()), *getattr(model, "object_patches", {}).values()]
-    chosen = [module for module in modules if type(module).__name__ == "ComfyAttention" and module.function is not None]
-    return sorted({str(getattr(module, "method", None) or "unnamed") for module in chosen})
+    inner, patches = getattr(model, "model", None), getattr(model, "object_patches", None) or {}
+    modules = [*(inner.modules() if isinstance(inner, nn.Module) else ()), *patches.values()]
+    slots = [module for module in modules if type(module).__name__ == "ComfyAttention"]
+    chosen = [slot for slot in slots if getattr(slot, "function", None) is not None]
+    return sorted({str(getattr(slot, "method", None) or "unnamed") for slot in chosen})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from anyattn.hosts.comfyui import override, prompt, sampling, steps
+from anyattn.hosts.comfyui import override, prompt, sampling, step_options, steps
 
-_KEY, _WATCHING_KEY = "anyattn", "anyattn watching"
+_KEY, _PROMPT_KEY, _WATCHING_KEY = "anyattn", "anyattn prompt", "anyattn watching"
 _SPARED = "anyattn_spared_steps"
 """The key of `transformer_options` by which the compare node finds the steps of an earlier anyattn node."""
 
@@ -21,16 +22,17 @@ def patched(
     spared = steps.Spared(*options.get(_SPARED, ())) if spared is None else spared
     options[_SPARED] = tuple(spared)
     for kind in (sampling.WRAPS, steps.WRAPS, prompt.WRAPS):
-        for key in (_KEY, _WATCHING_KEY):
+        for key in (_KEY, _PROMPT_KEY, _WATCHING_KEY):
             model.remove_wrappers_with_key(kind, key)
+    model.add_wrapper_with_key(prompt.WRAPS, _KEY, step_options.around_model)
     if any(spared):
         model.add_wrapper_with_key(steps.WRAPS, _KEY, steps.sparing(spared, precision, tau, tolerance))
     if tolerance != 0:
-        model.add_wrapper_with_key(prompt.WRAPS, _KEY, prompt.noting)
+        model.add_wrapper_with_key(prompt.WRAPS, _PROMPT_KEY, prompt.noting)
     return model
 
 
 def watch(model: Any, watching: sampling.Watching) -> None:
-    model.add_wrapper_with_key(sampling.WRAPS, _WATCHING_KEY, sampling.around_sampler(watching))
+    model.add_wrapper_with_key(sampling.WRAPS, _WATCHING_KEY, functools.partial(sampling.around_sampler, watching))
     model.add_wrapper_with_key(steps.WRAPS, _WATCHING_KEY, sampling.around_step)
     model.add_wrapper_with_key(prompt.WRAPS, _WATCHING_KEY, sampling.around_model)

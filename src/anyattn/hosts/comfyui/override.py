@@ -12,16 +12,9 @@ import torch
 from torch import Tensor
 
 from anyattn.hosts import _adaptive
-from anyattn.hosts.comfyui import position, prompt
+from anyattn.hosts.comfyui import position, prompt, step_options
 
 SLOT = "optimized_attention_override"
-PRECISION = "anyattn_precision"
-"""The key of `transformer_options` that holds this step's precision. A compiled model has a guard on the value, which
-changes only a few times in a run. Passing the step's number or sigma instead would recompile it at each step."""
-TAU = "anyattn_tau"
-"""Likewise for the threshold of adaptive attention, or None for dense."""
-TOLERANCE = "anyattn_tolerance"
-"""Likewise for the tolerance, or None for the setting."""
 
 Function = Callable[..., Tensor]
 
@@ -30,7 +23,7 @@ def install(
     transformer_options: dict[str, Any], precision: str | None, tau: float | None, tolerance: float | None
 ) -> None:
     earlier = transformer_options.get(SLOT)
-    transformer_options.update({PRECISION: precision, TAU: tau, TOLERANCE: tolerance})
+    step_options.write(transformer_options, (precision, tau, tolerance))
     if earlier is not _override and not hasattr(earlier, "anyattn_chained"):
         transformer_options[SLOT] = _override if earlier is None else _chained(earlier)
 
@@ -92,8 +85,8 @@ def _attend(
     exact = attn_precision == torch.float32 or not kwargs.get("low_precision_attention", True)
     options = kwargs.get("transformer_options") or {}
     position.current.note_call(options)
-    precision, tau = ("exact", None) if exact else (options.get(PRECISION), options.get(TAU))
-    tolerance = None if exact else options.get(TOLERANCE)
+    precision, tau, tolerance = step_options.EXACT if exact else step_options.read(options)
+    has_tolerance = _adaptive.has_tolerance(tolerance, precision)
     output = _adaptive.attend(
         query,
         key,
@@ -106,9 +99,7 @@ def _attend(
         precision=precision,
         tau=tau,
         tolerance=tolerance,
-        dense_tokens=prompt.dense_tokens(options, query, key)
-        if _adaptive.has_tolerance(tolerance, precision)
-        else None,
+        dense_tokens=prompt.dense_tokens(options, query, key) if has_tolerance else None,
     )
     return output, skip_output_reshape
 

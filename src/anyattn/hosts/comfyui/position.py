@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch.compiler import is_compiling
 
 
@@ -20,7 +21,7 @@ class Position:
     def start(self, is_audited: bool) -> None:
         self.is_audited = is_audited
         self.reached = False
-        """Whether the override has had a call."""
+        """Whether the override has had a call, or may have had one that it could not note."""
         self.began: float | None = None
         """When the model first ran, which is after it was loaded."""
         self.step: int | None = None
@@ -29,8 +30,10 @@ class Position:
         self._block: str | None = None
 
     def note_call(self, transformer_options: dict[str, Any]) -> None:
-        # Compiled code only writes here. Reading the block's number would compile each block anew.
-        self.reached = True
+        # With gradients on, compiled code may be inside a checkpoint, where `torch.compile` refuses side effects.
+        if not (is_compiling() and torch.is_grad_enabled()):
+            self.reached = True
+        # Reading the block's number would compile each block anew.
         if not is_compiling() and self.is_audited:
             self._block = _block_of(transformer_options)
 

@@ -7,18 +7,18 @@ from typing import Any
 from torch import Tensor
 
 from anyattn.hosts import _prompt
+from anyattn.hosts.comfyui import host
 
 WRAPS = "apply_model"
 """The type of ComfyUI wrapper that surrounds one evaluation of the model on one batch of conditions."""
 
-_PARAMETERS = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
 _SIZES = "anyattn_prompt"
 """The key of `transformer_options` that holds the prompt's length, and the latent's height and width."""
 
 
 def noting(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    latent, context, options = given.get("x"), given.get("c_crossattn"), given.get("transformer_options", {})
+    given = host.model_arguments(args, kwargs)
+    latent, context, options = given.get("x"), given.get("c_crossattn"), given.get("transformer_options") or {}
     options[_SIZES] = None
     if isinstance(context, Tensor) and context.dim() == 3:
         plane = latent.shape[-2:] if isinstance(latent, Tensor) and latent.dim() > 3 else (0, 0)

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from anyattn.hosts.comfyui.override import PRECISION, TAU, TOLERANCE
+from anyattn.hosts.comfyui import step_options
 
 WRAPS = "calc_cond_batch"
 """The type of ComfyUI wrapper that surrounds one evaluation of the model on all conditions, ControlNets included."""
 
 # A relative tolerance: samplers recompute a step's sigma, so it may differ slightly from the schedule's.
 _ROUNDING = 1e-5
-_EXACT = ("exact", None, None)
 
 
 class Spared(NamedTuple):
@@ -28,18 +27,18 @@ class Spared(NamedTuple):
 def sparing(spared: Spared, precision: str | None, tau: float | None, tolerance: float | None) -> Callable[..., Any]:
     dense = (precision, None, 0.0)
 
-    def choose(sigma: Tensor, schedule: Tensor | None) -> tuple[str | None, float | None, float | None]:
+    def choose(sigma: Tensor, schedule: Tensor | None) -> step_options.Values:
         if schedule is None:  # The step is unknown, so it may be a spared one.
-            return _EXACT if spared.exact_first or spared.exact_last else dense
+            return step_options.EXACT if spared.exact_first or spared.exact_last else dense
         step = step_at(sigma, schedule)
         if not spared.exact_first <= step < len(schedule) - 1 - spared.exact_last:
-            return _EXACT
+            return step_options.EXACT
         return dense if step < spared.dense_first else (precision, tau, tolerance)
 
     def wrapper(executor: Any, model: Any, conds: Any, x: Any, sigma: Tensor, model_options: Any) -> Any:
         # This is the sampler's own copy of the options.
         options = model_options["transformer_options"]
-        options[PRECISION], options[TAU], options[TOLERANCE] = choose(sigma, options.get("sample_sigmas"))
+        step_options.write(options, choose(sigma, options.get("sample_sigmas")))
         return executor(model, conds, x, sigma, model_options)
 
     return wrapper
