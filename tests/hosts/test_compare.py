@@ -210,15 +210,27 @@ def test_it_says_how_far_two_runs_on_torch_differ():
 
 
 @pytest.mark.slow
-def test_a_compiled_model_is_compiled_for_every_option():
+def test_a_compiled_model_is_compiled_for_every_option_and_afterwards():
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     with torch._dynamo.config.patch(recompile_limit=2):
-        rows = anyattn.compare(compiled, [FP8, {"precision": "int8"}]).rows
+        anyattn.compare(attend, [FP8])
         assert torch._dynamo.config.recompile_limit == 2
+        compiled()
+        rows = anyattn.compare(compiled, [FP8, {"precision": "int8"}]).rows
+        with anyattn.patch(precision="fp8", tolerance=0.05):
+            compiled()
     assert [row.failure for row in rows] == [None] * 3
-    assert len(graphs) == 4
+    assert len(graphs) == 5
+
+
+@pytest.mark.slow
+@targets.on(targets.EMULATED_90.targets("fp8-bf16"))
+def test_heads_that_a_tolerance_runs_exact_are_noted(target):
+    row = anyattn.compare(lambda: attend(256, torch.bfloat16), [{**FP8, "tolerance": 0.01}]).rows[1]
+    assert row.error < 0.01
+    assert row.notes == ("100% of attention: it ran exact, to stay within the tolerance",)
 
 
 @dataclasses.dataclass

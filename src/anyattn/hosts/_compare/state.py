@@ -64,11 +64,23 @@ def under(option: Option) -> Iterator[None]:
 
 
 @contextmanager
-def room_to_recompile(options: int) -> Iterator[None]:
-    """Each option recompiles a compiled model. Past its limit, the later ones would be timed uncompiled."""
+def room_to_recompile() -> Iterator[None]:
+    """Each option adds graphs to a compiled model, and past torch's limit that model runs uncompiled.
+
+    The graphs outlast the comparison, so the limit stays higher by their number.
+    """
     config: Any = sys.modules.get("torch._dynamo.config")
     if not hasattr(config, "recompile_limit"):
         yield
         return
-    with config.patch(recompile_limit=config.recompile_limit * (options + 2)):
+    limit, graphs = config.recompile_limit, _graphs_compiled()
+    config.recompile_limit = 2 * limit
+    try:
         yield
+    finally:
+        config.recompile_limit = limit + max(_graphs_compiled() - graphs, 0)
+
+
+def _graphs_compiled() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))

@@ -53,7 +53,7 @@ def each(
         row = Row(option.name, option.keywords)
         outcome: tuple[Row, Result | None]
         try:
-            with state.generators_restored(), state.room_to_recompile(len(options)), state.under(option):
+            with state.generators_restored(), state.room_to_recompile(), state.under(option):
                 outcome = _under_option(seeded, option, row, baseline, reference)
         except fatal:
             raise
@@ -68,12 +68,12 @@ def each(
 
 
 def _on_torch(run: Callable[[], object], progress: Callable[[str], None]) -> tuple[Row, Result, Timeline]:
-    with state.on_torch(patched=False):
+    with state.room_to_recompile(), state.on_torch(patched=False):
         progress("warming up on torch")
         first = results.read(run())
         progress("timing torch")
         timing = _timed(run)
-    with state.on_torch(patched=True):
+    with state.room_to_recompile(), state.on_torch(patched=True):
         progress("timing torch's attention")
         timeline = _audited(run)
     row = _filled(Row("torch", {}), timing, timeline, results.distance(first, timing.result))

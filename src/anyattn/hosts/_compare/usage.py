@@ -39,7 +39,7 @@ def usage_of(timeline: Timeline, option: Option) -> Usage:
     shares: defaultdict[str | None, int] = defaultdict(int)
     skipped, could_skip = 0.0, False
     for event in timeline.events:
-        scores = math.prod(event.kind.query[:3]) * event.kind.key[2]
+        scores = _scores(event)
         shares[_why_not_as_asked(event, option)] += scores
         if event.found.tiles_kept is not None:
             skipped, could_skip = skipped + scores * (1 - event.found.tiles_kept), True
@@ -50,7 +50,22 @@ def usage_of(timeline: Timeline, option: Option) -> Usage:
     as_asked = shares.pop(None, 0) / total
     largest = sorted(shares, key=lambda reason: -shares[reason])[:_MOST_NOTES]
     notes = tuple(f"{100 * shares[reason] / total:.3g}% of attention: {reason}" for reason in largest)
+    notes += _exact_heads(timeline, total)
     return Usage(as_asked, 1 - skipped / total if could_skip or option.tolerance else None, notes)
+
+
+def _scores(event: Event) -> int:
+    return math.prod(event.kind.query[:3]) * event.kind.key[2]
+
+
+def _exact_heads(timeline: Timeline, total: int) -> tuple[str, ...]:
+    """A tolerance may run heads exact. That is as asked, but their small error says nothing of the precision."""
+    exact = sum(
+        _scores(event) * heads.get("exact", 0) / max(sum(heads.values()), 1)
+        for event in timeline.events
+        if (heads := event.found.heads) and event.kind.precision != "exact"
+    )
+    return (f"{100 * exact / total:.3g}% of attention: it ran exact, to stay within the tolerance",) if exact else ()
 
 
 def is_approximate(timeline: Timeline) -> bool:
