@@ -15,7 +15,7 @@ from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.formats import formats_for
 from anyattn._routes.cuda.steps.quantize import input_fields
 from anyattn._routes.cuda.tolerance.methods import TILE
-from anyattn._routes.cuda.tolerance.regroup import Regrouped
+from anyattn._routes.cuda.tolerance.ranking import TileRanking
 from anyattn._spec.call import Tensors
 from anyattn.cli.inputs import Inputs
 from anyattn.cli.plot import _COLOURS, _GRID, _INK, _MUTED, _TIMES
@@ -29,7 +29,7 @@ def kernel_order(head: Inputs) -> torch.Tensor:
     call, device = for_plain_operations(tensors, Options(None)), devices.device_for(where)
     b = PlanBuilder.start(call, device.card)
     formats = formats_for(call, device.card, device.card.arch.routes[0], "exact")
-    start = Regrouped(b, input_fields(b, b.qkv(), formats, kv_repeat=1), ()).key_order.data.offset
+    start = TileRanking(b, input_fields(b, b.qkv(), formats, kv_repeat=1), ()).key_order.data.offset
     plan = b.finish()
     scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=where)
     device.prepare(plan.launches)((*tensors, scratch))

@@ -96,6 +96,7 @@ def test_padding_and_unequal_lengths_may_be_sparse(described):
         (call(window_left=9000, window_right=9000), "a window"),
         (call(mods=(Softcap(3.0),)), "softcap"),
         (call(has_sinks=True), "sinks"),
+        (call(size=1), "one channel"),
         (call(return_lse=True), "the LSE"),
         (call(batch=1, sequences=2), "packed sequences"),
         (call(blocks=BlockShape(128, 1, 1, 200, False, False)), "blocks"),
@@ -115,6 +116,7 @@ def test_other_calls_choose_their_arithmetic_alone_and_say_why(described, why):
     ("described", "gpu", "settings", "why"),
     [
         (call(4608, batch=1, heads=24), H100, {}, "too small to check its rounding"),
+        (call(131072, window_left=512, window_right=0), card("8.9"), {}, "too small to check its rounding"),
         (call(), card("10.0"), {}, "torch's dense kernel is too far ahead"),
         (call(), H100, {"route": "torch"}, "torch runs exact and dense"),
         (call(), None, {}, "torch runs exact and dense"),

@@ -52,6 +52,15 @@ def test_a_tighter_tolerance_goes_down_the_precisions_to_exact(target):
     target.judge(output, *inputs, is_causal=True, pooled=False)
 
 
+@on(LOSSY_WITH_TOLERANCE, where=first_of_each_family)
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_sample_meets_every_other_row_too(target, first):
+    """Evenly spaced samples of so many rows would all be even."""
+    query, key, value = target.inputs(768, 768, batch=1, heads=1)
+    query[:, :, first::2] *= 8
+    check(target, query, key, value + 1, is_causal=True, tolerance=0.01)
+
+
 def features_of(target):
     queries, keys = 520, 2100  # With so many keys the sample passes split them.
     inputs = target.inputs(queries, keys, batch=2, heads=2, key_heads=1)

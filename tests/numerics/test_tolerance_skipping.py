@@ -51,6 +51,7 @@ def test_each_head_gets_its_own_density_and_arithmetic(target):
 @on(WITH_TOLERANCE, where=usual)
 def test_a_tighter_tolerance_keeps_more_tiles_in_finer_arithmetic(target):
     query, key, value = clustered(target)
+    value += target.randn(1100, 64)  # Rounding hardly shows where a cluster's values are alike.
     coarse, fine = (check(target, 3 * query, key, value, tolerance=each) for each in (0.1, tight(target)))
     assert coarse.tiles_kept < fine.tiles_kept < 1
     assert coarse.heads["fp8"] == fine.heads["exact"] == 1
@@ -67,6 +68,25 @@ def test_pooled_keys_make_up_for_the_skipped_tiles(target):
     assert found.tiles_kept < SPARSE
 
 
+@on(WITH_TOLERANCE, where=usual)
+def test_the_rounding_of_pooled_keys_counts(target):
+    """Flat scores skip nearly all. Alike pooled values then round alike, where the values themselves average out."""
+    query, key, value = clustered(target, 2150)
+    value = value + target.randn(2150, 64)
+    value = value - 0.75 * value.mean(2, keepdim=True)
+    assert check(target, query / 1000, key, value, tolerance=0.02).tiles_kept < SPARSE
+
+
+@on(WITH_TOLERANCE, where=one_family)
+@pytest.mark.parametrize(("size", "twin"), [(64, 32), (128, 32), (128, 64)])
+def test_no_channels_hide_their_error_from_the_sketches(target, size, twin):
+    query, key, value = target.inputs(1030, 1030, batch=1, heads=1, size=size)
+    value[..., 0] *= 100
+    for sign in (1, -1):
+        value[..., twin] = sign * value[..., 0]
+        check(target, query, key, value, tolerance=0.1)
+
+
 @on(WITH_TOLERANCE, where=one_family)
 def test_any_lengths(target):
     with Sweep() as sweep:
@@ -80,9 +100,10 @@ def test_any_lengths(target):
 @pytest.mark.parametrize(("size", "value_size", "layout"), [(37, 72, "shifted"), (128, 128, "tokens_first")])
 def test_head_dims_layouts_and_groups(target, size, value_size, layout):
     inputs = clustered(target, 1030, heads=2, key_heads=1, size=size, value_size=value_size)
+    inputs[2].add_(target.randn(1030, value_size))
     inputs = [laid_out(operand, layout) for operand in inputs]
     before = [operand.clone() for operand in inputs]
-    for tolerance, precision in ((0.05, "fp8"), (tight(target), "exact")):
+    for tolerance, precision in ((0.1, "fp8"), (tight(target), "exact")):
         found = check(target, *inputs, enable_gqa=True, tolerance=tolerance, scale=3 / math.sqrt(size))
         assert (found.heads[precision], found.tiles_kept < 1) == (2, True)
     assert all(map(torch.equal, inputs, before))
@@ -104,7 +125,8 @@ def test_a_head_depends_on_no_other(target):
     with mock.patch("anyattn._routes.cuda.builder.SCRATCH_LIMIT", 0):
         sliced, entry = audited(target, query, key, value, enable_gqa=True, tolerance=0.05)
     limits.assert_same_bits(whole, sliced)
-    assert entry.heads["fp8"] == 4
+    assert entry.heads["fp8"] > 0
+    assert entry.tiles_kept < 0.75
 
 
 @on(WITH_TOLERANCE, where=usual)

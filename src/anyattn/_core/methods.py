@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from anyattn._core.choice import Decision
-from anyattn._core.estimates import speedup, work
+from anyattn._core.estimates import lengths, speedup, work
 from anyattn._core.tuned.lookup import LEAST_GAIN
 from anyattn._routes import cuda
 from anyattn._routes.cuda.arrays import byte_strides
@@ -25,6 +25,7 @@ _FEATURE_NAMES = {"causal": "causality", "window": "a window", "packed": "packed
 
 # Sampling takes a dozen more launches, which last about as long as so many multiply-adds.
 _LAUNCHES_AS_WORK, _LAUNCHES_AS_WORK_UNTIMED = 2**33, 2**31
+_TILE_ROWS = 128
 _GAIN_UNTIMED, _GAIN_IN_FP32 = 1.5, 2.0
 
 
@@ -36,6 +37,8 @@ def why_no_skipping(call: Call, card: Card, dense: Decision, forced: str | None)
         return "the mask differs between queries"
     if min(call.queries, call.keys) < (least := _LEAST_TOKENS_FORCED if forced else LEAST_TOKENS):
         return f"the call has fewer than {least:,} tokens"
+    if call.head_dim == 1:
+        return "keys of one channel have no directions to regroup them by"
     if dense.route == "torch" and "tcgen05" in card.has:
         return "torch's dense kernel is too far ahead on this GPU"
     return cuda.refusal(call, card, forced or card.arch.routes[0], "exact")
@@ -47,6 +50,9 @@ def sampling_pays(call: Call, card: Card, precision: str, forced: str | None) ->
     if forced or queries < _LEAST_QUERIES_FORCED:
         return queries >= _LEAST_QUERIES_FORCED
     sampled = samples_for(call, skips_tiles=False) / queries
+    if call.window_left is not None and call.window_right is not None:
+        # However narrow the window is, the tiles of sampled rows together span every key.
+        sampled += _TILE_ROWS / max(lengths(call)[1], 1)
     launches = _LAUNCHES_AS_WORK_UNTIMED if card.arch.speedups is None else _LAUNCHES_AS_WORK
     return ((1 + sampled) / _gain(call, card, precision) + sampled + launches / work(call)) * LEAST_GAIN <= 1
 

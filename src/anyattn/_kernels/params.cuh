@@ -206,14 +206,14 @@ struct MarkTokensParams {
 // The argument of the kernels that regroup a head's tokens and weigh its tiles. The arrays are by batch and query head.
 // A "slot" is a place in the new order, and a tile is TILE slots.
 struct RegroupParams {
-  QuantizeParams inputs;    // with a KV head for each query head. Its orders are the final ones
+  QuantizeParams inputs;    // with a KV head for each query head
   Array mask;
   const u8* dense_tokens;   // null, or a byte for each token
   Array summaries;          // a HeadSummary
   Array order, next_order;  // the token in each slot, before and after a launch
   Array key_sketches;       // by token
   Array bins;               // a byte for each slot
-  Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches;  // by KV tile
+  Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches, pooled_norms;  // by KV tile
   Array value_sketches;     // by slot
   Array mean_queries;       // two for each query tile: of its near part and its far part
   Array far_shares;         // by query tile: how much the second counts
@@ -221,13 +221,13 @@ struct RegroupParams {
   Array levels;             // by query tile and KV tile, a byte
   Array sample_positions, sample_tokens;
   Array sample_lse, sample_outputs, sample_pooled_scores;  // by sampled row and KV tile
-  Array skip_errors, skipped_tiles;                        // by sampled row and threshold
+  Array skip_errors, skipped_tiles, pooled_outputs;        // by sampled row and threshold
   int query_tiles, key_tiles;
   int depth;  // in split_groups: each head has 2^depth groups
 };
 
 struct PickSamplesParams {
-  QuantizeParams inputs;  // as in RegroupParams
+  QuantizeParams inputs;  // with a KV head for each query head, and with the orders if there are any
   Array summaries;        // null unless the tokens are regrouped
   Array verdicts, positions, tokens;
   int last_method;
@@ -249,12 +249,12 @@ struct CompareRowsParams {
 
 struct JudgeHeadsParams {
   HeadFilter filter;
-  Array norms, rounding_errors;                 // by sampled row, squared. Without the second, the method is exact
-  Array summaries, skip_errors, skipped_tiles;  // null for a dense method
+  Array norms, rounding_errors;  // by sampled row, squared. Without the second, the method is exact
+  Array summaries, skip_errors, skipped_tiles, pooled_outputs;  // null for a dense method
   float tolerance;
-  float exact_error;                // the relative error that exact arithmetic has in this dtype
-  float most_rounding, most_kept;   // shares of the error that a head may have, and of its tiles
-  int next_method;                  // for a head that this one does not suit
+  float exact_error;   // the relative error that exact arithmetic has in this dtype
+  float pooled_error;  // that of a pooled key's term in this method
+  int next_method;     // for a head that this one does not suit
   int heads, samples;
 };
 

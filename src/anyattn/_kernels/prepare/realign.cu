@@ -1,5 +1,6 @@
 // cp.async and TMA need rows that are dense and 16-byte aligned. This copies a 16-bit tensor whose rows are not, or
-// whose tokens must be gathered, into scratch memory. A thread takes 8 channels.
+// whose tokens must be gathered, into scratch memory. A thread takes 8 channels. Rows of other types, such as those of
+// a sample pass, go through it as pairs of bytes.
 #include <tolerance/verdict.cuh>
 #include <config.cuh>
 

@@ -41,7 +41,12 @@ template <int MOST> class Sample {
 
   // Where the visible tokens have gaps, each thread first counts those of one segment, so that a sample's rank can be
   // turned into its position.
-  INLINE Sample(const VisibleTokens& visible, u32 shared) : counts(shared) {
+  INLINE Sample(const VisibleTokens& visible, u32 shared)
+      : Sample(visible, shared,
+               [](int i, int count, int total) { return int(i64(2 * i + 1) * total / (2 * count)); }) {}
+
+  // Sample i of `count` is the visible token of rank `rank_of(i, count, total)`.
+  template <class Rank> INLINE Sample(const VisibleTokens& visible, u32 shared, Rank rank_of) : counts(shared) {
     const int thread = ptx::thread_index(), start = visible.begin / 16 * 16;
     const int segment = ceil_div(visible.end - start, 16 * MOST) * 16;
     int total = visible.end - visible.begin;
@@ -57,7 +62,7 @@ template <int MOST> class Sample {
     }
     count = min_of(total, MOST);
     if (thread < count) {
-      int rank = int(i64(2 * thread + 1) * total / (2 * count)), token = visible.begin + rank;
+      int rank = rank_of(thread, count, total), token = visible.begin + rank;
       if (visible.has_gaps()) {
         for (token = start + find_segment(rank) * segment; rank >= visible_of_16(visible, token); token += 16)
           rank -= visible_of_16(visible, token);

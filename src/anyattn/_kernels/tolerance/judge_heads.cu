@@ -12,6 +12,10 @@
 // The rows that were not sampled may be worse. So a head aims at MARGIN of the tolerance, and its sampled error and
 // norm each count as STANDARD_ERRORS worse than they are, which matters where a few rows make up most of either.
 constexpr float MARGIN = 0.85f, STANDARD_ERRORS = 1.f;
+// A kept tile takes about 1.5 times as long as in the dense loop, so a head that needs more than MOST_KEPT of its tiles
+// runs dense. In a lossy precision a tile is LOSSY_GAIN times as fast as in exact, and the pooled keys gain as much as
+// FIXED_COST of the tiles. A head whose rounding costs it more tiles than that goes on to a finer precision.
+constexpr float MOST_KEPT = 0.6f, LOSSY_GAIN = 1.4f, FIXED_COST = 0.01f;
 // Below this the squared errors would underflow, and seem small.
 constexpr float LEAST_SQUARED_NORM = 0x1p-90f;
 
@@ -64,28 +68,39 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
     if (params.rounding_errors.data) return of_row(params.rounding_errors, row) * unit;
     return of_row(params.norms, row) * unit * (params.exact_error * params.exact_error);
   };
-  const Moments rounding = moments_of(samples, rounding_of);
-  Moments errors = rounding;
+  Moments errors;
   float kept = 1.f;
   const bool skips = sparse && ptx::load(&at<HeadSummary>(params.summaries, sequence, head)->can_skip);
   if (skips) {
-    errors = moments_of(samples,
-                        [&](int row) { return rounding_of(row) + of_row(params.skip_errors, row, threshold) * unit; });
+    // The sample pass rounds no pooled key. Those have no neighbours to average their rounding out, and alike ones
+    // round alike, so each counts as off by `pooled_error`, all in one direction.
+    errors = moments_of(samples, [&](int row) {
+      const float pooled = params.pooled_error * of_row(params.pooled_outputs, row, threshold);
+      return rounding_of(row) + ptx::fma(pooled, pooled, of_row(params.skip_errors, row, threshold)) * unit;
+    });
     kept -= moments_of(samples, [&](int row) { return of_row(params.skipped_tiles, row, threshold); }).sum / samples;
+  } else {
+    errors = moments_of(samples, rounding_of);
   }
 
   // The head takes the least threshold from which on all fit.
   const bool fits = errors.sum + STANDARD_ERRORS * errors.standard_error(samples) <= budget;
-  if (ptx::thread_index() < LEVELS)
+  Verdict* verdict = at<Verdict>(params.filter.verdicts, sequence, head);
+  const u32 kept_if_exact = ptx::shared_start() + 4 * LEVELS;
+  if (ptx::thread_index() < LEVELS) {
     ptx::store_shared<int>(ptx::shared_start() + 4 * threshold, fits ? 0 : threshold + 1);
+    if (threshold == ptx::load(&verdict->threshold)) ptx::store_shared(kept_if_exact, kept);
+  }
   ptx::sync_block();
   const auto pair = ptx::load_shared<AlignedArray<int, 2>>(ptx::shared_start() + 8 * lane_index());
   const int least = reduce_lanes<1, 16>(max_of(pair.at[0], pair.at[1]), [](int a, int b) { return max_of(a, b); });
   if (ptx::thread_index() != min_of(least, LEVELS - 1)) return;
 
-  Verdict* verdict = at<Verdict>(params.filter.verdicts, sequence, head);
   const bool is_measured = skips == sparse && is_finite(total) && total >= LEAST_SQUARED_NORM;
-  const bool pays = kept <= params.most_kept && rounding.sum <= params.most_rounding * params.most_rounding * budget;
+  // A sparse head is first judged in exact arithmetic, which leaves that threshold in its Verdict.
+  const float most_kept = params.rounding_errors.data ? LOSSY_GAIN * ptx::load_shared<float>(kept_if_exact) + FIXED_COST
+                                                      : MOST_KEPT;
+  const bool pays = !sparse || kept <= most_kept;
   if (!(is_measured && least < LEVELS && pays)) return ptx::store(&verdict->method, params.next_method);
   ptx::store(verdict, {0, 0, params.filter.method, least, ptx::sqrt(errors.sum), ptx::sqrt(errors.max * samples)});
 }

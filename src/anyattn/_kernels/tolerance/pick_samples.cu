@@ -8,18 +8,18 @@
 constexpr int SAMPLES = THREADS;
 static_assert(Sample<SAMPLES>::SMEM_BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
-// One slot from each of SAMPLES equal runs, so that each kind of token is sampled. Where it lies in its run is hashed,
-// since a fixed place would meet the same part of each tile, or the same column of a picture.
-INLINE int slot_among(int slots) {
-  u32 hash = u32(ptx::thread_index() + 1) * 0x9E3779B9u;
+// One of `total` things from the i-th of `count` equal runs. Where it lies in its run is hashed, since a fixed place
+// would meet the same part of each tile, or the same column of a picture.
+INLINE int from_run(int i, int count, int total) {
+  u32 hash = u32(i + 1) * 0x9E3779B9u;
   hash = (hash ^ hash >> 15) * 0x85EBCA6Bu;
-  return int((i64(ptx::thread_index()) * slots + i64(u64(hash) * slots >> 32)) / SAMPLES);
+  return int((i64(i) * total + i64(u64(hash) * total >> 32)) / count);
 }
 
-// The rows of a query tile share a block list, so the samples are whole tiles of the loops, at even steps.
+// The rows of a query tile share a block list, so the samples are whole tiles of the loops.
 INLINE int row_of_blocks(int queries, int block_size) {
-  const int run = min_of(block_size, 128), runs = SAMPLES / run, thread = ptx::thread_index();
-  return min_of(int(i64(2 * (thread / run) + 1) * (queries / run) / (2 * runs)) * run + thread % run, queries - 1);
+  const int rows = min_of(block_size, 128), thread = ptx::thread_index();
+  return min_of(from_run(thread / rows, SAMPLES / rows, queries / rows) * rows + thread % rows, queries - 1);
 }
 
 extern "C" KERNEL(pick_samples, THREADS, 1, PickSamplesParams) {
@@ -29,17 +29,19 @@ extern "C" KERNEL(pick_samples, THREADS, 1, PickSamplesParams) {
   const SeqlenInfo seq = seqlen_at(inputs.problem, index);
 
   int position, token;
-  bool is_sampled = true;
+  bool is_sampled = true;  // A sequence that is shorter than its sample runs exact.
   if (params.summaries.data) {
     const bool ordered = inputs.query_order.data;
-    position = slot_among(ordered ? ptx::load(&at<HeadSummary>(params.summaries, index, head)->valid) : seq.queries);
+    const int slots = ordered ? ptx::load(&at<HeadSummary>(params.summaries, index, head)->valid) : seq.queries;
+    position = from_run(thread, SAMPLES, slots), is_sampled = slots >= SAMPLES;
     token = ordered ? ptx::load(at<int>(inputs.query_order, index, head, position)) : position;
   } else if (inputs.block_size) {
     token = position = row_of_blocks(seq.queries, inputs.block_size);
   } else {
-    const Sample<SAMPLES> sample(VisibleTokens::unpadded_queries(inputs, seq, head), ptx::shared_start());
+    const Sample<SAMPLES> sample(VisibleTokens::unpadded_queries(inputs, seq, head), ptx::shared_start(),
+                                 [](int i, int count, int total) { return from_run(i, count, total); });
     position = sample.position(thread), token = seq.first_query + position;
-    is_sampled = sample.count == SAMPLES;  // A sequence that is shorter than its sample runs exact.
+    is_sampled = sample.count == SAMPLES;
   }
   ptx::store(at<int>(params.positions, index, head, thread), position);
   ptx::store(at<int>(params.tokens, index, head, thread), token);

@@ -12,8 +12,8 @@ constexpr float FAR_CUT = 0.25f, LEAST_FAR_SHARE = 0.1f;
 constexpr int WARPS = THREADS / 32;
 constexpr u32 SUMS_AT = 4 * TILE;
 static_assert(THREADS == 4 * TILE, "a quad takes a token");
-static_assert(SUMS_AT + 4 * (WARPS + 1) * max_of(HEAD_DIM, HEAD_DIM_V) <= SMEM_BYTES,
-              "the launch gives too little shared memory");
+constexpr int WIDEST = max_of(max_of(HEAD_DIM, HEAD_DIM_V), VALUE_SKETCHES * SKETCH_DIM);
+static_assert(SUMS_AT + 4 * (WARPS + 1) * WIDEST <= SMEM_BYTES, "the launch gives too little shared memory");
 
 template <int N> INLINE Token<N> times(Token<N> token, float factor) {
   UNROLL for (float& x : token.x) x *= factor;
@@ -28,15 +28,23 @@ template <class T, int N> INLINE void store_mean(u8* to, const Token<N>& token, 
   });
 }
 
-// Each channel of the sketch is a sum of all the value's with random signs, so its expected square is the value's
-// squared norm. Errors are measured on sketches, which costs a fraction of a PV.
-INLINE Token<SKETCH_DIM> sketch_of(Token<HEAD_DIM_V> value) {
-  value.rotate();
-  Token<SKETCH_DIM> sketch = {};
-  UNROLL for (int block = 0; block < value.COUNT; block += value.HADAMARD_SIZE / 4) {
-    UNROLL for (int i = 0; i < sketch.COUNT; ++i) sketch.x[i] += value.x[block + i];
+// Errors are measured on sketches of the values, which costs a fraction of a PV. Each channel of a sketch is a sum of
+// all the value's with random signs, so its expected square is the value's squared norm. Up to head dim 128 the
+// VALUE_SKETCHES together are a rotation, and no error can hide from all of them.
+using Sketches = Token<VALUE_SKETCHES * SKETCH_DIM>;
+INLINE Sketches sketches_of(const Token<HEAD_DIM_V>& value) {
+  Sketches sketches = {};
+  UNROLL for (int chunk = 0; chunk < HEAD_DIM_V / SKETCH_DIM; ++chunk) {
+    Token<SKETCH_DIM> rotated;
+    UNROLL for (int i = 0; i < 8; ++i) rotated.x[i] = value.x[8 * chunk + i];
+    rotated.rotate();
+    UNROLL for (int i = 0; i < sketches.COUNT; ++i) {
+      // A Hadamard matrix over four chunks. Further chunks repeat it, with other signs for half of the channels.
+      const int common = i / 8 & chunk;
+      sketches.x[i] += (common ^ common >> 1 ^ chunk / 4 & i) & 1 ? -rotated.x[i % 8] : rotated.x[i % 8];
+    }
   }
-  return sketch;
+  return sketches;
 }
 
 // Each quad gives one number. Lane l of every warp gets those of quads 2 l and 2 l + 1.
@@ -101,9 +109,12 @@ INLINE void pool_keys(const Head& head, int tile) {
 
   const Token<HEAD_DIM_V> value = head.value<HEAD_DIM_V>(token, valid);
   store_mean<Input>(head.in(params.pooled_values, tile), value, weight);
-  const Token<SKETCH_DIM> sketch = sketch_of(value);
-  ptx::store(head.in<Bf16x8>(params.value_sketches, slot) + thread % 4, pack_eight(sketch.x));
-  store_mean<float>(head.in(params.pooled_sketches, tile), sketch, weight);
+  const Sketches sketches = sketches_of(value);
+  sketches.store<bf16, 1>(head.in(params.value_sketches, slot), 1.f);
+  const Sketches pooled = sum_in_all_quads(times(sketches, weight), ptx::shared_start() + SUMS_AT);
+  const float norm = ptx::sqrt(pooled.dot(pooled) / (VALUE_SKETCHES * SKETCH_DIM));
+  if (thread < 4) pooled.store<bf16, 1>(head.in(params.pooled_sketches, tile), 1.f);
+  if (thread == 0) ptx::store(head.in<float>(params.pooled_norms, tile), norm);
 }
 
 extern "C" KERNEL(pool_tiles, THREADS, CTAS_PER_SM, RegroupParams) {

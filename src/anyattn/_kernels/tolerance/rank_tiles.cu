@@ -3,7 +3,7 @@
 //
 // If this KV tile and all fainter ones are skipped, the query tile's two means keep some of their mass and lose the
 // rest. The level is the logarithm of their ratio. So one threshold takes the same share from every query tile, sharp
-// or flat. Pairs that are never skipped have level 0.
+// or flat. A fainter tile has a higher level, and pairs that are never skipped have level 0.
 #include <tolerance/head.cuh>
 
 constexpr float LEVELS_PER_BIT = 3.5f, LEVEL_OF_HALF = 14.f;

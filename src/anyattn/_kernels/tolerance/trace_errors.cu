@@ -1,5 +1,6 @@
-// The squared error that skipping gives each sampled row, and the share of its tiles that are skipped, at every
-// threshold. Eight lanes take a row, each with one channel of its quarter of the sketch.
+// What skipping does to each sampled row, at every threshold: its squared error, the share of its tiles that are
+// skipped, and how much of its output the pooled values could make up. Eight lanes take a row, each with one channel of
+// the quarter of a sketch that weigh_tiles.cu gave it.
 //
 // A pooled key in place of its tile changes the row's sum of values and its sum of weights. The changes are added up by
 // the tiles' levels, so that one pass over the tiles serves all thresholds.
@@ -7,10 +8,10 @@
 
 constexpr int ROW_LANES = SKETCH_DIM / 4, CTA_ROWS = THREADS / ROW_LANES, LOADS_IN_FLIGHT = 8;
 
-// A lane's changes at one level. The sum of weights is the same in all eight, so only the even ones keep it, and the
-// odd ones count the tiles there.
+// A lane's changes at one level. Three more sums are the same for all eight lanes, so each is kept by one of them.
+enum Keeper { WEIGHTS, TILES, POOLED_NORMS };
 struct alignas(8) Change {
-  float values, weights_or_tiles;
+  float values, extra;
 };
 static_assert(LEVELS * THREADS * sizeof(Change) <= SMEM_BYTES, "the launch gives too little shared memory");
 
@@ -29,7 +30,8 @@ extern "C" KERNEL(trace_errors, THREADS, 1, RegroupParams) {
   const float* lse = head.in<float>(params.sample_lse, sample);
   const float* pooled_scores = head.in<float>(params.sample_pooled_scores, sample);
   const u8* outputs = head.in(params.sample_outputs, sample) + 2 * channel;
-  const float* pooled_values = head.in<float>(params.pooled_sketches) + sample % 4 * ROW_LANES + channel;
+  const int sketch = sample % 32 / 8 % VALUE_SKETCHES, quarter = sample % 4;
+  const u8* pooled_values = head.in(params.pooled_sketches) + 2 * (sketch * SKETCH_DIM + quarter * ROW_LANES + channel);
 
   float max = -FLOAT_MAX;
   for (int tile = channel; tile < tiles; tile += ROW_LANES) max = ptx::max(max, ptx::load(lse + tile));
@@ -47,27 +49,29 @@ extern "C" KERNEL(trace_errors, THREADS, 1, RegroupParams) {
       const float pooled_weight = counts * ptx::exp2(ptx::fma(bias, LOG2_E, ptx::load(pooled_scores + tile) - max));
       const float value = weight * Vec<bf16, 1>::load(outputs + 2 * ROW_LANES * tile)[0];
       values += value, weights += weight;
-      changes[i] = {pooled_weight * ptx::load(pooled_values + SKETCH_DIM * tile) - value,
-                    channel % 2 ? counts : pooled_weight - weight};
+      const float pooled_value = Vec<bf16, 1>::load(pooled_values + tile * params.pooled_sketches.token)[0];
+      const float pooled_norm = pooled_weight * ptx::load(head.in<float>(params.pooled_norms, tile));
+      changes[i] = {pooled_weight * pooled_value - value,
+                    channel == WEIGHTS ? pooled_weight - weight : channel == TILES ? counts : pooled_norm};
       level[i] = ptx::load(levels + tile);
     }
     UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       const Change sum = ptx::load_shared<Change>(change_at(level[i]));
-      ptx::store_shared(change_at(level[i]),
-                        Change{sum.values + changes[i].values, sum.weights_or_tiles + changes[i].weights_or_tiles});
+      ptx::store_shared(change_at(level[i]), Change{sum.values + changes[i].values, sum.extra + changes[i].extra});
     }
   }
 
   const float exact = values / weights;
   Change skipped = {};
   for (int threshold = LEVELS - 1; threshold >= 0; --threshold) {
-    const float weight_change = ptx::shuffle(skipped.weights_or_tiles, lane_index() & ~1);
+    const float weight_change = ptx::shuffle(skipped.extra, lane_index() - channel + WEIGHTS);
     const float error = (skipped.values - exact * weight_change) / (weights + weight_change);
     const float squared = reduce_sum<1, ROW_LANES / 2>(error * error) / ROW_LANES;
-    if (channel == 0) ptx::store(head.in<float>(params.skip_errors, sample) + threshold, squared);
-    if (channel == 1)
-      ptx::store(head.in<float>(params.skipped_tiles, sample) + threshold, skipped.weights_or_tiles / tiles);
+    const auto store = [&](const Array& array, float x) { ptx::store(head.in<float>(array, sample) + threshold, x); };
+    if (channel == WEIGHTS) store(params.skip_errors, squared);
+    if (channel == TILES) store(params.skipped_tiles, skipped.extra / tiles);
+    if (channel == POOLED_NORMS) store(params.pooled_outputs, skipped.extra / (weights + weight_change));
     const Change change = ptx::load_shared<Change>(change_at(threshold));
-    skipped.values += change.values, skipped.weights_or_tiles += change.weights_or_tiles;
+    skipped.values += change.values, skipped.extra += change.extra;
   }
 }

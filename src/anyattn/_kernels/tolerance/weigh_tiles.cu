@@ -11,7 +11,7 @@ constexpr int CTA_ROWS = THREADS / 2, SAMPLE_CTAS = REGROUPED_SAMPLES / CTA_ROWS
 static_assert(THREADS == 4 * TILE, "a quad loads a key");
 
 // Shared memory, for each of two stages: K as B operands, by chunk of 32 channels and thread, and then each quarter of
-// the values' sketches, padded into different banks. A row is measured on one quarter.
+// the CTA's sketch of the values, padded into different banks. A row is measured on one quarter.
 constexpr u32 K_BYTES = CHUNKS * THREADS * sizeof(Bf16x8), QUARTER_PITCH = TILE * sizeof(Bf16x8) + 32;
 constexpr u32 STAGE_BYTES = K_BYTES + 4 * QUARTER_PITCH, MEAN_AT = 2 * STAGE_BYTES;
 static_assert(MEAN_AT + 4 * HEAD_DIM <= SMEM_BYTES, "the launch gives too little shared memory");
@@ -40,7 +40,7 @@ struct Rows {
   Bf16x8 q[2][CHUNKS];
   float s[TILE / 8][4];  // s[n][2 r + j] is for row r and key 8 n + 2 (lane % 4) + j
 
-  // Sample i goes to a warp whose index is i modulo 4, so that neighbouring samples meet different quarters.
+  // Sample i goes to warp i % 32 of the sampling CTAs, so that neighbouring samples meet different quarters.
   INLINE Rows(const Head& head, int cta) : head(head), sampled(cta < SAMPLE_CTAS) {
     const RegroupParams& params = head.params;
     const int warp = (sampled ? cta : cta - SAMPLE_CTAS) * (THREADS / 32) + ptx::thread_index() / 32;
@@ -132,7 +132,8 @@ extern "C" KERNEL(weigh_tiles, THREADS, CTAS_PER_SM, RegroupParams) {
     const int slot = tile * TILE + thread / 4, own_token = token;
     if (tile + 1 < end_tile) token = head.token_in(slot + TILE);
     Bf16x8 sketch = {};
-    if (rows.sampled) sketch = ptx::load(head.in<Bf16x8>(params.value_sketches, slot) + thread % 4);
+    if (rows.sampled)
+      sketch = ptx::load(head.in<Bf16x8>(params.value_sketches, slot) + cta % VALUE_SKETCHES * 4 + thread % 4);
     stage.store_key(head.key<HEAD_DIM>(own_token, slot < valid));
     ptx::store_shared(stage.v(thread % 4, thread / 4), sketch);
     ptx::sync_block();

@@ -37,8 +37,10 @@ class Tolerance(NamedTuple):
 
 def samples_for(call: Call, skips_tiles: bool) -> int:
     """The rows on which each head is judged. Rounding errors are more even than those of skipping, and need fewer."""
-    if skips_tiles or call.blocks is not None:
+    if skips_tiles:
         return REGROUPED_SAMPLES
+    if call.blocks is not None:
+        return 1024  # They come in whole tiles, whose rows are alike.
     return 384 if call.queries // (call.sequences or 1) >= _LEAST_FOR_MORE_SAMPLES else 192
 
 
@@ -46,7 +48,7 @@ def first_pooled_key(call: Call) -> int:
     return round_up(call.keys, TILE)
 
 
-def regrouped(call: Call) -> Call:
+def sparse_call(call: Call) -> Call:
     """What a sparse method's main loop sees. Its lists leave the padding out, and the pooled keys follow."""
     keys = first_pooled_key(call) + ceil_div(call.keys, TILE)
     key, value = (each._replace(shape=(*each.shape[:2], keys, each.shape[3])) for each in (call.key, call.value))
@@ -55,5 +57,5 @@ def regrouped(call: Call) -> Call:
 
 
 def variant_of(call: Call, card: Card, route: str, method: Method) -> Variant:
-    variant = variant_for(regrouped(call) if method.sparse else call, card, route, method.precision)
+    variant = variant_for(sparse_call(call) if method.sparse else call, card, route, method.precision)
     return replace(variant, tiles=method.tiles or variant.tiles, has_tolerance=True, regrouped=method.sparse)

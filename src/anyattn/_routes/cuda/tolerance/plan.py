@@ -21,18 +21,12 @@ from anyattn._routes.cuda.steps.quantize import input_fields
 from anyattn._routes.cuda.steps.statistics import find_weighted_keys
 from anyattn._routes.cuda.steps.varlen import index_sequences
 from anyattn._routes.cuda.tolerance import sparse_loop
-from anyattn._routes.cuda.tolerance.methods import Tolerance, regrouped, samples_for, variant_of
-from anyattn._routes.cuda.tolerance.regroup import Regrouped
+from anyattn._routes.cuda.tolerance.methods import Tolerance, samples_for, sparse_call, variant_of
+from anyattn._routes.cuda.tolerance.ranking import TileRanking
 from anyattn._routes.cuda.tolerance.report import VERDICT_BYTES
 from anyattn._routes.cuda.tolerance.samples import Samples
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout
-
-# A kept tile takes about 1.5 times as long as in the dense loop. So a head goes sparse if it needs at most the first
-# share of its tiles in exact arithmetic, and stays in a lossy precision if that leaves it within the second.
-_MOST_KEPT, _MOST_KEPT_LOSSY = 0.6, 0.7
-# A sparse head whose rounding takes more of its error than this is faster in a finer precision, with fewer tiles.
-_MOST_ROUNDING = 0.7
 
 
 def tolerance_plan(call: Call, card: Card, route: str, tolerance: Tolerance) -> Plan:
@@ -54,30 +48,31 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
         return replace(b, filter=HeadFilter(verdicts, method))
 
     samples = Samples(b, samples_for(b.call, tolerance.skips_tiles), tolerance.error)
-    tiles = Regrouped(b, fields, tolerance.dense_tokens) if tolerance.skips_tiles else None
-    samples.pick(b, fields | (tiles.orders if tiles else {}), tiles.summaries if tiles else None, verdicts, last)
+    ranking = TileRanking(b, fields, tolerance.dense_tokens) if tolerance.skips_tiles else None
+    orders, summaries = (ranking.orders, ranking.summaries) if ranking else ({}, None)
+    samples.pick(b, fields | orders, summaries, verdicts, last)
     samples.run_exact(serving(0), exact_loop, exact_inputs)
-    if tiles:
-        tiles.weigh(b, samples)
+    if ranking:
+        ranking.weigh(b, samples)
         first_dense = [method.sparse for method in methods].index(False)
-        samples.judge(serving(0), first_dense, tiles.errors, most_kept=_MOST_KEPT)
+        samples.judge(serving(0), "exact", first_dense, ranking.errors)
 
     for number, method in enumerate(methods[:last]):
         own, variant = serving(number), variant_of(b.call, b.card, route, method)
         with b.temporaries():
-            if tiles and method.sparse:
-                inputs = sparse_loop.prepare_inputs(own, variant, tiles)
-                own = replace(own, call=regrouped(b.call)).ungrouped()
+            if ranking and method.sparse:
+                inputs = sparse_loop.prepare_inputs(own, variant, ranking)
+                own = replace(own, call=sparse_call(b.call)).ungrouped()
                 loop = Loop.of(own, variant)
                 if method.precision != "exact":
-                    samples.run_lossy(own, loop, inputs | sparse_loop.list_all_tiles(own, loop, tiles))
-                    samples.judge(own, number + 1, tiles.errors, _MOST_KEPT_LOSSY, _MOST_ROUNDING, lossy=True)
-                inputs |= sparse_loop.list_kept_tiles(own, loop, tiles)
+                    samples.run_lossy(own, loop, inputs | sparse_loop.list_all_tiles(own, loop, ranking))
+                    samples.judge(own, method.precision, number + 1, ranking.errors)
+                inputs |= sparse_loop.list_kept_tiles(own, loop, ranking)
             else:
                 loop = Loop.of(own, variant)
                 inputs = prepare_inputs(own, loop)
                 samples.run_lossy(own, loop, inputs)
-                samples.judge(own, number + 1, lossy=True)
+                samples.judge(own, method.precision, number + 1)
             main_loop(own, loop, **inputs, **results_of(b))
     main_loop(serving(last), exact_loop, **exact_inputs, **results_of(b))
 

@@ -14,6 +14,7 @@ from anyattn._routes.cuda.formats import TYPE_NAMES, ceil_div, round_up
 from anyattn._routes.cuda.loop import Loop, schedule
 from anyattn._routes.cuda.steps.align import copy_rows
 from anyattn._routes.cuda.steps.quantize import row_scale_bytes
+from anyattn._spec.precisions import PRECISIONS
 
 _KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 16
 _EXACT_ERRORS = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 3e-6}
@@ -59,17 +60,9 @@ class Samples:
             self._sample_pass(b, loop, inputs, lossy)
             self._compare(b, lossy)
 
-    def judge(
-        self,
-        b: PlanBuilder,
-        next_method: int,
-        skipping: dict[str, Array] | None = None,
-        most_kept: float = 1.0,
-        most_rounding: float = 1.0,
-        *,
-        lossy: bool = False,
-    ) -> None:
-        """With `lossy` it follows `run_lossy`. `JudgeHeadsParams` says what the others mean."""
+    def judge(self, b: PlanBuilder, precision: str, next_method: int, skipping: dict[str, Array] | None = None) -> None:
+        """In a lossy precision it follows `run_lossy`. `skipping` has the fields that a sparse method adds."""
+        lossy = precision != "exact"
         if not lossy:
             self._compare(b, None)
         b.launch(
@@ -82,8 +75,7 @@ class Samples:
             **(skipping or {}),
             tolerance=self._tolerance,
             exact_error=_EXACT_ERRORS[b.call.dtype],
-            most_rounding=most_rounding,
-            most_kept=most_kept,
+            pooled_error=PRECISIONS[precision].error_limit,
             next_method=next_method,
             heads=self._heads,
             samples=self.count,
@@ -100,6 +92,7 @@ class Samples:
         return {"out": out, "lse": self._rows(b, 4 * self._splits, 4)}
 
     def _gather(self, b: PlanBuilder, rows: Array, row_bytes: int, sources: Array, *, aligned: bool) -> Array:
+        """`copy_rows` counts in pairs of bytes."""
         copy = self._rows(b, round_up(row_bytes, 16), 2)
         shape = (self._sequences, self._heads, self.count, row_bytes // 2)
         copy_rows(b, rows._replace(channel=2), copy, shape, sources=sources, filter=b.filter, aligned=aligned)

@@ -20,7 +20,7 @@ _MOST_TILES_IN_SMALL_CTA = 32
 _MARK = program_for("tolerance/mark_tokens", 256)
 
 
-class Regrouped:
+class TileRanking:
     """Making one adds the launches that order the tokens. `RegroupParams` says what the arrays hold."""
 
     def __init__(self, b: PlanBuilder, inputs: dict[str, Any], dense_tokens: tuple[int, ...]) -> None:
@@ -51,7 +51,8 @@ class Regrouped:
         self.pooled_visible = self._scratch(b, 1, self.row_tiles)
         self.levels = self._scratch(b, self.query_tiles, self.row_tiles)
         self._curves = {
-            name: self._scratch(b, REGROUPED_SAMPLES, 4 * LEVELS) for name in ("skip_errors", "skipped_tiles")
+            name: self._scratch(b, REGROUPED_SAMPLES, 4 * LEVELS)
+            for name in ("skip_errors", "skipped_tiles", "pooled_outputs")
         }
 
     @property
@@ -66,7 +67,8 @@ class Regrouped:
 
     def weigh(self, b: PlanBuilder, samples: Samples) -> None:
         """Fills the pooled arrays, the levels and `errors`."""
-        size, widest = b.call.dtype.itemsize, max(self._head_dim, self._head_dim_v)
+        size, sketches = b.call.dtype.itemsize, {32: 1, 64: 2}.get(self._head_dim_v, 4)
+        widest = max(self._head_dim, self._head_dim_v, sketches * _SKETCH_DIM)
         with b.temporaries():
             arrays = self._curves | {
                 "pooled_keys": self.pooled_keys,
@@ -76,8 +78,9 @@ class Regrouped:
                 "levels": self.levels,
                 "sample_positions": samples.positions,
                 "sample_tokens": samples.tokens,
-                "pooled_sketches": self._scratch(b, self.key_tiles, 4 * _SKETCH_DIM),
-                "value_sketches": self._scratch(b, self.key_tiles * TILE, 2 * _SKETCH_DIM),
+                "pooled_sketches": self._scratch(b, self.key_tiles, 2 * _SKETCH_DIM * sketches),
+                "pooled_norms": self._scratch(b, self.key_tiles, 4),
+                "value_sketches": self._scratch(b, self.key_tiles * TILE, 2 * _SKETCH_DIM * sketches),
                 "mean_queries": self._scratch(b, 2 * self.query_tiles, size * self._head_dim),
                 "far_shares": self._scratch(b, self.query_tiles, 4),
                 "tile_scores": self._scratch(b, 2 * self.query_tiles, 4 * self.row_tiles),
@@ -85,7 +88,7 @@ class Regrouped:
                 "sample_outputs": self._scratch(b, REGROUPED_SAMPLES, 2 * _SKETCH_DIM // 4 * self.row_tiles),
                 "sample_pooled_scores": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
             }
-            sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v}
+            sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": sketches}
             pool = self._program(
                 "pool_tiles", 256, 4 * TILE + 36 * widest, **sizes, CTAS_PER_SM=_ctas_per_sm(2 * widest)
             )
@@ -97,13 +100,15 @@ class Regrouped:
                 256,
                 2 * stage_bytes + 4 * self._head_dim,
                 HEAD_DIM=self._head_dim,
+                VALUE_SKETCHES=sketches,
                 CTAS_PER_SM=_ctas_per_sm(2 * self._head_dim),
             )
             row_ctas = ceil_div(REGROUPED_SAMPLES + 2 * self.query_tiles, weigh.threads // 2)
             self._launch(b, weigh, row_ctas * self.row_tiles // TILE, arrays)
 
             self._launch(b, self._program("rank_tiles", 128, 4 * 1024), ceil_div(self.query_tiles, 4), arrays)
-            self._launch(b, self._program("trace_errors", 64, 64 * 8 * LEVELS), REGROUPED_SAMPLES // 8, arrays)
+            trace = self._program("trace_errors", 64, 64 * 8 * LEVELS, VALUE_SKETCHES=sketches)
+            self._launch(b, trace, REGROUPED_SAMPLES // 8, arrays)
 
     def _order(self, b: PlanBuilder) -> Array:
         call, slots = b.call, self.key_tiles * TILE
