@@ -277,8 +277,8 @@ def test_the_schemas_that_exported_programs_store():
     assert callable(anyattn.qat_attention)  # Its first use defines its ops.
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
         (
-            f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False) "
-            "-> (Tensor, Tensor)"
+            f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False, "
+            "float? tolerance=None, SymInt[]? dense_tokens=None) -> (Tensor, Tensor)"
         ),
         (
             "anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, "

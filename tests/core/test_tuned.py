@@ -57,7 +57,7 @@ def path(monkeypatch, tmp_path):
     """That of the table of an 8.9 card, which plans calls and runs none."""
     monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(devices, "device_for", lambda device: mock.Mock(card=ADA))
-    monkeypatch.setattr(self_check, "needed", lambda card: False)
+    monkeypatch.setattr(self_check, "needed", lambda *card: False)
     monkeypatch.setattr(dispatch, "_warned", set())
     store.path_for(ADA).parent.mkdir()
     return store.path_for(ADA)

@@ -164,8 +164,10 @@ def test_each_public_argument_alone_reaches_the_pipeline(function, name, monkeyp
     monkeypatch.setattr(pipeline, "run", entered)
     monkeypatch.setattr(pipeline, "choice_for", entered)
     blocks = Blocks.from_mask(torch.ones(1, 1, 1, 1, dtype=torch.bool))
-    given, sought = (blocks, blocks.indices) if name == "blocks" else (object(),) * 2
+    converted = {"blocks": (blocks, blocks.indices), "dense_tokens": ([(1, 2), (4, 7)], (1, 2, 4, 7))}
+    given, sought = converted.get(name, (object(),) * 2)
     function(X, X, X, *(X, X, 8, 8) * (function is api.varlen_attention), **{name: given})
     tensors, keywords, *_ = entered.call_args.args
     field = {"attn_mask": "mask", "blocks": "block_indices"}.get(name, name)
-    assert (tensors._asdict() | keywords._asdict())[field] is sought
+    found = (tensors._asdict() | keywords._asdict())[field]
+    assert found == sought if name == "dense_tokens" else found is sought
