@@ -18,7 +18,7 @@ from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
 
 LEAST_TOKENS = 12288
-"""In a shorter call, finding the tiles to skip would take over a fifth of the dense time."""
+"""In a shorter call, finding the tiles to skip is estimated to take over a fifth of the dense time."""
 _LEAST_TOKENS_FORCED, _LEAST_QUERIES_FORCED = 1024, 256
 _WITH_SKIPPING = frozenset({"mask", "key_lengths"})
 _FEATURE_NAMES = {"causal": "causality", "window": "a window", "packed": "packed sequences", "return_lse": "the LSE"}
