@@ -48,6 +48,12 @@ def test_the_report_leads_with_this_runs_samplers_and_never_repeats_them(nodes, 
     assert shown().startswith("Nothing has run")
 
 
+@pytest.mark.parametrize("name", ["AnyattnReport", "AnyattnEverywhere", "AnyattnCommand"])
+def test_comfyui_finds_no_cached_result_for(nodes, name):
+    # Its keys are tuples, in which even NaN equals itself if it is the same object.
+    assert (name, nodes[name].IS_CHANGED()) != (name, nodes[name].IS_CHANGED())
+
+
 def test_without_a_prompts_id_an_audit_is_shown_once(patch):
     KSampler().sample(patch(Model(), "fp8", audit="calls"), with_override)
     assert ["1x2x9x16" in shown() for _ in range(2)] == [True, False]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,9 @@ class _Uncached:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> float:
-        return math.nan  # Unequal to itself, so ComfyUI runs the node in every prompt.
+        # It equals no earlier value, so ComfyUI runs the node in every prompt. It must be a new object, unlike
+        # `math.nan`, since the cache's keys are tuples, which take an object to be equal to itself.
+        return float("nan")
 
 
 def _shown(text: str, *before: Any) -> dict[str, Any]:
