@@ -121,6 +121,15 @@ def test_a_sampler_that_made_no_call_names_the_remedy(nodes, patch, caplog, netw
         assert not advice or advice in text
 
 
+@pytest.mark.parametrize("chosen", [functional.scaled_dot_product_attention, print])
+def test_the_remedy_names_the_flag_if_comfyui_does_not_use_torchs_attention(patch, monkeypatch, caplog, chosen):
+    attention = Namespace(optimized_attention=chosen, attention_pytorch=functional.scaled_dot_product_attention)
+    monkeypatch.setitem(sys.modules, "comfy.ldm.modules.attention", attention)
+    KSampler().sample(patch(Model(), "fp8"), without_override)
+    for text in (caplog.text, shown()):
+        assert ("--use-pytorch-cross-attention" in text) == (chosen is print)
+
+
 @pytest.mark.parametrize("function", [None, print])
 def test_it_says_when_it_outranks_a_checkpoints_attention(patch, caplog, function):
     original = Model()

@@ -45,6 +45,12 @@ def after_each_prompt(callback: Callable[[], None]) -> bool:
     return True
 
 
+def avoids_torchs_attention() -> bool:
+    """Whether ComfyUI chose another attention when it started, as it does on a CPU or with xformers."""
+    attention = sys.modules.get("comfy.ldm.modules.attention")
+    return getattr(attention, "optimized_attention", None) is not getattr(attention, "attention_pytorch", None)
+
+
 def sampler() -> Any:
     """The class of the KSampler node."""
     return sys.modules["nodes"].KSampler

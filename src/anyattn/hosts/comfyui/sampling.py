@@ -25,6 +25,7 @@ _NO_CALL = (
 )
 _REMEDY = 'Add the "anyattn everywhere" node, which reaches such models, or remove the other node.'
 _COVERED = 'The "anyattn everywhere" node is on, and its inputs apply to the calls that reach torch.'
+_FLAG = "ComfyUI's own models reach the everywhere node only if you start ComfyUI with --use-pytorch-cross-attention."
 
 
 class Watching(NamedTuple):
@@ -55,8 +56,11 @@ def around_sampler(watching: Watching, executor: Any, /, *args: Any, **kwargs: A
             torch.cuda.synchronize()
         entry.seconds = time.perf_counter() - now.began
         if not now.reached:
-            entry.notices.append(f"{_NO_CALL} {_COVERED if everywhere.is_on() else _REMEDY}")
-            logging.warning("anyattn: %s", entry.notices[-1])
+            notices = [f"{_NO_CALL} {_COVERED if everywhere.is_on() else _REMEDY}"]
+            if host.avoids_torchs_attention():
+                notices.append(_FLAG)
+            entry.notices += notices
+            logging.warning("anyattn: %s", " ".join(notices))
     return result
 
 
