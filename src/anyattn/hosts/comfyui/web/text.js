@@ -18,7 +18,8 @@ app.registerExtension({
       getMinHeight: () => 200,
     });
     widget.serialize = false;
-    node.setSize([Math.max(node.size[0], 760), node.computeSize()[1]]);
+    // The report's 120 columns fit beside a scroll bar.
+    node.setSize([Math.max(node.size[0], 860), node.computeSize()[1]]);
 
     const { onExecuted, onExecutionStart } = node;
     node.onExecuted = function (message) {
