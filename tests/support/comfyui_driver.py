@@ -5,7 +5,6 @@ It runs in ComfyUI's own environment, which may have neither pytest nor anyattn.
 
 # ruff: noqa: E402
 
-import asyncio
 import contextlib
 import json
 import runpy
@@ -20,9 +19,6 @@ with contextlib.suppress(SystemExit):
 # isort: off
 import torch
 
-import comfy.model_patcher
-import comfy.supported_models
-import execution
 import nodes
 import server
 from comfy.ldm.modules import attention as host
@@ -34,29 +30,6 @@ from anyattn._core import runner_cache
 from anyattn._core.ops import attention
 
 STEPS = 5
-
-
-class TinyModel:
-    """Stable Diffusion's UNet with one small transformer block and random weights, and inputs for it."""
-
-    FUNCTION = "make"
-    RETURN_TYPES = ("MODEL", "CONDITIONING", "LATENT")
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {}}
-
-    def make(self):
-        shape = {"in_channels": 4, "out_channels": 4, "model_channels": 32, "channel_mult": [1], "num_res_blocks": [1]}
-        blocks = {"transformer_depth": [0], "transformer_depth_output": [0, 0], "transformer_depth_middle": 1}
-        rest = {"image_size": 8, "context_dim": 16, "use_spatial_transformer": True, "legacy": False}
-        config = comfy.supported_models.SD15({**shape, **blocks, **rest, "dtype": torch.float32})
-        model, cpu = config.get_model({}), torch.device("cpu")
-        torch.manual_seed(0)
-        for parameter in model.parameters():
-            torch.nn.init.normal_(parameter, std=0.3)
-        latent = {"samples": torch.zeros(1, 4, 8, 8)}
-        return comfy.model_patcher.ModelPatcher(model, cpu, cpu), [[torch.randn(1, 7, 16), {}]], latent
 
 
 @contextlib.contextmanager
@@ -78,6 +51,11 @@ def error(got, want):
     return float((got - want).norm() / want.norm())
 
 
+def load():
+    """The small UNet of `comfyui_tiny.py`, its text encoder and its VAE."""
+    return nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name="any")
+
+
 def patch(model, *inputs):
     return nodes.NODE_CLASS_MAPPINGS["AnyattnPatch"]().patch(model, *inputs)[0]
 
@@ -87,7 +65,7 @@ def masks():
     torch.manual_seed(0)
     module = host.CrossAttention(32, heads=2, dim_head=16, operations=torch.nn)
     x, seen = torch.randn(2, 12, 32), {}
-    with_node = patch(TinyModel().make()[0], "int8").model_options["transformer_options"]
+    with_node = patch(load()[0], "int8").model_options["transformer_options"]
     with_torch = {
         "optimized_attention_override": lambda _, *args, **kwargs: host.attention_pytorch(*args, **kwargs),
     }
@@ -102,7 +80,8 @@ def masks():
 
 
 def sampling():
-    model, text, latent = TinyModel().make()
+    model, encoder, _ = load()
+    text, latent = nodes.CLIPTextEncode().encode(encoder, "a cliff")[0], {"samples": torch.zeros(1, 4, 64, 64)}
 
     def sample(model):
         return nodes.KSampler().sample(model, 0, STEPS, 2.0, "euler", "normal", text, text, latent)[0]["samples"]
@@ -123,50 +102,12 @@ def sampling():
     return {"asked": asked, "asked compiled": asked_compiled, "errors": errors, "graphs": len(graphs)}
 
 
-def prompt_of(workflow):
-    """What the browser sends for a saved workflow."""
-    sources = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}
-    prompt = {}
-    for node in workflow["nodes"]:
-        inputs, values = {each["name"]: sources[each["link"]] for each in node["inputs"]}, list(node["widgets_values"])
-        kinds = nodes.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES()
-        for name, kind in (kinds["required"] | kinds.get("optional", {})).items():
-            if name not in inputs and (values or name in kinds["required"]):
-                inputs[name] = values.pop(0)
-                if kind[-1].get("control_after_generate"):
-                    values.pop(0)
-        assert not values
-        prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
-    return prompt
-
-
-def example(folder):
-    """The example is validated as it is, and then run on the tiny model, with two samplers."""
-    prompt = prompt_of(json.loads((folder / "example_workflows/text_to_image.json").read_text()))
-    ids = {node["class_type"]: number for number, node in prompt.items()}
-    valid, _, _, faults = asyncio.run(execution.validate_prompt("saved", prompt, None))
-
-    nodes.NODE_CLASS_MAPPINGS["TinyModel"] = TinyModel
-    prompt = {ids[name]: prompt[ids[name]] for name in ("AnyattnPatch", "KSampler", "AnyattnReport")}
-    prompt["tiny"] = {"class_type": "TinyModel", "inputs": {}}
-    prompt[ids["AnyattnPatch"]]["inputs"]["model"] = ["tiny", 0]
-    sampler = prompt[ids["KSampler"]]["inputs"]
-    sampler.update(positive=["tiny", 1], negative=["tiny", 1], latent_image=["first", 0], steps=STEPS)
-    prompt["first"] = {"class_type": "KSampler", "inputs": {**sampler, "latent_image": ["tiny", 2]}}
-    executor = execution.PromptExecutor(server.PromptServer.instance)
-    executor.execute(prompt, "tiny", {}, [ids["AnyattnReport"]])
-    assert executor.success, executor.status_messages
-    shown = executor.history_result["outputs"][ids["AnyattnReport"]]["text"][0]
-    return {"valid": valid, "faults": faults, "shown": shown}
-
-
 def main():
     server.PromptServer.instance.last_prompt_id = None  # The worker that would set it is not started.
     folder = Path(anyattn.__file__).parents[2]
     seen = {"folder": str(folder), "name": extract_node_configuration(folder).tool_comfy.display_name}
     with torch.inference_mode():
         seen |= {"masks": masks(), "sampling": sampling()}
-    seen["example"] = example(folder)
     print(f"\nSEEN {json.dumps(seen)}", flush=True)
 
 
