@@ -1,5 +1,6 @@
 """A tolerance in calls that may skip tiles."""
 
+import copy
 import math
 from unittest import mock
 
@@ -27,8 +28,14 @@ def one_family(target):
 
 
 def tight(target):
-    """It leaves room for skipping only beside exact arithmetic."""
+    """It allows only exact arithmetic. In f16 one stray key may then matter enough to make a head dense."""
     return 0.005 if target.dtype == torch.bfloat16 else 0.0006
+
+
+def in_exact(target):
+    exact = copy.copy(target)
+    exact.precision = "exact"
+    return exact
 
 
 def loose(target):
@@ -53,7 +60,8 @@ def test_a_tighter_tolerance_keeps_more_tiles_in_finer_arithmetic(target):
     query, key, value = clustered(target)
     value += target.randn(1100, 64)  # Rounding hardly shows where a cluster's values are alike.
     coarse, fine = (check(target, 3 * query, key, value, tolerance=each) for each in (0.1, tight(target)))
-    assert coarse.tiles_kept < fine.tiles_kept < 1
+    assert coarse.tiles_kept < fine.tiles_kept
+    assert coarse.tiles_kept < check(in_exact(target), 3 * query, key, value, tolerance=0.005).tiles_kept < 1
     assert coarse.heads["fp8"] == fine.heads["exact"] == 1
     output, entry = audited(target, query, key, value, tolerance=1e-5)
     assert entry.tiles_kept == entry.heads["exact"] == 1
@@ -103,9 +111,11 @@ def test_head_dims_layouts_and_groups(target, size, value_size, layout):
     inputs[2].add_(target.randn(1030, value_size))
     inputs = [laid_out(operand, layout) for operand in inputs]
     before = [operand.clone() for operand in inputs]
-    for tolerance, precision in ((0.1, "fp8"), (tight(target), "exact")):
-        found = check(target, *inputs, enable_gqa=True, tolerance=tolerance, scale=3 / math.sqrt(size))
-        assert (found.heads[precision], found.tiles_kept < 1) == (2, True)
+    keywords = {"enable_gqa": True, "scale": 3 / math.sqrt(size)}
+    for caller, tolerance in ((target, 0.1), (in_exact(target), 0.005)):
+        found = check(caller, *inputs, tolerance=tolerance, **keywords)
+        assert (found.heads[caller.precision], found.tiles_kept < 1) == (2, True)
+    assert check(target, *inputs, tolerance=tight(target), **keywords).heads["exact"] == 2
     assert all(map(torch.equal, inputs, before))
 
 
@@ -194,6 +204,18 @@ def test_dense_tokens_are_never_skipped(target, keys):
     assert error_of_asking(None) > 0.3
     assert error_of_asking((1001, 1007)) < 0.05
     assert error_of_asking([(int(query), int(query) + 1) for query in asking]) < 0.05
+
+
+@on(WITH_TOLERANCE, where=one_family)
+def test_stray_queries_get_the_tiles_of_their_own_cluster(target):
+    """A query that is unlike its own key lies in another cluster's tile, and several such share a tile."""
+    query, key, value = clustered(target, 4200)
+    value += target.randn(4200, 64)
+    strays = target.positions(120) * 6
+    query[:, :, strays] = query[:, :, strays + 1 + target.positions(120) % 5]
+    found = check(target, 3 * query, key, value, tolerance=0.01)
+    assert found.tiles_kept < 1
+    assert errors_by_head(found.output[:, :, strays], found.want[:, :, strays]) < 0.03
 
 
 @on(WITH_TOLERANCE, where=one_family)

@@ -15,6 +15,8 @@ from anyattn._jit.launcher import make_launcher
 from anyattn._jit.program import KernelError, OutOfMemory, Program
 from anyattn._spec.archs import ARCHS, Card, dotted
 
+_FIRST_TO_CAPTURE_DEPENDENTS = 12030  # An older driver cannot put a dependent launch into a CUDA graph.
+
 
 class CudaDevice:
     """Implements `launch.Device` with the CUDA driver."""
@@ -38,7 +40,8 @@ class CudaDevice:
         try:
             with driver.load().inside(self._context):
                 self._load([launch.program for launch in launches], target)
-                return make_launcher(driver.load(), self._index, self._context, launches, self._functions)
+                dependent = "dependent_launch" in self.card.has and self._driver_version >= _FIRST_TO_CAPTURE_DEPENDENTS
+                return make_launcher(driver.load(), self._index, self._context, launches, self._functions, dependent)
         except driver.DriverOutOfMemory as error:
             raise OutOfMemory(str(error)) from error
         except driver.DriverError as error:

@@ -58,6 +58,10 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
+DEPENDENT_LAUNCH = (c_uint32 * 18)(6, 0, 1)
+"""A CUlaunchAttribute that allows programmatic stream serialization."""
+
+
 class Driver:
     def __init__(self, library_name: str) -> None:
         try:

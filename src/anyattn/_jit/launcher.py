@@ -14,7 +14,7 @@ from ctypes import byref, c_void_p
 import torch
 
 from anyattn._compat import stream_reader
-from anyattn._jit.driver import Driver, LaunchConfig
+from anyattn._jit.driver import DEPENDENT_LAUNCH, Driver, LaunchConfig
 from anyattn._jit.launch import Launch, Launcher
 from anyattn._jit.program import Program
 
@@ -23,9 +23,17 @@ _ALIGNMENT = 128  # the driver needs 64 for a TMA descriptor, and CUDA 13's head
 
 
 def make_launcher(
-    driver: Driver, index: int, context: c_void_p, launches: Sequence[Launch], functions: Mapping[Program, c_void_p]
+    driver: Driver,
+    index: int,
+    context: c_void_p,
+    launches: Sequence[Launch],
+    functions: Mapping[Program, c_void_p],
+    dependent: bool = False,
 ) -> Launcher:
-    """`context` is the primary context of GPU `index`, and must be current."""
+    """`context` is the primary context of GPU `index`, and must be current.
+
+    If `dependent`, each kernel after the first starts while the one before it ends, and waits for it on the GPU.
+    """
     sizes = [ctypes.sizeof(launch.parameters) for launch in launches]
     buffer = (ctypes.c_uint64 * ((sum(sizes) + _ALIGNMENT * len(sizes)) // _WORD + 1))()
     # The buffer as 64-bit words, for patching pointers. The closures hold this view, which keeps the buffer alive.
@@ -33,7 +41,8 @@ def make_launcher(
     origin = ctypes.addressof(buffer)
 
     maps: list[tuple[int, c_void_p, int, int]] = []
-    pointers, kernels, configs = [], [], []
+    configs: list[LaunchConfig] = []
+    pointers, kernels = [], []
     start = origin
     for launch, size in zip(launches, sizes, strict=True):
         start += -start % _ALIGNMENT
@@ -45,6 +54,8 @@ def make_launcher(
             maps.append((len(maps), descriptor, *tensor_map.address))
         program = launch.program
         config = LaunchConfig((launch.grid, 1, 1), (program.threads, 1, 1), program.shared_bytes)
+        if dependent and configs:
+            config.attributes, config.attribute_count = ctypes.addressof(DEPENDENT_LAUNCH), 1
         configs.append(config)
         kernels.append((program.name, byref(config), functions[program], byref(c_void_p(start))))
         start += size

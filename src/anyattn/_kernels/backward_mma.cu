@@ -52,7 +52,7 @@ INLINE void load_stage(const BwdParams& params, const BwdKvSource& source, const
 
 extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
   const FwdParams& fwd = params.fwd;
-  const WorkTile work = get_work_tile(fwd, ptx::block_index(), 0);
+  const WorkTile work = get_work_tile(fwd, ptx::block_index());
   if (work.queries <= 0) return;
 
   // The work tile and the source go to shared memory and are read back at each use, which frees their registers.

@@ -98,7 +98,11 @@ struct Producer {
   }
 
   INLINE void run() {
-    for_each_work_tile(tma.bwd.fwd, smem.pipeline, [&](const WorkTile& work) { load_work_tile(work); });
+    const FwdParams& params = tma.bwd.fwd;
+    for (int n = first_work_number(smem.pipeline); n < params.work_tiles; n = next_work_number(params, n)) {
+      const WorkTile work = get_work_tile(params, n);
+      if (work.queries > 0) load_work_tile(work);
+    }
     send_without_q(STOP, smem.q_pipeline.producer_acquire(work_index));
   }
 };

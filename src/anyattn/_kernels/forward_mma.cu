@@ -22,7 +22,7 @@
 // Compile-time inputs, from config.cuh (see README.md):
 //
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
-//   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS
+//   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS, FIXED_MAX
 //   formats    Input, ElementQK, ElementV, AccPV, F16_SPLITS, QUANTIZED_V, UNIT_SCALED_MMA, Output, WIDE_STORES
 //   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
@@ -38,7 +38,8 @@ using VTile = SharedTile<V_ROWS, V_ROW_BYTES>;
 
 constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, WORK_AT = QTile::BYTES + STAGES * STAGE_BYTES;
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile), BARRIER_AT = SOURCE_AT + sizeof(FwdKvSource);
-static_assert(BARRIER_AT + 8 <= SMEM_BYTES, "the launch gives too little shared memory");
+constexpr u32 OVERFLOWS_AT = BARRIER_AT + 8;  // FIXED_MAX: how many threads found that a row overflowed
+static_assert(OVERFLOWS_AT + 4 <= SMEM_BYTES, "the launch gives too little shared memory");
 
 INLINE QTile q_tile(const FwdKvSource& source) { return {source.smem}; }
 INLINE KTile k_tile(const FwdKvSource& source, int stage) { return {source.smem + QTile::BYTES + stage * STAGE_BYTES}; }
@@ -99,37 +100,26 @@ INLINE void add_row_sums(const PFragment& p, const SoftmaxStep& step, Softmax& s
   }
 }
 
-// `tma` holds the parameters, and tensor maps that only USE_TMA reads.
-INLINE void attend(const FwdTmaParams& tma) {
+// `tma` holds the parameters, and tensor maps that only USE_TMA reads. `stage` runs on into a retry, as the mbarrier's
+// phases do. Returns whether a row of the thread's overflowed.
+INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource source, int& stage, bool is_retry) {
   const FwdParams& params = tma.fwd;
-  const WorkTile work = get_work_tile(params, ptx::block_index(), 0);
-  if (work.queries <= 0) return;
-
-  // The work tile and the source go to shared memory and are read back at each use, which frees their registers.
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
-  FwdKvSource source = FwdKvSource::of(params, work);
-  if (ptx::thread_index() == 0) {
-    ptx::store_shared(work_address, work);
-    ptx::store_shared(source_address, source);
-    // A phase of the mbarrier has two loads with two stages, and one with one.
-    if constexpr (USE_TMA) ptx::mbarrier_init(source.smem + BARRIER_AT, STAGES), ptx::fence_async_proxy();
-  }
-  if constexpr (USE_TMA) ptx::sync_block();
 
   // Prologue: load Q and the first KV tile. Q always comes by cp.async.
   KvIterator tiles(params, work);
   if (!tiles.done()) {
     cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
     if constexpr (FP4) load_q_block_scales(params, work, q_tile(source));
-    load_k(tma, source, 0, tiles.current());
-    if constexpr (STAGES == 2) load_v(tma, source, 0, tiles.current());
+    load_k(tma, source, stage, tiles.current());
+    if constexpr (STAGES == 2) load_v(tma, source, stage, tiles.current());
   }
   Softmax softmax[M_TILES_PER_WARP];
-  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) softmax[m].init(params, work, m_tile_row(m));
+  UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) softmax[m].init(params, work, m_tile_row(m), is_retry);
   if constexpr (USE_TMA) cp_async_wait_and_sync();
   else ptx::sync_block();
 
-  for (int stage = 0; !tiles.done(); stage ^= STAGES - 1) {
+  for (; !tiles.done(); stage ^= STAGES - 1) {
     // Wait for this tile, and start the next loads.
     if constexpr (!OWNS_SM) source = ptx::load_shared<FwdKvSource>(source_address);
     const KvTile tile = tiles.current();
@@ -187,8 +177,34 @@ INLINE void attend(const FwdTmaParams& tma) {
     else gemm_pv<HEAD_DIM_V>(p, v, [&](int n) { return softmax[n / OUTPUTS].acc_o[n % OUTPUTS]; });
   }
 
+  bool overflowed = false;
   UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m)
-    epilogue<FP4>(params, ptx::load_shared<WorkTile>(work_address), m_tile_row(m), softmax[m]);
+    overflowed |= epilogue<FP4>(params, ptx::load_shared<WorkTile>(work_address), m_tile_row(m), softmax[m]);
+  return overflowed;
 }
 
-extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) { attend(params); }
+extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) {
+  WorkTile work = get_work_tile(params.fwd, ptx::block_index());
+  if (work.queries <= 0) return;
+
+  // The work tile and the source go to shared memory and are read back at each use, which frees their registers.
+  const u32 smem = ptx::shared_start();
+  FwdKvSource source = FwdKvSource::of(params.fwd, work);
+  if (ptx::thread_index() == 0) {
+    ptx::store_shared(smem + WORK_AT, work);
+    ptx::store_shared(smem + SOURCE_AT, source);
+    if constexpr (FIXED_MAX) ptx::store_shared(smem + OVERFLOWS_AT, 0);
+    // A phase of the mbarrier has two loads with two stages, and one with one.
+    if constexpr (USE_TMA) ptx::mbarrier_init(smem + BARRIER_AT, STAGES), ptx::fence_async_proxy();
+  }
+  if constexpr (USE_TMA) ptx::sync_block();
+
+  int stage = 0;
+  for (bool is_retry = false;; is_retry = true) {
+    if (attend(params, work, source, stage, is_retry)) ptx::atomic_add_shared(smem + OVERFLOWS_AT, 1);
+    if (!FIXED_MAX || is_retry) return;
+    ptx::sync_block();
+    if (!ptx::load_shared<int>(smem + OVERFLOWS_AT)) return;
+    work = ptx::load_shared<WorkTile>(smem + WORK_AT), source = ptx::load_shared<FwdKvSource>(smem + SOURCE_AT);
+  }
+}

@@ -25,7 +25,7 @@
 // Compile-time inputs, from config.cuh (see README.md):
 //
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
-//   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
+//   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS, FIXED_MAX
 //   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, Output, WIDE_STORES
 //   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
@@ -74,10 +74,15 @@ struct alignas(16) StageInfo {
   } uniform;
 };
 
+// FIXED_MAX: what the consumers tell the producer about a work tile.
+struct alignas(8) Report {
+  int overflows, number;  // how many threads found that a row overflowed, and of which work tile
+};
+
 struct SharedStorage {
   static constexpr u32 K_AT = QTile::BYTES, V_AT = K_AT + STAGES * KStage::BYTES;
   static constexpr u32 WORK_AT = V_AT + STAGES * V_STAGE_BYTES, INFO_AT = WORK_AT + 2 * sizeof(WorkTile);
-  static constexpr u32 COMMAND_AT = INFO_AT + STAGES * sizeof(StageInfo), BARRIERS_AT = COMMAND_AT + 16;
+  static constexpr u32 COMMAND_AT = INFO_AT + STAGES * sizeof(StageInfo), BARRIERS_AT = COMMAND_AT + 32;
   static constexpr u32 BYTES = BARRIERS_AT + 16 + 32 * STAGES, PITCH = ceil_div(BYTES, 1024u) * 1024;
   static_assert((PIPELINES - 1) * PITCH + BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
@@ -94,6 +99,7 @@ struct SharedStorage {
   // The consumers still read a WorkTile after they have released its Q, so there are two.
   INLINE u32 work(u32 index) const { return base + WORK_AT + index % 2 * u32(sizeof(WorkTile)); }
   INLINE u32 command() const { return base + COMMAND_AT; }
+  INLINE u32 report(u32 index) const { return command() + 16 + index % 2 * u32(sizeof(Report)); }
 };
 
 struct Producer {
@@ -154,19 +160,43 @@ struct Producer {
       tma_load_v(smem.v(step_index, t), tma.value, seq, v_head(work), first_slot, info.uniform.tile[t], v_full);
   }
 
-  INLINE void load_work_tile(const WorkTile& work) {
-    const u32 q_full = smem.q_pipeline.producer_acquire(work_index);
+  INLINE void load_work_tile(const WorkTile& work, Command command, u32 q_full) {
     ptx::store_shared(smem.work(work_index++), work);
     KvIterator tiles(tma.fwd, work);
     if (tiles.done()) return send_without_q(STORE_ONLY, q_full);
-    ptx::store_shared<int>(smem.command(), ATTEND);
+    ptx::store_shared<int>(smem.command(), command);
     const int token = work.seq.first_query + work.first_query;
     tma_load_tile<ElementQK, BLOCK_M>(smem.q(), tma.query, token, work.first_head, work.seq.batch, 0, q_full);
     for (; !tiles.done(); ++step_index) load_step(tiles, work);
   }
 
+  // Waits for Q's stage, to fill it for work tile `number`. The consumers have then finished the tile before the last,
+  // and `retry` becomes its number if it overflowed.
+  INLINE u32 acquire_q(int number, int& retry) const {
+    const u32 full = smem.q_pipeline.producer_acquire(work_index);
+    if constexpr (FIXED_MAX) {
+      const auto report = ptx::load_shared<Report>(smem.report(work_index));
+      ptx::store_shared(smem.report(work_index), Report{0, number});
+      retry = ptx::uniform(report.overflows ? report.number : -1);
+    }
+    return full;
+  }
+
   INLINE void run() {
-    for_each_work_tile(tma.fwd, smem.pipeline, [&](const WorkTile& work) { load_work_tile(work); });
+    const FwdParams& params = tma.fwd;
+    int next = first_work_number(smem.pipeline), retry = -1;
+    do {
+      while (retry >= 0 || next < params.work_tiles) {
+        const Command command = retry >= 0 ? RETRY : ATTEND;
+        const int number = retry >= 0 ? retry : next;
+        const WorkTile work = get_work_tile(params, number);
+        if (work.queries > 0) load_work_tile(work, command, acquire_q(number, retry));
+        if (command == ATTEND) next = next_work_number(params, next);
+      }
+      // Two more turns bring the reports of the last two tiles.
+      for (int turn = 0; turn < 2 * FIXED_MAX && retry < 0; ++turn, ++work_index)
+        send_without_q(SKIP, acquire_q(-1, retry));
+    } while (retry >= 0);
     send_without_q(STOP, smem.q_pipeline.producer_acquire(work_index));
   }
 };
@@ -189,10 +219,16 @@ struct Consumer {
       smem.q_pipeline.consumer_wait(work_index);
       const int command = ptx::shuffle(ptx::load_shared<int>(smem.command()), 0);
       if (command == STOP) return;
-      softmax.init(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row());
-      if (command == ATTEND) main_loop();
-      else smem.q_pipeline.consumer_release(work_index);
-      epilogue<ROW_SUM_BY_GEMM>(params, ptx::load_shared<WorkTile>(smem.work(work_index)), thread_row(), softmax);
+      if (FIXED_MAX && command == SKIP) {
+        smem.q_pipeline.consumer_release(work_index);
+        continue;
+      }
+      const auto work = [&] { return ptx::load_shared<WorkTile>(smem.work(work_index)); };
+      softmax.init(params, work(), thread_row(), command == RETRY);
+      if (command == STORE_ONLY) smem.q_pipeline.consumer_release(work_index);
+      else main_loop();
+      if (epilogue<ROW_SUM_BY_GEMM>(params, work(), thread_row(), softmax))
+        ptx::atomic_add_shared(smem.report(work_index), 1);
     }
   }
 
@@ -344,6 +380,7 @@ struct Consumer {
 INLINE void init_shared(const SharedStorage& smem) {
   const int thread = ptx::thread_index();
   if (thread == 0) {
+    UNROLL for (int index = 0; index < 2 * FIXED_MAX; ++index) ptx::store_shared(smem.report(index), Report{});
     smem.q_pipeline.init(CONSUMER_WARPS);
     smem.k_pipeline.init(CONSUMER_WARPS, KV_TILES_PER_STEP);
     smem.v_pipeline.init(CONSUMER_WARPS, KV_TILES_PER_STEP);

@@ -35,6 +35,7 @@ struct Tiling {
   int query_tiles, query_bits, tile_queries;
   int group_tiles, tile_heads;  // tiles across the heads of a group, and heads in a tile
   int splits, split_keys;
+  int first_tile_lacks;  // so many queries, in place of the last tile, which under a causal mask is the longest
 };
 
 // In a call with a tolerance, a launch serves the heads whose Verdict names this method, and otherwise all.
@@ -63,8 +64,9 @@ struct FwdParams {
   float scale_log2, softcap_log2;
   int mask_aligned;          // whether the mask can be read 16 bytes at a time along a tile's rows
   int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
-  int work_units;            // a unit is one query tile, or two if `paired`
-  int paired;                // whether tile i goes with the i-th from the end, which evens out causal work
+  int work_tiles;
+  int section_heads;  // 0, or under a one-sided window the heads whose tiles run in order of length. See scheduler.cuh
+  u32* tiles_taken;   // null, or cleared: the persistent scheduler's counter, where only the device knows a tile's work
   HeadFilter filter;
   Array sample_positions;  // a sample pass: by sequence and head, where each of its `samples` queries really lies
   Array query_order;       // REGROUPED: the row of the output for each query, unless they keep their places
@@ -151,7 +153,8 @@ struct QuantizeParams {
   const int* query_sizes;       // the valid queries in each `block_size`
   int block_size, padded_head_dim;
   float scale_log2;
-  int query_tiles, key_tiles;
+  int query_runs, key_runs;
+  int run_tiles;   // in the quantizers, the tiles that a CTA takes in turn. It is 1 in a packed call
   int key_splits;  // in key_ranges, the CTAs that share a head's keys
   int aligned;     // whether the three inputs can be read 16 bytes at a time
   HeadFilter filter;
@@ -214,14 +217,16 @@ struct RegroupParams {
   Array key_sketches;       // by token
   Array bins;               // a byte for each slot
   Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches, pooled_norms;  // by KV tile
+  Array centred_keys;       // by slot, and after the last slot by KV tile, in bf16
   Array value_sketches;     // by slot
-  Array mean_queries;       // two for each query tile: of its near part and its far part
-  Array far_shares;         // by query tile: how much the second counts
-  Array tile_scores;        // by mean query and KV tile: the LSE
+  Array mean_queries;       // by query tile, scaled, in bf16
+  Array tile_scores;        // by query tile and KV tile: the mean query's LSE
+  Array tile_wants;         // likewise, from weigh_queries
   Array levels;             // by query tile and KV tile, a byte
-  Array sample_positions, sample_tokens;
-  Array sample_lse, sample_outputs, sample_pooled_scores;  // by sampled row and KV tile
-  Array skip_errors, skipped_tiles, pooled_outputs;        // by sampled row and threshold
+  Array sample_positions, sample_tokens, sample_lse;      // by sampled row
+  Array sample_pooled_weights;                            // by sampled row and KV tile
+  Array sample_weights, sample_outputs;  // likewise, but the words of rows i and i + 256 alternate, to fill sectors
+  Array skip_errors, skipped_tiles, pooled_outputs;       // by sampled row and threshold
   int query_tiles, key_tiles;
   int depth;  // in split_groups: each head has 2^depth groups
 };
@@ -242,6 +247,7 @@ struct CompareRowsParams {
   HeadFilter filter;
   SampleResults exact, lossy;  // `lossy` may be null
   Array norms, rounding_errors;
+  Array lse;  // of the exact rows, in base 2
   const float* sinks;
   i64 split_bytes;
   int heads, samples, splits, head_dim_v;
@@ -249,11 +255,12 @@ struct CompareRowsParams {
 
 struct JudgeHeadsParams {
   HeadFilter filter;
-  Array norms, rounding_errors;  // by sampled row, squared. Without the second, the method is exact
+  Array norms, rounding_errors;  // by sampled row, squared
   Array summaries, skip_errors, skipped_tiles, pooled_outputs;  // null for a dense method
   float tolerance;
   float exact_error;   // the relative error that exact arithmetic has in this dtype
   float pooled_error;  // that of a pooled key's term in this method
+  int is_lossy;
   int next_method;     // for a head that this one does not suit
   int heads, samples;
 };
@@ -263,7 +270,7 @@ struct ListKeptTilesParams {
   Array summaries, pooled_biases;
   Array levels;  // null for the one list of a sample pass, which keeps every tile
   Array tile_lists, entries;
-  Array biases;  // by query tile and pooled key
+  Array biases;  // by query tile and pooled key, in base 2
   int heads, queries, query_tiles, first_pooled_key;
 };
 

@@ -22,6 +22,7 @@ class Arch:
     - "fp8_mma": `mma.sync` takes e4m3 natively, with an f16 accumulator.
     - "block_scaled_mma": `mma.sync` takes e2m1 and e4m3 with block scales.
     - "tma": the `mma` loop can load K and V by TMA.
+    - "dependent_launch": a call's kernels may overlap by programmatic dependent launch.
     - "tcgen05": tensor cores that torch's kernels use and anyattn's do not.
     """
     routes: tuple[str, ...] = ("mma",)
@@ -63,7 +64,7 @@ ARCHS = {
             (9, 0),
             first_nvrtc=(12, 0),
             smem_kib=227,
-            has=frozenset({"tma"}),
+            has=frozenset({"tma", "dependent_launch"}),
             routes=("wgmma", "mma"),
             verified=True,
             speedups=_HOPPER_SPEEDUPS,

@@ -17,9 +17,9 @@ WRAPPER u32 atomic_exchange(u32* at, u32 value) {
   store(at, value);
   return before;
 }
-WRAPPER u64 atomic_add(u64* at, u64 value) {
-  const u64 before = load(at);
-  store(at, before + value);
+template <class T> WRAPPER T atomic_add(T* at, int value) {
+  const T before = load(at);
+  store<T>(at, before + value);
   return before;
 }
 WRAPPER u32 atomic_max(u32* at, u32 value) {

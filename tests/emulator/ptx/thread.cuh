@@ -18,6 +18,7 @@ template <class T> WRAPPER T shuffle(T x, int lane) {
   return emulator::bit_cast<T>(emulator::shuffle(emulator::bit_cast<u32>(x), lane));
 }
 template <class T> WRAPPER T shuffle_xor(T x, int lanes) { return shuffle(x, thread_index() ^ lanes); }
+WRAPPER int uniform(int x) { return x; }
 WRAPPER bool any(bool x) { return emulator::any(x); }
 
 template <int COUNT> WRAPPER void setmaxnreg_dec() { emulator::setmaxnreg(COUNT); }

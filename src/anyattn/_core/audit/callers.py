@@ -12,7 +12,7 @@ import torch
 _FOLDERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}", "<eval_with_key>")
 # Every model of these hosts calls through the same few lines, which would say nothing. The first is compiled code.
 _MODULES = ("torch._inductor.", "diffusers.models.attention_dispatch", "transformers.integrations.", "comfy.ops")
-_COMFY_WRAPPER = ("comfy.ldm.modules.attention", "wrapper")
+_COMFY_FUNCTIONS = {("comfy.ldm.modules.attention", name) for name in ("wrapper", "attention_pytorch")}
 
 
 def caller() -> str:
@@ -30,5 +30,5 @@ def _only_passes_calls_on(frame: FrameType) -> bool:
     return (
         frame.f_code.co_filename.startswith(_FOLDERS)
         or module.startswith(_MODULES)
-        or (module, frame.f_code.co_name) == _COMFY_WRAPPER
+        or (module, frame.f_code.co_name) in _COMFY_FUNCTIONS
     )

@@ -17,18 +17,36 @@ INLINE void keep_within_f16(float (&acc_o)[HEAD_DIM_V / 2], int r, float factor)
   }
 }
 
+// FIXED_MAX: whether row r's sum or any of its channels overflowed. A NaN or an inf in the inputs looks the same.
+INLINE bool has_overflowed(const Softmax& softmax, int r) {
+  float sum = softmax.row_sum[r];
+  UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) sum = ptx::fma(softmax.acc_o[0][acc_index(r, i)], 0.f, sum);
+  return !(reduce_sum<1, 2>(sum) <= MAX_ROW_SUM);
+}
+
 // SUMS_REDUCED says that a GEMM made the row sums, so each thread has the whole row's and not only its own columns'.
 // A row that sees no key gets zeros and an LSE of -inf.
+//
+// Returns whether a row overflowed. Such a row gets NaN, and a retry stores only the rows that have that.
 template <bool SUMS_REDUCED>
-INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_row, Softmax& softmax) {
+INLINE bool epilogue(const FwdParams& params, const WorkTile& work, int first_row, Softmax& softmax) {
   const SeqlenInfo& seq = work.seq;
+  bool overflowed = false;
   UNROLL for (int r = 0; r < 2; ++r) {
-    const Row row = work.row(params.tiling, first_row + 8 * r);
+    Row row = work.row(params.tiling, first_row + 8 * r);
     int token = seq.first_query + row.query;
     if (REGROUPED && params.query_order.data)
       token = ptx::load(at<int>(params.query_order, seq.batch, row.head, token));
     float sum = SUMS_REDUCED ? softmax.row_sum[r] : reduce_sum<1, 2>(softmax.row_sum[r]);
-    if (HAS_BLOCK_LISTS && first_row + 8 * r >= work.valid_rows) sum = 0.f;
+    u8* to = at(params.out, seq.batch, row.head, token) + work.split * params.split_bytes;
+    const bool is_padding = HAS_BLOCK_LISTS && first_row + 8 * r >= work.valid_rows;
+    if (softmax.is_retry) {
+      row.exists = row.exists && !is_finite(Vec<Output, 1>::load(to)[0]);
+      ptx::sync_warp();
+    } else if (FIXED_MAX && has_overflowed(softmax, r) && row.exists && !is_padding) {
+      overflowed = true, sum = not_a_number();
+    }
+    if (is_padding) sum = 0.f;
     if (seq.invalid) sum = not_a_number();
     float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
 
@@ -52,7 +70,7 @@ INLINE void epilogue(const FwdParams& params, const WorkTile& work, int first_ro
         ptx::store(at<float>(params.lse, seq.batch, row.head, token, 1), (softmax.row_max[r] + ptx::log2(sum)) * LN_2);
     }
     if constexpr (SAME<Input, f16> || SAME<Output, f16>) keep_within_f16(softmax.acc_o[0], r, factor);
-    u8* to = at(params.out, seq.batch, row.head, token) + work.split * params.split_bytes;
     store_row(to, params.out.channel, channels, softmax.acc_o[0], r, factor);
   }
+  return overflowed;
 }

@@ -33,6 +33,15 @@ INLINE u32 scores_before(int end) {
   return (u64(1) << (columns / (4 * KEY_RUN) * KEY_RUN + min_of<u32>(columns % (4 * KEY_RUN), KEY_RUN))) - 1;
 }
 
+// A pooled key has its tile's entropy for a bias, or -inf where the tile itself is kept. `first` is the thread's.
+INLINE void add_pooled_biases(const FwdParams& params, const WorkTile& work, int first, Scores& s) {
+  const float* biases = at<float>(params.mask, work.seq.batch, work.first_head, work.query_tile) + first;
+  UNROLL for (int i = 0; i < SCORES_PER_ROW; i += 2) {
+    const auto pair = ptx::load(reinterpret_cast<const AlignedArray<float, 2>*>(biases + column_offset<KEY_RUN>(i)));
+    UNROLL for (int j = 0; j < 4; ++j) s[acc_index(j / 2, i + j % 2)] += pair.at[j % 2];
+  }
+}
+
 // `s` comes times log2(e), and a hidden score becomes -inf. `first_row` is the thread's, within the work tile.
 template <class Mods = ScoreMods>
 INLINE void modify_scores(const FwdParams& params, const WorkTile& work, int first_row, KvTile tile, Scores& s) {
@@ -55,10 +64,9 @@ INLINE void modify_scores(const FwdParams& params, const WorkTile& work, int fir
 
   if (tile.flags & MASKED) apply_mask<Mask>(params, work, rows, first_row, tile.index * BLOCK_N, s);
 
-  // A pooled key has its tile's entropy for a bias, or is hidden where the tile itself is kept.
   if (REGROUPED && tile.index >= params.first_pooled_tile) {
-    const int first = (tile.index - params.first_pooled_tile) * BLOCK_N;
-    apply_key_mask<float>(params, at(params.mask, work.seq.batch, work.first_head, work.query_tile, first), BLOCK_N, s);
+    add_pooled_biases(params, work, first_key - params.first_pooled_tile * BLOCK_N, s);
+    if (tile.flags < PADDING) return;
   }
 
   if (tile.flags & EDGE) {

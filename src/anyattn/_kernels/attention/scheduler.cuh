@@ -4,19 +4,31 @@
 #include <tolerance/sample_pass.cuh>
 #include <config.cuh>
 
-// The query tiles of one head are consecutive units, so that they find its K and V in L2. They run last tile first,
-// because under a causal mask that is the longest. With `paired`, a unit is two tiles, and `half` is 1 for the second.
-// The middle one of an odd number of tiles has no second.
-INLINE WorkTile work_tile_of_unit(const FwdParams& params, int unit, int half) {
-  const int tiles = params.tiling.query_tiles, rank = pop_coordinate(unit, params.paired ? (tiles + 1) / 2 : tiles);
-  WorkTile work = work_tile_at(params.problem, params.tiling, half ? rank : tiles - 1 - rank, unit, samples_of(params));
-  if (half && 2 * rank + 1 == tiles) work.queries = 0;
-  return work;
+// The query tiles of one head are consecutive, so that they find its K and V in L2. They run last tile first, because
+// under a causal mask that is the longest.
+//
+// A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
+// together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
+// then never jump, and the shortest come last.
+INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
+  const int tiles = params.tiling.query_tiles, heads = params.section_heads;
+  int tile;
+  if (!HAS_BLOCK_LISTS && heads) {
+    int rank = pop_coordinate(number, heads * tiles);
+    const int first_head = number * heads, heads_left = u32(params.work_tiles) / u32(tiles) - first_head;
+    const bool goes_up = u32(heads_left - 1) / u32(heads) % 2;
+    const bool last_is_longest = params.problem.window_left > params.problem.window_right;
+    number = first_head + pop_coordinate(rank, min_of(heads, heads_left));
+    tile = goes_up == last_is_longest ? rank : tiles - 1 - rank;
+  } else {
+    tile = tiles - 1 - pop_coordinate(number, tiles);
+  }
+  return work_tile_at(params.problem, params.tiling, tile, number, samples_of(params));
 }
 
 // The same, with what its head's Verdict and the tile's block list say of its rows.
-INLINE WorkTile get_work_tile(const FwdParams& params, int unit, int half) {
-  WorkTile work = work_tile_of_unit(params, unit, half);
+INLINE WorkTile get_work_tile(const FwdParams& params, int number) {
+  WorkTile work = numbered_work_tile(params, number);
   if constexpr (HAS_TOLERANCE) {
     if (!serves(params.filter, work.seq.index, work.first_head)) work.queries = 0;
     if (HAS_BLOCK_LISTS && !REGROUPED) work.query_tile = u32(position_of(params, work, work.first_query)) / BLOCK_M;
@@ -29,15 +41,16 @@ INLINE WorkTile get_work_tile(const FwdParams& params, int unit, int half) {
   return work;
 }
 
-// The persistent scheduler: a grid-stride loop over the units, for one of a CTA's PIPELINES. In a launch with a
-// pipeline for each unit, it goes round once.
-template <class Visit> INLINE void for_each_work_tile(const FwdParams& params, int pipeline, Visit visit) {
-  for (u32 i = 0;; i += params.paired ? 1 : 2) {
-    const u32 unit = (ptx::block_index() + i / 2 * ptx::block_count()) * PIPELINES + pipeline;
-    if (unit >= params.work_units) return;
-    const WorkTile work = get_work_tile(params, unit, i % 2);
-    if (work.queries > 0) visit(work);
-  }
+// The persistent scheduler, for one of a CTA's PIPELINES. The work tiles are dealt in rounds, forwards and backwards in
+// turn, so that who gets the longest of one round gets the shortest of the next. Or, after the first round, each
+// pipeline takes the next from a counter. A launch with a pipeline for each work tile has one round.
+INLINE int first_work_number(int pipeline) { return ptx::block_index() * PIPELINES + pipeline; }
+INLINE int next_work_number(const FwdParams& params, u32 number) {
+  const u32 round = ptx::block_count() * PIPELINES;
+  const bool counted = HAS_BLOCK_LISTS && params.tiles_taken;
+  return min_of<u32>(counted ? round + ptx::uniform(ptx::atomic_add(params.tiles_taken, 1))
+                             : number + 2 * (round - number % round) - 1,
+                     params.work_tiles);
 }
 
 // The thread's first row (r = 0) within the work tile, in M tile `m` of the M_TILES that each warp has. `opaque` makes

@@ -13,6 +13,10 @@
 // With QUANTIZED_V, P is relative to the tile's own maximum, so that a tile of small probabilities still fills a narrow
 // format's range. PV then goes to a fresh accumulator, which is scaled and added to `acc_o` by fp32 FMAs. Those round,
 // where the tensor cores' accumulator would truncate.
+//
+// With FIXED_MAX, P is in bf16, which has fp32's range, so any `row_max` near the true one serves. Once a row has a
+// moderate one, plain tiles leave it as it is, and need no maximum. A score that lies some 100 bits above it overflows.
+// The epilogue finds such rows, and the loop runs their work tile again with a running maximum.
 #pragma once
 #include <attention/key_bias.cuh>
 #include <attention/modify_scores.cuh>
@@ -28,6 +32,11 @@ constexpr bool INTEGER_MAX = FP4 || (QAT && !FASTVIDEO);
 constexpr int OUTPUTS = QAT ? 2 : 1;
 // Beyond this, an offset's own rounding error shows in `s * scale + offset`, whose two terms should nearly cancel.
 constexpr float MAX_OFFSET = 16384.f;
+// A `row_max` is fixed only within this of 0. Larger scores are likely to lie far apart too.
+constexpr float MAX_FIXED = 32.f;
+// A larger `row_sum` counts as overflowed, since its reciprocal or a later rescaling could underflow.
+constexpr float MAX_ROW_SUM = 0x1p100f;
+static_assert(!FIXED_MAX || (SAME<ElementV, bf16> && !QUANTIZED_V && !QAT), "P must have fp32's range");
 
 // The KV tiles of one step. There are two where a sparse call's tiles are too short to pay for a softmax step each.
 struct StepTiles {
@@ -90,13 +99,15 @@ INLINE bool are_plain(const StepTiles& tiles) {
   return is_plain(tiles.tile[0]) && is_plain(tiles.tile[KV_TILES_PER_STEP - 1]);
 }
 
-// `row_max` may lag the true maximum by up to RESCALE_THRESHOLD.
+// `row_max` may lag the true maximum by up to RESCALE_THRESHOLD, or by any amount once it is fixed.
 struct Softmax {
   float acc_o[OUTPUTS][HEAD_DIM_V / 2];
   float row_max[2], row_sum[2], rounded_row_sum[2];  // `acc_o` and the sums are in units of 2^(row_max - P_MAX_LOG2)
   float q_scale[2];
+  bool is_retry;
 
-  INLINE void init(const FwdParams& params, const WorkTile& work, int first_row) {
+  INLINE void init(const FwdParams& params, const WorkTile& work, int first_row, bool retry) {
+    is_retry = FIXED_MAX && retry;
     UNROLL for (auto& acc : acc_o) {
       UNROLL for (float& x : acc) x = 0.f;
     }
@@ -117,16 +128,26 @@ struct Softmax {
     return HAS_KEY_BIAS ? 1.f : qk_scale(params, k_scale, r);
   }
 
-  // The step for scores (s - zero) * scale(t, r), where this thread's largest s is max_of_thread(t, r).
+  // A row's own scores alone decide, so that its bits depend on no other row.
+  INLINE bool is_fixed(int r) const { return FIXED_MAX && !is_retry && ptx::abs(row_max[r]) < MAX_FIXED; }
+  INLINE bool all_are_fixed() const { return FIXED_MAX && !ptx::any(!is_fixed(0) || !is_fixed(1)); }
+
+  // Of the scores (s - zero) * scale(t, r) in row r.
+  template <bool BIASED, class S, class Scale>
+  static INLINE float max_of_row(const S (*s)[SCORES_PER_THREAD], int r, Scale scale) {
+    const auto of_tile = [&](int t) {
+      return ptx::multiply(acc_to_float<BIASED>(thread_max(s[t], r)) - (BIASED ? INTEGER_BIAS : 0.f), scale(t, r));
+    };
+    const float max = reduce_max<1, 2>(KV_TILES_PER_STEP == 2 ? max_score(of_tile(0), of_tile(1)) : of_tile(0));
+    return INTEGER_MAX ? ptx::ceil(max) : max;
+  }
+
+  // The step for those scores.
   template <class Max, class Scale>
-  INLINE SoftmaxStep make_step(const StepTiles& tiles, Max max_of_thread, float zero, Scale scale) const {
+  INLINE SoftmaxStep make_step(const StepTiles& tiles, Max max_of, float zero, Scale scale) const {
     SoftmaxStep step;
     UNROLL for (int r = 0; r < 2; ++r) {
-      float tile_max = ptx::multiply(max_of_thread(0, r) - zero, scale(0, r));
-      if constexpr (KV_TILES_PER_STEP == 2)
-        tile_max = max_score(tile_max, ptx::multiply(max_of_thread(1, r) - zero, scale(1, r)));
-      tile_max = reduce_max<1, 2>(tile_max);
-      if constexpr (INTEGER_MAX) tile_max = ptx::ceil(tile_max);
+      const float tile_max = max_of(r);
       step.row_max[r] = tile_max > row_max[r] + RESCALE_THRESHOLD ? tile_max : row_max[r];
       step.p_base[r] = QUANTIZED_V ? max_score(tile_max, -FLOAT_MAX) : step.row_max[r];
       step.tile_scale[r] = QUANTIZED_V ? ptx::exp2(step.p_base[r] - step.row_max[r]) : 1.f;
@@ -143,9 +164,14 @@ struct Softmax {
   template <bool BIASED, class Acc>
   INLINE SoftmaxStep begin_plain_step(const FwdParams& params, const StepTiles& tiles,
                                       const Acc (*acc_s)[SCORES_PER_THREAD]) const {
-    return make_step(tiles, [&](int t, int r) { return acc_to_float<BIASED>(thread_max(acc_s[t], r)); },
-                     BIASED ? INTEGER_BIAS : 0.f,
-                     [&](int t, int r) { return remaining_scale(params, tiles.k_scale[t], r); });
+    const auto scale = [&](int t, int r) { return remaining_scale(params, tiles.k_scale[t], r); };
+    const float zero = BIASED ? INTEGER_BIAS : 0.f;
+    if (all_are_fixed()) return make_step(tiles, [&](int r) { return row_max[r]; }, zero, scale);
+    const auto max_of = [&](int r) {
+      const float max = max_of_row<BIASED>(acc_s, r, scale);
+      return is_fixed(r) ? row_max[r] : max;
+    };
+    return make_step(tiles, max_of, zero, scale);
   }
 
   // For any tiles. It fills `s` with what the step's `exponentiate` takes.
@@ -159,6 +185,7 @@ struct Softmax {
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
         UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) s[t][i] = acc_to_float<BIASED>(acc_s[t][i]);
       }
+      if (!BIASED && all_are_fixed()) return step;
     } else {
       UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
         UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)
@@ -167,7 +194,8 @@ struct Softmax {
         modify_scores(params, ptx::load_shared<WorkTile>(work_address), first_row, tiles.tile[t], s[t]);
       }
       zero = 0.f;
-      step = make_step(tiles, [&](int t, int r) { return thread_max(s[t], r); }, 0.f, [](int, int) { return 1.f; });
+      const auto unscaled = [](int, int) { return 1.f; };
+      step = make_step(tiles, [&](int r) { return max_of_row<false>(s, r, unscaled); }, 0.f, unscaled);
     }
     // Rare: for huge scores, scale and subtract in two steps, so that the maximum cancels exactly.
     if (step.any_offset_too_large()) {
@@ -190,6 +218,7 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float factor = ptx::exp2(row_max[r] - step.row_max[r]);
       row_max[r] = step.row_max[r];
+      if (FIXED_MAX && row_sum[r] > MAX_ROW_SUM) row_sum[r] = not_a_number();
       row_sum[r] *= factor, rounded_row_sum[r] *= factor;
       UNROLL for (auto& acc : acc_o) {
         UNROLL for (int i = 0; i < HEAD_DIM_V / 4; ++i) acc[acc_index(r, i)] *= factor;

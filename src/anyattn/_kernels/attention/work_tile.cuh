@@ -36,7 +36,8 @@ INLINE WorkTile work_tile_at(const Problem& problem, const Tiling& tiling, int q
                      : seqlen_of_tile(problem, index, query_tile, tiling.tile_queries, false);
   if (samples) work.seq.first_query = problem.spans ? index * samples : 0, work.seq.queries = samples;
   work.query_tile = query_tile;
-  work.first_query = query_tile * tiling.tile_queries;
-  work.valid_rows = work.queries = min_of(tiling.tile_queries, work.seq.queries - work.first_query);
+  const int start = query_tile * tiling.tile_queries - tiling.first_tile_lacks;
+  work.first_query = max_of(start, 0);
+  work.valid_rows = work.queries = min_of(start + tiling.tile_queries, work.seq.queries) - work.first_query;
   return work;
 }

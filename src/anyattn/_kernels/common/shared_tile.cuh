@@ -55,3 +55,10 @@ template <int ROWS_, int ROW_BYTES_, int SEGMENTS = 1> struct SharedTile {
     return u64(SWIZZLE_MODE << 30 | 8 * WIDTH >> 4) << 32 | ((base >> 4) + (offset >> 4) + (PANEL_BYTES >> 4 << 16));
   }
 };
+
+// After this, every thread's loads have landed, and every warp has finished with the tiles that it read before.
+INLINE void cp_async_wait_and_sync() {
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  ptx::sync_block();
+}

@@ -32,10 +32,3 @@ INLINE void cp_async_rows(const FwdParams& params, const WorkTile& work, const A
     ptx::cp_async(to.address_of(i / CHUNKS, byte), from + byte, row.exists ? clamp(row_bytes - byte, 0, 16) : 0);
   }
 }
-
-// After this, every thread's loads have landed, and every warp has finished with the tiles that it read before.
-INLINE void cp_async_wait_and_sync() {
-  ptx::cp_async_commit();
-  ptx::cp_async_wait<0>();
-  ptx::sync_block();
-}

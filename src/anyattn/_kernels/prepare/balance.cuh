@@ -30,6 +30,7 @@ struct Balance {
 class SharedBalance {
   static constexpr u32 VECTOR_BYTES = 4 * BALANCE_DIM;
   const u32 key_mean, factors = key_mean + VECTOR_BYTES, axis = factors + VECTOR_BYTES, gain = axis + VECTOR_BYTES;
+  const bool is_new;
 
   // Calls visit(element, float) for each channel.
   template <class Visit> static INLINE void with_vector(Token<HEAD_DIM>& token, u32 vector, Visit visit) {
@@ -51,13 +52,16 @@ class SharedBalance {
   }
 
  public:
-  // The whole CTA constructs it, which starts the copy, and calls `wait` before it uses it.
-  INLINE SharedBalance(const BalanceSide& side, u32 to) : key_mean(to) {
-    for (u32 i = ptx::thread_index(); i < sizeof(BalanceSide) / 16; i += THREADS)
+  // The whole CTA constructs it, which starts the copy if it `is_new`, and calls `wait` before it uses it.
+  INLINE SharedBalance(const BalanceSide& side, u32 to, bool is_new) : key_mean(to), is_new(is_new) {
+    if (!is_new) return;
+    NO_UNROLL for (u32 i = ptx::thread_index(); i < sizeof(BalanceSide) / 16; i += THREADS)
       ptx::cp_async(to + 16 * i, reinterpret_cast<const Floats4*>(&side) + i, 16);
     ptx::cp_async_commit();
   }
-  INLINE void wait() const { ptx::cp_async_wait<0>(), ptx::sync_block(); }
+  INLINE void wait() const {
+    if (is_new) ptx::cp_async_wait<0>(), ptx::sync_block();
+  }
 
   // Returns the product of the query as it was with K's mean.
   INLINE float balance_query(Token<HEAD_DIM>& query) const {

@@ -21,7 +21,7 @@ INLINE float scale_for(float amax, float max_code) { return ptx::max_or_nan(amax
 INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord& coord, float& shift) {
   if constexpr (FormatQK::BALANCED) {
     const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->q,
-                                ptx::shared_start() + BALANCE_AT);
+                                ptx::shared_start() + BALANCE_AT, coord.is_first);
     Token<HEAD_DIM> token = coord.load(params);
     balance.wait();
     shift = balance.balance_query(token) * params.scale_log2;
@@ -37,7 +37,7 @@ INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord
 INLINE Token<HEAD_DIM> load_key(const QuantizeParams& params, const KvCoord& coord) {
   if constexpr (FormatQK::BALANCED) {
     const SharedBalance balance(at<Balance>(params.balances, coord.seq.index, coord.head)->k,
-                                ptx::shared_start() + BALANCE_AT);
+                                ptx::shared_start() + BALANCE_AT, coord.is_first);
     Token<HEAD_DIM> token = coord.load<HEAD_DIM>(params, params.key, params.problem.head_dim);
     balance.wait();
     balance.balance_key(token, coord.weighted);
@@ -107,7 +107,7 @@ template <class T> INLINE void quantize_v(const QuantizeParams& params, KvCoord 
 }
 
 extern "C" KERNEL(quantize, THREADS, CTAS_PER_SM, QuantizeParams) {
-  quantize_own_tile(params, quantize_q, quantize_k, [](const QuantizeParams& params, const KvCoord& coord) {
+  quantize_own_tiles(params, quantize_q, quantize_k, [](const QuantizeParams& params, const KvCoord& coord) {
     if constexpr (QUANTIZED_V) quantize_v<ElementV>(params, coord);
   });
 }

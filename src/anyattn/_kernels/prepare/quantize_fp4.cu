@@ -162,5 +162,5 @@ INLINE void quantize_v(const QuantizeParams& params, const KvCoord& coord) {
 }
 
 extern "C" KERNEL(quantize_fp4, THREADS, CTAS_PER_SM, QuantizeParams) {
-  quantize_own_tile(params, quantize_q, quantize_k, quantize_v);
+  quantize_own_tiles(params, quantize_q, quantize_k, quantize_v);
 }

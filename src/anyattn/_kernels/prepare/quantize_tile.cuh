@@ -1,4 +1,5 @@
-// What the two quantizing kernels share. A CTA takes BLOCK_N tokens of one head of Q, K or V, and a quad takes a token.
+// What the two quantizing kernels share. A CTA takes a run of tiles of one head of Q, K or V, which spares it most of
+// the work of finding them. A tile is BLOCK_N tokens, and a quad takes a token.
 #pragma once
 #include <formats/operands.cuh>
 #include <prepare/token.cuh>
@@ -7,6 +8,8 @@
 
 constexpr int WARPS = THREADS / 32;
 static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
+
+INLINE int run_tiles(const QuantizeParams& params) { return HAS_RUNS ? params.run_tiles : 1; }
 
 // The maximum for the scale of a tensor of T. Where T cannot hold a NaN, the NaN wins, and so reaches the scale.
 template <class T> INLINE float max_for_scale(float a, float b) {
@@ -52,16 +55,21 @@ INLINE int token_in(const Array& order, const SeqlenInfo& seq, int head, int slo
 // The query that a thread's quad takes.
 struct QueryCoord {
   SeqlenInfo seq;
+  int first_query;     // of the run, within the sequence
   int head, position;  // in the tensor
-  bool exists;
+  bool exists, is_first;
 
   INLINE QueryCoord(const QuantizeParams& params, int index) {
-    int tile = pop_coordinate(index, params.query_tiles);
+    int tile = run_tiles(params) * pop_coordinate(index, params.query_runs);
     head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
     seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, false);
-    const int query = tile * BLOCK_N + ptx::thread_index() / 4;
-    position = seq.first_query + query;
-    exists = query < seq.queries;
+    first_query = tile * BLOCK_N;
+  }
+  // Moves to the i-th tile of the run. Returns whether there is one.
+  INLINE bool go_to(const QuantizeParams& params, int i) {
+    const int query = first_query + i * BLOCK_N + ptx::opaque(ptx::thread_index()) / 4;
+    position = seq.first_query + query, exists = query < seq.queries, is_first = i == 0;
+    return i < run_tiles(params) && first_query + i * BLOCK_N < seq.queries;
   }
   template <class T = u8> INLINE T* in(const Array& array) const { return at<T>(array, seq.batch, head, position); }
   INLINE Token<HEAD_DIM> load(const QuantizeParams& params) const {
@@ -80,21 +88,29 @@ struct QueryCoord {
 struct KvCoord {
   SeqlenInfo seq;
   int head, slot;   // the tile's slot among its head's
-  int key, source;  // within the sequence: in the outputs, and in the inputs
-  bool visible, weighted;
+  int first_key;    // of the tile, within the sequence
+  int key, source;  // likewise: in the outputs, and in the inputs
+  bool visible, weighted, is_first;
 
   // Only one in every `head_step` heads has CTAs.
   INLINE KvCoord(const QuantizeParams& params, int index, int head_step) {
-    int tile = slot = pop_coordinate(index, params.key_tiles);
+    int tile = slot = run_tiles(params) * pop_coordinate(index, params.key_runs);
     index *= head_step;
     head = pop_coordinate(index, params.problem.key_heads);
     seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, true);
-    key = tile * BLOCK_N + ptx::thread_index() / 4;
+    first_key = tile * BLOCK_N;
+  }
+  // Moves on to the i-th tile of the run. Returns whether there is one.
+  INLINE bool go_to(const QuantizeParams& params, int i) {
+    is_first = i == 0;
+    if (!is_first) ++slot, first_key += BLOCK_N;
+    if (i == run_tiles(params) || first_key >= seq.keys) return false;
+    key = first_key + ptx::opaque(ptx::thread_index()) / 4;
     source = token_in(params.key_order, seq, head, key);
     visible = VisibleTokens::keys(params, params.visible_keys, seq, head).has(source);
     weighted = VisibleTokens::keys(params, params.weighted_keys, seq, head).has(source);
+    return true;
   }
-  INLINE int first_key() const { return key - ptx::thread_index() / 4; }
   INLINE bool exists() const { return key < seq.keys; }
   INLINE u8* in(const Array& array) const { return at(array, seq.batch, head, seq.first_key + key); }
   template <class T> INLINE T* tile_in(const Array& array) const { return at<T>(array, seq.batch, head, slot); }
@@ -115,22 +131,30 @@ struct KvCoord {
   }
 };
 
-// Calls the function for this CTA's tensor. The grid has the tiles of K, then those of Q, then any of V. K comes first,
-// from its last tile back, because the end of it is still in L2 from key_ranges.
+template <class Coord, class OnTile>
+INLINE void for_each_tile(const QuantizeParams& params, Coord coord, OnTile on_tile) {
+  NO_UNROLL for (int i = 0; coord.go_to(params, i); ++i) {
+    if (SAME<Coord, KvCoord> && i > 0) ptx::sync_block();  // The last tile's threads may still read shared memory.
+    on_tile(params, coord);
+    if (!HAS_RUNS) return;
+  }
+}
+
+// Calls the function for this CTA's tensor. The grid has the runs of K, then those of Q, then any of V. K comes first,
+// from its last run back, because the end of it is still in L2 from key_ranges.
 template <class OnQ, class OnK, class OnV>
-INLINE void quantize_own_tile(const QuantizeParams& params, OnQ on_q, OnK on_k, OnV on_v) {
+INLINE void quantize_own_tiles(const QuantizeParams& params, OnQ on_q, OnK on_k, OnV on_v) {
   const int heads = params.problem.batch * params.problem.key_heads;
-  const int q_ctas = heads * params.problem.group * params.query_tiles, k_ctas = heads * params.key_tiles;
+  const int q_ctas = heads * params.problem.group * params.query_runs, k_ctas = heads * params.key_runs;
   const int cta = ptx::block_index() - k_ctas;
   if (cta >= 0 && cta < q_ctas) {
-    const QueryCoord coord(params, cta);
-    if (!HAS_TOLERANCE || serves(params.filter, coord.seq.index, coord.head)) on_q(params, coord);
-    return;
+    QueryCoord coord(params, cta);
+    if (HAS_TOLERANCE && !serves(params.filter, coord.seq.index, coord.head)) return;
+    return for_each_tile(params, coord, on_q);
   }
-  const KvCoord coord(params, cta < 0 ? -1 - cta : cta - q_ctas, cta < 0 ? 1 : params.value_share);
-  if (coord.first_key() >= coord.seq.keys) return;
+  KvCoord coord(params, cta < 0 ? -1 - cta : cta - q_ctas, cta < 0 ? 1 : params.value_share);
   const int readers = params.problem.group * (cta < 0 ? 1 : params.value_share);
   if (HAS_TOLERANCE && !serves_any(params.filter, coord.seq.index, coord.head * params.problem.group, readers)) return;
-  if (cta < 0) on_k(params, coord);
-  else on_v(params, coord);
+  if (cta < 0) for_each_tile(params, coord, on_k);
+  else for_each_tile(params, coord, on_v);
 }

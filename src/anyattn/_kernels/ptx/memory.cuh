@@ -9,7 +9,7 @@ template <class T> INLINE T load(const T* from) { return *from; }
 template <class T> INLINE void store(T* to, T value) { *to = value; }
 // Each returns what was there before.
 INLINE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
-INLINE u64 atomic_add(u64* at, u64 value) { return atomicAdd(at, value); }
+template <class T> INLINE T atomic_add(T* at, int value) { return atomicAdd(at, T(value)); }
 INLINE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 
 // The CTA's shared memory starts here, at a multiple of 1024.

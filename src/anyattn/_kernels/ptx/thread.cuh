@@ -7,6 +7,14 @@ INLINE int thread_index() { return threadIdx.x; }
 INLINE int block_index() { return blockIdx.x; }
 INLINE int block_count() { return gridDim.x; }
 
+// Programmatic dependent launch: waits until the previous kernel's results are visible, and lets the next one's CTAs
+// start and wait in turn. It does nothing in an ordinary launch.
+INLINE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 INLINE void sync_block() { __syncthreads(); }
 INLINE void sync_warp() { __syncwarp(); }
 
@@ -19,6 +27,8 @@ INLINE void arrive_named(int name, int threads) {
 // T is int, u32 or float.
 template <class T> INLINE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+// For a lane 0 that runs alone. It lets ptxas keep what follows from x in uniform registers.
+INLINE int uniform(int x) { return __shfl_sync(1, x, 0); }
 INLINE bool any(bool x) { return __any_sync(~0u, x); }
 
 // A whole warpgroup gives registers back, or waits until it can have more.

@@ -6,8 +6,9 @@
 #include <tolerance/summary.cuh>
 #include <config.cuh>
 
-// A token is sketched in 32 channels of bf16, so a lane of its quad has 16 bytes.
-constexpr int SKETCH_DIM = 32;
+// A token is sketched in 32 channels of bf16, so a lane of its quad has 16 bytes. A sampled row is measured on one
+// part of the values' sketches.
+constexpr int SKETCH_DIM = 32, PART_DIM = 8;
 using Bf16x8 = AlignedArray<u32, 4>;
 
 INLINE Bf16x8 pack_eight(const float* x) {
@@ -71,7 +72,7 @@ struct Head {
   INLINE Token<N> load(const Array& input, int head, int position, int head_dim, bool wanted, int first) const {
     Token<N> token;
     token.template load<Input>(at(input, batch, head, position, first), input.channel, wanted ? head_dim - first : 0,
-                               params.inputs.aligned);
+                               ALIGNED);
     return token;
   }
 };

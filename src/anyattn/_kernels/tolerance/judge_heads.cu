@@ -9,9 +9,12 @@
 #include <tolerance/verdict.cuh>
 #include <config.cuh>
 
-// The rows that were not sampled may be worse. So a head aims at MARGIN of the tolerance, and its sampled error and
-// norm each count as STANDARD_ERRORS worse than they are, which matters where a few rows make up most of either.
-constexpr float MARGIN = 0.85f, STANDARD_ERRORS = 1.f;
+// The rows that were not sampled may be worse. So a head aims at MARGIN of the tolerance, and must stay
+// STANDARD_ERRORS below that, which matters where a few rows make up most of its error or of its norm.
+constexpr float MARGIN = 0.95f, STANDARD_ERRORS = 2.f;
+// Once the sampled ones of those few rows have their tiles, the others still lack theirs. So the standard error counts
+// as falling by no more than this factor from one threshold to the next, once it is below MOST_CARRIED budgets.
+constexpr float STEEPEST_FALL = 0.75f, MOST_CARRIED = 32.f;
 // A kept tile takes about 1.5 times as long as in the dense loop, so a head that needs more than MOST_KEPT of its tiles
 // runs dense. In a lossy precision a tile is LOSSY_GAIN times as fast as in exact, and the pooled keys gain as much as
 // FIXED_COST of the tiles. A head whose rounding costs it more tiles than that goes on to a finer precision.
@@ -22,30 +25,40 @@ constexpr float LEAST_SQUARED_NORM = 0x1p-90f;
 // A thread takes one threshold, and every PARTS-th row.
 constexpr int PARTS = THREADS / LEVELS;
 
-// Of one number for each sampled row.
-struct alignas(16) Moments {
-  float sum, squares, max;
+// Over the sampled rows. A row's excess is its squared error less its share of what the head may have.
+struct alignas(16) Totals {
+  float sum, max, squared_excess, skipped;
 
-  INLINE void add(const Moments& other) { sum += other.sum, squares += other.squares, max = ptx::max(max, other.max); }
-  INLINE float standard_error(int count) const { return ptx::sqrt(ptx::max(squares - sum * sum / count, 0.f)); }
+  INLINE void add(const Totals& other) {
+    sum += other.sum, max = ptx::max(max, other.max), squared_excess += other.squared_excess, skipped += other.skipped;
+  }
 };
-static_assert(THREADS * sizeof(Moments) <= SMEM_BYTES, "the launch gives too little shared memory");
+static_assert(THREADS * sizeof(Totals) <= SMEM_BYTES, "the launch gives too little shared memory");
 
 // Every thread gets those of its own threshold.
-template <class Term> INLINE Moments moments_of(int samples, Term term) {
+template <class Term> INLINE Totals totals_of(int samples, Term term) {
   const int thread = ptx::thread_index();
-  Moments moments = {};
-  _Pragma("unroll 8") for (int row = thread / LEVELS; row < samples; row += PARTS) {
-    const float x = term(row);
-    moments.add({x, x * x, x});
-  }
-  ptx::store_shared(ptx::shared_start() + thread * sizeof(Moments), moments);
+  Totals totals = {};
+  _Pragma("unroll 8") for (int row = thread / LEVELS; row < samples; row += PARTS) totals.add(term(row));
+  ptx::store_shared(ptx::shared_start() + thread * sizeof(Totals), totals);
   ptx::sync_block();
-  moments = {};
-  UNROLL for (int part = 0; part < PARTS; ++part)
-    moments.add(ptx::load_shared<Moments>(ptx::shared_start() + (part * LEVELS + thread % LEVELS) * sizeof(Moments)));
+  totals = {};
+  _Pragma("unroll 4") for (int part = 0; part < PARTS; ++part)
+    totals.add(ptx::load_shared<Totals>(ptx::shared_start() + (part * LEVELS + thread % LEVELS) * sizeof(Totals)));
   ptx::sync_block();
-  return moments;
+  return totals;
+}
+
+// The largest of the thread's own number and those of the lower thresholds, each less its STEEPEST_FALL.
+INLINE float falling_slowly(float own, int threshold) {
+  if (ptx::thread_index() < LEVELS) ptx::store_shared(ptx::shared_start() + 4 * threshold, own);
+  ptx::sync_block();
+  float largest = 0.f;
+  for (int each = 0; each <= threshold && ptx::thread_index() < LEVELS; ++each)
+    largest = ptx::max_or_nan(min_of(largest, MOST_CARRIED) * STEEPEST_FALL,
+                              ptx::load_shared<float>(ptx::shared_start() + 4 * each));
+  ptx::sync_block();
+  return largest;
 }
 
 extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
@@ -54,37 +67,36 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
   if (!serves(params.filter, sequence, head)) return;
   const int samples = params.samples;
   const bool sparse = params.summaries.data;
+  const bool skips = sparse && ptx::load(&at<HeadSummary>(params.summaries, sequence, head)->can_skip);
   const auto of_row = [&](const Array& array, int row, int i = 0) {
     return ptx::load(at<float>(array, sequence, head, row) + i);
   };
 
   // From here on, the sampled rows' squared norms add up to 1.
-  const float total = moments_of(samples, [&](int row) { return of_row(params.norms, row); }).sum, unit = 1.f / total;
-  const Moments norms = moments_of(samples, [&](int row) { return of_row(params.norms, row) * unit; });
-  const float aim = MARGIN * params.tolerance;
-  const float budget = aim * aim * (1.f - STANDARD_ERRORS * norms.standard_error(samples));
-
-  const auto rounding_of = [&](int row) {
-    if (params.rounding_errors.data) return of_row(params.rounding_errors, row) * unit;
-    return of_row(params.norms, row) * unit * (params.exact_error * params.exact_error);
+  const float total = totals_of(samples, [&](int row) { return Totals{of_row(params.norms, row)}; }).sum;
+  const float unit = 1.f / total, aim = MARGIN * params.tolerance, budget = aim * aim;
+  const float exact_error = params.is_lossy ? 0.f : params.exact_error * params.exact_error;
+  const auto totals_of_row = [&](int row, float skip_error, float skipped) {
+    const float norm = of_row(params.norms, row) * unit;
+    const float error = ptx::fma(of_row(params.rounding_errors, row) + skip_error, unit, norm * exact_error);
+    const float excess = ptx::fma(error, ptx::reciprocal(budget), -norm);
+    return Totals{error, error, excess * excess, skipped};
   };
-  Moments errors;
-  float kept = 1.f;
-  const bool skips = sparse && ptx::load(&at<HeadSummary>(params.summaries, sequence, head)->can_skip);
-  if (skips) {
-    // The sample pass rounds no pooled key. Those have no neighbours to average their rounding out, and alike ones
-    // round alike, so each counts as off by `pooled_error`, all in one direction.
-    errors = moments_of(samples, [&](int row) {
-      const float pooled = params.pooled_error * of_row(params.pooled_outputs, row, threshold);
-      return rounding_of(row) + ptx::fma(pooled, pooled, of_row(params.skip_errors, row, threshold)) * unit;
-    });
-    kept -= moments_of(samples, [&](int row) { return of_row(params.skipped_tiles, row, threshold); }).sum / samples;
-  } else {
-    errors = moments_of(samples, rounding_of);
-  }
+  // The sample pass rounds no pooled key. Those have no neighbours to average their rounding out, and alike ones round
+  // alike, so each counts as off by `pooled_error`, all in one direction.
+  const auto with_skipping = [&](int row) {
+    const float pooled = params.pooled_error * of_row(params.pooled_outputs, row, threshold);
+    return totals_of_row(row, ptx::fma(pooled, pooled, of_row(params.skip_errors, row, threshold)),
+                         of_row(params.skipped_tiles, row, threshold));
+  };
+  const Totals errors =
+      skips ? totals_of(samples, with_skipping) : totals_of(samples, [&](int row) { return totals_of_row(row, 0, 0); });
+  const float kept = 1.f - errors.skipped / samples, excess = errors.sum / budget - 1.f;
+  const float standard_error =
+      falling_slowly(ptx::sqrt(ptx::max_or_nan(errors.squared_excess - excess * excess / samples, 0.f)), threshold);
 
   // The head takes the least threshold from which on all fit.
-  const bool fits = errors.sum + STANDARD_ERRORS * errors.standard_error(samples) <= budget;
+  const bool fits = excess + STANDARD_ERRORS * standard_error <= 0.f;
   Verdict* verdict = at<Verdict>(params.filter.verdicts, sequence, head);
   const u32 kept_if_exact = ptx::shared_start() + 4 * LEVELS;
   if (ptx::thread_index() < LEVELS) {
@@ -98,8 +110,7 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
 
   const bool is_measured = skips == sparse && is_finite(total) && total >= LEAST_SQUARED_NORM;
   // A sparse head is first judged in exact arithmetic, which leaves that threshold in its Verdict.
-  const float most_kept = params.rounding_errors.data ? LOSSY_GAIN * ptx::load_shared<float>(kept_if_exact) + FIXED_COST
-                                                      : MOST_KEPT;
+  const float most_kept = params.is_lossy ? LOSSY_GAIN * ptx::load_shared<float>(kept_if_exact) + FIXED_COST : MOST_KEPT;
   const bool pays = !sparse || kept <= most_kept;
   if (!(is_measured && least < LEVELS && pays)) return ptx::store(&verdict->method, params.next_method);
   ptx::store(verdict, {0, 0, params.filter.method, least, ptx::sqrt(errors.sum), ptx::sqrt(errors.max * samples)});

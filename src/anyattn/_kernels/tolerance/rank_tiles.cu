@@ -1,12 +1,13 @@
 // Gives each pair of a query tile and a KV tile a level. A head keeps the pairs up to its threshold. A warp takes a
 // query tile.
 //
-// If this KV tile and all fainter ones are skipped, the query tile's two means keep some of their mass and lose the
-// rest. The level is the logarithm of their ratio. So one threshold takes the same share from every query tile, sharp
-// or flat. A fainter tile has a higher level, and pairs that are never skipped have level 0.
+// A KV tile's share of the query tile's mass is mostly that of the mean query, and partly what single queries want. If
+// this KV tile and all fainter ones are skipped, some of the mass is kept and the rest is lost. The level is the
+// logarithm of their ratio. So one threshold takes the same share from every query tile, sharp or flat. A fainter tile
+// has a higher level, and pairs that are never skipped have level 0.
 #include <tolerance/head.cuh>
 
-constexpr float LEVELS_PER_BIT = 3.5f, LEVEL_OF_HALF = 14.f;
+constexpr float SHARE_OF_WANTS = 0.25f, LEVELS_PER_BIT = 3.5f, LEVEL_OF_HALF = 14.f;
 // A histogram of the tiles' shares takes the place of a sort. It adds integers, so that the order of the sums is free.
 // Its bins are narrowest near the largest share, where those of a flat head lie.
 constexpr int BINS = 256, LANE_BINS = BINS / 32;
@@ -45,21 +46,20 @@ extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
   const HeadSummary* summary = head.summary();
   if (query_tile >= params.query_tiles || !ptx::load(&summary->can_skip)) return;
   const int tiles = summary->valid_tiles(), dense_tiles = ceil_div(ptx::load(&summary->dense), TILE);
-  float* shares = head.in<float>(params.tile_scores, 2 * query_tile);
-  const float* far = head.in<float>(params.tile_scores, 2 * query_tile + 1);
+  float* shares = head.in<float>(params.tile_scores, query_tile);
+  const float* wants = head.in<float>(params.tile_wants, query_tile);
   u8* levels = head.in(params.levels, query_tile);
 
-  const Normalizer of_near(shares, tiles), of_far(far, tiles);
-  if (is_dense(head, query_tile) || !(of_near.sum * of_far.sum >= 1.f)) {
+  const Normalizer of_mean(shares, tiles), of_wants(wants, tiles);
+  if (is_dense(head, query_tile) || !(of_mean.sum * of_wants.sum >= 1.f)) {
     for (int tile = lane; tile < tiles; tile += 32) ptx::store<u8>(levels + tile, 0);
     return;
   }
-  // The shares of the query tile's mass replace the scores of its near part.
-  const float far_share = ptx::load(head.in<float>(params.far_shares, query_tile));
+  // The shares replace the scores of the mean.
   float largest = 0.f;
   for (int tile = lane; tile < tiles; tile += 32) {
-    const float share =
-        (1.f - far_share) * of_near(ptx::load(shares + tile)) + far_share * of_far(ptx::load(far + tile));
+    const float share = (1.f - SHARE_OF_WANTS) * of_mean(ptx::load(shares + tile)) +
+                        SHARE_OF_WANTS * of_wants(ptx::load(wants + tile));
     ptx::store(shares + tile, share);
     largest = ptx::max(largest, share);
   }

@@ -8,7 +8,8 @@
 
 constexpr int POWER_ITERATIONS = 3, BINS = 256;
 constexpr float BINS_PER_DEVIATION = 40.f;
-constexpr int WARPS = THREADS / 32, QUADS = THREADS / 4, QUAD_SAMPLES = THREADS > 256 ? 2 : 4, LOADS_IN_FLIGHT = 4;
+constexpr int WARPS = THREADS / 32, QUADS = THREADS / 4;
+constexpr int QUAD_SAMPLES = THREADS > 256 ? 2 : THREADS > 64 ? 4 : 8;
 using Sketch = Token<SKETCH_DIM>;
 
 // Shared memory: each warp's histogram, their total, a pair of counts for each warp, and room to sum a Sketch.
@@ -21,11 +22,14 @@ struct Group {
   const Head& head;
   int begin, middle, end;  // slots
 
-  INLINE Sketch sketch(int slot) const {
+  INLINE Sketch sketch_of(int token) const {
     Sketch sketch;
-    sketch.load<bf16>(head.in(head.params.key_sketches, head.token_in(slot)), 2, SKETCH_DIM, true);
+    sketch.load<bf16>(head.in(head.params.key_sketches) + 2 * SKETCH_DIM * i64(token), 2, SKETCH_DIM, true);
     return sketch;
   }
+  INLINE Sketch sketch(int slot) const { return sketch_of(head.token_in(slot)); }
+  // That of the slot `first + lane`, which is read a step before it is needed.
+  INLINE int lane_token(int first) const { return head.token_in(min_of(first + lane_index(), end - 1)); }
   // The slots of the thread's warp. They start a multiple of 32 after `begin`.
   INLINE int run_begin(int later = 0) const {
     return min_of(begin + (ptx::thread_index() / 32 + later) * ceil_div(end - begin, THREADS) * 32, end);
@@ -75,11 +79,14 @@ struct Projection {
 
 INLINE void count_bins(const Group& group, const Projection& projection) {
   const int end = group.run_end();
-  NO_UNROLL for (int first = group.run_begin(); first < end; first += 8 * LOADS_IN_FLIGHT) {
+  int next_token = group.lane_token(group.run_begin());
+  NO_UNROLL for (int first = group.run_begin(); first < end; first += 32) {
+    const int token = next_token;
+    next_token = group.lane_token(first + 32);
     const auto slot = [&](int n) { return first + 8 * n + lane_index() / 4; };
     float own = 0.f;  // Lane n of a quad files its n-th key.
-    UNROLL for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
-      const float along = group.sketch(min_of(slot(n), end - 1)).dot(projection.direction);
+    UNROLL for (int n = 0; n < 4; ++n) {
+      const float along = group.sketch_of(ptx::shuffle(token, slot(n) - first)).dot(projection.direction);
       own = lane_index() % 4 == n ? along : own;
     }
     const int bin = int(min_of(ptx::max(own + projection.offset, 0.f), BINS - 1.f));
@@ -128,9 +135,13 @@ INLINE void partition(const Group& group) {
 
   const Head& head = group.head;
   const int end = group.run_end();
+  const auto lane_bin = [&](int first) {
+    return first + lane < end ? ptx::load(head.in(head.params.bins) + first + lane) : BINS;
+  };
+  int next_token = group.lane_token(group.run_begin()), next_bin = lane_bin(group.run_begin());
   for (int first = group.run_begin(); first < end; first += 32) {
-    const int slot = min_of(first + lane, end - 1), token = head.token_in(slot);
-    const int bin = first + lane < end ? ptx::load(head.in(head.params.bins) + slot) : BINS;
+    const int slot = first + lane, token = next_token, bin = next_bin;
+    next_token = group.lane_token(first + 32), next_bin = lane_bin(first + 32);
     const int flags = (bin < median) + ((bin == median) << 16), before = inclusive_scan(flags) - flags;
     const int ties_before = ties + (before >> 16);
     const int left_before = lower + (before & 0xFFFF) + min_of(ties_before, ties_left);

@@ -1,77 +1,83 @@
 // What skipping does to each sampled row, at every threshold: its squared error, the share of its tiles that are
-// skipped, and how much of its output the pooled values could make up. Eight lanes take a row, each with one channel of
-// the quarter of a sketch that weigh_tiles.cu gave it.
+// skipped, and how much of its output the pooled values could make up. A warp takes a row, on the part of the sketches
+// that weigh_samples.cu gave it.
 //
-// A pooled key in place of its tile changes the row's sum of values and its sum of weights. The changes are added up by
-// the tiles' levels, so that one pass over the tiles serves all thresholds.
+// A pooled key in place of its tile changes the row's sum of values and its sum of weights. Their totals for all
+// thresholds are one GEMM: A says whether a threshold skips a tile, and B has each tile's changes.
 #include <tolerance/head.cuh>
 
-constexpr int ROW_LANES = SKETCH_DIM / 4, CTA_ROWS = THREADS / ROW_LANES, LOADS_IN_FLIGHT = 8;
+constexpr int WARPS = THREADS / 32, M_TILES = LEVELS / 16, SKETCH_PARTS = VALUE_SKETCHES * SKETCH_DIM / PART_DIM;
 
-// A lane's changes at one level. Three more sums are the same for all eight lanes, so each is kept by one of them.
-enum Keeper { WEIGHTS, TILES, POOLED_NORMS };
-struct alignas(8) Change {
-  float values, extra;
-};
-static_assert(LEVELS * THREADS * sizeof(Change) <= SMEM_BYTES, "the launch gives too little shared memory");
+// A row that keeps less of its weight is lost in the rounding of B. Its output then counts as unrelated to the exact
+// one, and as large as that or as the largest pooled value.
+constexpr float LEAST_WEIGHT_KEPT = 1.f / 32;
 
-INLINE u32 change_at(int level) {
-  return ptx::shared_start() + (level * THREADS + ptx::thread_index()) * sizeof(Change);
-}
+// The columns of a second B. Every even one has the weights, so that each lane of a quad gets their sum.
+enum Column { TILES = 1, POOLED_NORMS = 3 };
 
-extern "C" KERNEL(trace_errors, THREADS, 1, RegroupParams) {
-  const int channel = ptx::thread_index() % ROW_LANES;
+// For two levels, in the halves of a word: the bf16 number 2 where the threshold skips it, and otherwise 0.
+INLINE u32 twice_skipped(u32 levels, int threshold) { return levels + (0x3FFF - threshold) * 0x10001 & 0x40004000; }
+
+extern "C" KERNEL(trace_errors, THREADS, 4, RegroupParams) {
+  const int lane = lane_index(), column = lane / 4;
   int index = ptx::block_index();
-  const int sample = pop_coordinate(index, REGROUPED_SAMPLES / CTA_ROWS) * CTA_ROWS + ptx::thread_index() / ROW_LANES;
+  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0), half = warp % 2;
+  const int pair = (pop_coordinate(index, REGROUPED_SAMPLES / WARPS) * WARPS + warp) / 2;
+  const int sample = pair + half * (REGROUPED_SAMPLES / 2);
   const Head head(params, index);
   if (!ptx::load(&head.summary()->can_skip)) return;
   const int tiles = head.summary()->valid_tiles();
-  const u8* levels = head.in(params.levels, ptx::load(head.in<int>(params.sample_positions, sample)) / TILE);
-  const float* lse = head.in<float>(params.sample_lse, sample);
-  const float* pooled_scores = head.in<float>(params.sample_pooled_scores, sample);
-  const u8* outputs = head.in(params.sample_outputs, sample) + 2 * channel;
-  const int sketch = sample % 32 / 8 % VALUE_SKETCHES, quarter = sample % 4;
-  const u8* pooled_values = head.in(params.pooled_sketches) + 2 * (sketch * SKETCH_DIM + quarter * ROW_LANES + channel);
+  const u32* levels = head.in<u32>(params.levels, ptx::load(head.in<int>(params.sample_positions, sample)) / TILE);
+  const u8* outputs = head.in(params.sample_outputs, pair) + column / 2 * 8 + 4 * half + column % 2 * 2;
+  const u8* pooled_values = head.in(params.pooled_sketches) + 2 * (sample % SKETCH_PARTS * PART_DIM + column);
 
-  float max = -FLOAT_MAX;
-  for (int tile = channel; tile < tiles; tile += ROW_LANES) max = ptx::max(max, ptx::load(lse + tile));
-  max = reduce_max<1, ROW_LANES / 2>(max);
-  for (int level = 0; level < LEVELS; ++level) ptx::store_shared(change_at(level), Change{});
-
-  float values = 0.f, weights = 0.f;
-  NO_UNROLL for (int first = 0; first < tiles; first += LOADS_IN_FLIGHT) {
-    Change changes[LOADS_IN_FLIGHT];
-    int level[LOADS_IN_FLIGHT];
-    UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
-      const int tile = min_of(first + i, tiles - 1);
-      const float counts = first + i < tiles, bias = ptx::load(head.in<float>(params.pooled_biases, tile));
-      const float weight = counts * ptx::exp2(ptx::load(lse + tile) - max);
-      const float pooled_weight = counts * ptx::exp2(ptx::fma(bias, LOG2_E, ptx::load(pooled_scores + tile) - max));
-      const float value = weight * Vec<bf16, 1>::load(outputs + 2 * ROW_LANES * tile)[0];
-      values += value, weights += weight;
-      const float pooled_value = Vec<bf16, 1>::load(pooled_values + tile * params.pooled_sketches.token)[0];
-      const float pooled_norm = pooled_weight * ptx::load(head.in<float>(params.pooled_norms, tile));
-      changes[i] = {pooled_weight * pooled_value - value,
-                    channel == WEIGHTS ? pooled_weight - weight : channel == TILES ? counts : pooled_norm};
-      level[i] = ptx::load(levels + tile);
+  float values = 0.f, weights = 0.f, largest_norm = 0.f, acc_values[M_TILES][4] = {}, acc_columns[M_TILES][4] = {};
+  // A lane has four neighbouring tiles. Their rows have room for whole runs of TILE.
+  _Pragma("unroll 2") for (int step = 0; step < ceil_div(tiles, 16); ++step) {
+    const int four = 4 * step + lane % 4;
+    const Floats4 pooled = ptx::load(head.in<Floats4>(params.sample_pooled_weights, sample) + four);
+    const Floats4 norm = ptx::load(head.in<Floats4>(params.pooled_norms) + four);
+    float changes[4], columns[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int tile = 4 * four + i;
+      const float weight = ptx::load(head.in<float>(params.sample_weights, pair) + half + 2 * tile);
+      const float value = Vec<bf16, 1>::load(outputs + 4 * PART_DIM * tile)[0];
+      const float pooled_value = Vec<bf16, 1>::load(pooled_values + 2 * PART_DIM * SKETCH_PARTS * tile)[0];
+      changes[i] = ptx::fma(pooled.at[i], pooled_value, -value);
+      columns[i] = column % 2 == 0 ? pooled.at[i] - weight : column == TILES ? 1.f : pooled.at[i] * norm.at[i];
+      if (tile < tiles) values += value, weights += weight, largest_norm = ptx::max(largest_norm, norm.at[i]);
+      else changes[i] = columns[i] = 0.f;
     }
-    UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
-      const Change sum = ptx::load_shared<Change>(change_at(level[i]));
-      ptx::store_shared(change_at(level[i]), Change{sum.values + changes[i].values, sum.extra + changes[i].extra});
+    const u32 bytes = ptx::load(levels + four);
+    const u32 low = ptx::permute_bytes(bytes, 0, 0x4140), high = ptx::permute_bytes(bytes, 0, 0x4342);
+    UNROLL for (int m = 0; m < M_TILES; ++m) {
+      const int threshold = 16 * m + lane / 4;
+      const u32 a[4] = {twice_skipped(low, threshold), twice_skipped(low, threshold + 8),
+                        twice_skipped(high, threshold), twice_skipped(high, threshold + 8)};
+      ptx::mma<bf16>(acc_values[m], a, ptx::pack<bf16>(changes[0], changes[1]),
+                     ptx::pack<bf16>(changes[2], changes[3]));
+      ptx::mma<bf16>(acc_columns[m], a, ptx::pack<bf16>(columns[0], columns[1]),
+                     ptx::pack<bf16>(columns[2], columns[3]));
     }
   }
 
-  const float exact = values / weights;
-  Change skipped = {};
-  for (int threshold = LEVELS - 1; threshold >= 0; --threshold) {
-    const float weight_change = ptx::shuffle(skipped.extra, lane_index() - channel + WEIGHTS);
-    const float error = (skipped.values - exact * weight_change) / (weights + weight_change);
-    const float squared = reduce_sum<1, ROW_LANES / 2>(error * error) / ROW_LANES;
-    const auto store = [&](const Array& array, float x) { ptx::store(head.in<float>(array, sample) + threshold, x); };
-    if (channel == WEIGHTS) store(params.skip_errors, squared);
-    if (channel == TILES) store(params.skipped_tiles, skipped.extra / tiles);
-    if (channel == POOLED_NORMS) store(params.pooled_outputs, skipped.extra / (weights + weight_change));
-    const Change change = ptx::load_shared<Change>(change_at(threshold));
-    skipped.values += change.values, skipped.extra += change.extra;
+  weights = reduce_sum<1, 2>(weights);
+  const float output = reduce_sum<1, 2>(values) / weights;
+  const float exact[2] = {ptx::shuffle(output, lane % 4 * 8), ptx::shuffle(output, lane % 4 * 8 + 4)};
+  const float exact_squared = reduce_sum<1, 2>(exact[0] * exact[0] + exact[1] * exact[1]) / PART_DIM;
+  const float error_if_lost = exact_squared + ptx::max(exact_squared, reduce_max<1, 2>(largest_norm * largest_norm));
+  UNROLL for (int i = 0; i < 2 * M_TILES; ++i) {
+    const float *changes = acc_values[i / 2] + i % 2 * 2, *columns = acc_columns[i / 2] + i % 2 * 2;
+    const float kept = 2 * weights + columns[0], least = 2 * LEAST_WEIGHT_KEPT * weights;
+    const float factor = ptx::reciprocal(ptx::max_or_nan(kept, least));
+    const float first = (changes[0] - exact[0] * columns[0]) * factor;
+    const float second = (changes[1] - exact[1] * columns[0]) * factor;
+    const float squared = reduce_sum<1, 2>(first * first + second * second) / PART_DIM;
+    const auto store = [&](const Array& array, float x) {
+      ptx::store(head.in<float>(array, sample) + 8 * i + lane / 4, x);
+    };
+    if (lane % 4 == 0) store(params.skip_errors, kept < least ? error_if_lost : squared);
+    if (lane % 4 == TILES / 2) store(params.skipped_tiles, columns[1] / (2 * tiles));
+    if (lane % 4 == POOLED_NORMS / 2) store(params.pooled_outputs, columns[1] * factor);
   }
 }

@@ -10,8 +10,9 @@
 constexpr int WARPGROUPS = BLOCK_M / 64, CONSUMER_WARPS = 4 * WARPGROUPS;
 static_assert(PIPELINES == 1 || WARPGROUPS == 1, "each of several pipelines has one consumer warpgroup");
 
-// What a producer tells its consumers with each work tile. STORE_ONLY is for a tile that visits no KV tile.
-enum Command { STOP, STORE_ONLY, ATTEND };
+// What a producer tells its consumers with each work tile. STORE_ONLY is for a tile that visits no KV tile. The last
+// two are for FIXED_MAX: RETRY is ATTEND for a tile that overflowed, and SKIP comes with no tile.
+enum Command { STOP, STORE_ONLY, ATTEND, RETRY, SKIP };
 
 // Publishes the CTA's set-up of shared memory. Then calls produce(pipeline) in each producer thread, and
 // consume(pipeline, warpgroup) in each consumer thread.

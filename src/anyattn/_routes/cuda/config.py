@@ -45,6 +45,8 @@ class Variant:
     output: str
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
+    fixed_max: bool = False
+    """Whether plain tiles keep `row_max` as it is. `_kernels/attention/softmax.cuh` explains."""
     has_tolerance: bool = False
     """Whether it serves only some heads, and can run a sample pass."""
     regrouped: bool = False
@@ -93,6 +95,10 @@ def _variants(
     _, by_head, by_query, _ = (0, 0, 0, 0) if mask is None else byte_strides(mask)
     mask_has_rows = bool(by_query or (decoding and by_head))
     extras = tile_tables.Extras(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)
+    has_range = formats.pv == "bf16" and not formats.quantizes_v and formats.recipe is None
+    has_plain_tiles = not (decoding or mask_has_rows or call.mods)
+    # For gradients, a row that one key dominates should give that key's value exactly, which takes a P of 1.
+    fixed_max = has_range and has_plain_tiles and not call.needs_grad
     with_tiles = functools.partial(
         Variant,
         route,
@@ -104,6 +110,7 @@ def _variants(
         mods=tuple(map(type, call.mods)),
         output="float" if decoding else formats.input,
         wide_stores=wide_stores,
+        fixed_max=fixed_max,
     )
     return list(
         map(with_tiles, choose_tiles(route, formats, extras, card, block_size=call.blocks and call.blocks.size))
@@ -165,6 +172,7 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         PV_WIDTH=tiles.pv_width,
         OVERLAP_PV=tiles.overlap_pv,
         ROW_SUM_BY_GEMM=tiles.row_sum_by_gemm,
+        FIXED_MAX=variant.fixed_max,
         BLOCK_M=tiles.block_m,
         KV_TILES_PER_STEP=tiles.kv_tiles_per_step,
         USE_TMA=tiles.tma,

@@ -70,6 +70,10 @@ def results_of(b: PlanBuilder) -> dict[str, Any]:
 
 def main_loop(b: PlanBuilder, loop: Loop, **arrays: Any) -> None:
     """`arrays` are fields of `FwdParams`."""
+    call = b.call
+    by_query_tile = call.mask is not None or call.blocks is not None or call.sequences is not None
+    if call.window_left is None and call.window_right is not None and not by_query_tile:
+        loop = loop.with_short_tile_first()
     grid, fields = schedule(b, loop)
     maps = tma.forward_maps(loop, arrays["query"], arrays["key"], arrays["value"]) if loop.variant.tiles.tma else {}
     b.launch(config.forward(loop.variant), grid, "FwdTmaParams", **maps, fwd=fields | arrays | {"filter": b.filter})

@@ -90,6 +90,7 @@ class Tiling(NamedTuple):
     tile_heads: int
     splits: int
     split_keys: int
+    first_tile_lacks: int = 0
 
 
 def tiling_for(problem: Problem, block_m: int, decoding: bool, shares_keys: bool) -> Tiling:

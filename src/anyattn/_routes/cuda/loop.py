@@ -8,8 +8,11 @@ from anyattn._mods.base import LOG2_E
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import Variant
-from anyattn._routes.cuda.formats import ceil_div
+from anyattn._routes.cuda.formats import TYPE_BITS, ceil_div
 from anyattn._routes.cuda.geometry import Problem, Tiling, tiling_for
+from anyattn._routes.cuda.steps.clear import clear
+
+_L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
 
 
 class Loop(NamedTuple):
@@ -37,6 +40,12 @@ class Loop(NamedTuple):
             problem, tiling = problem._replace(key_heads=1, group=1), tiling._replace(group_tiles=1)
         return Loop(self.variant, problem, tiling)
 
+    def with_short_tile_first(self) -> Loop:
+        """Under a causal mask the last tile has the most keys, so it is the first that should lack queries."""
+        lacking = self.tiling.query_tiles * self.tiling.tile_queries - self.problem.queries
+        # Whole warpgroups, so that the tiles stay in line with those of the keys.
+        return self._replace(tiling=self.tiling._replace(first_tile_lacks=lacking // 64 * 64))
+
 
 def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     """The loop's grid, and the fields of `FwdParams` that are neither operands nor results."""
@@ -45,20 +54,24 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     # so where their work differs in ways that only the device knows, the hardware's scheduler does better.
     uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
     persistent = variant.route == "wgmma" and (not uneven or variant.tiles.pipelines > 1)
-    heads_and_splits = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
-    # Under causality a tile's work grows with its index, so the first goes with the last, and so on.
-    one_sided = (call.window_left is None) != (call.window_right is None)
-    paired = persistent and one_sided and heads_and_splits * tiling.query_tiles > sms
-    work_units = heads_and_splits * (ceil_div(tiling.query_tiles, 2) if paired else tiling.query_tiles)
-    fields = {
-        "problem": problem,
-        "tiling": tiling,
-        "scale_log2": call.scale * LOG2_E,
-        "work_units": work_units,
-        "paired": paired,
-    }
+    heads = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
+    work_tiles, pipelines = heads * tiling.query_tiles, variant.tiles.pipelines
+    fields = {"problem": problem, "tiling": tiling, "scale_log2": call.scale * LOG2_E, "work_tiles": work_tiles}
     for mod in call.mods:
         fields |= mod.params(b)
     if not persistent:
-        return work_units, fields
-    return min(ceil_div(work_units, variant.tiles.pipelines), sms * variant.tiles.ctas_per_sm), fields
+        return work_tiles, fields
+    grid = min(ceil_div(work_tiles, pipelines), sms * variant.tiles.ctas_per_sm)
+    if (call.window_left is None) != (call.window_right is None):
+        fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
+    if variant.lists and work_tiles > grid * pipelines and tiling.splits == 1:
+        fields["tiles_taken"] = b.reserve(4)
+        clear(b, fields["tiles_taken"], 4)
+    return grid, fields
+
+
+def _heads_in_l2(loop: Loop) -> int:
+    formats, problem = loop.variant.formats, loop.problem
+    k_bytes = formats.qk_row_bytes * (problem.group if formats.balances else 1)
+    v_bytes = formats.f16_splits * formats.head_dim_v * TYPE_BITS[formats.pv] // 8
+    return max(_L2_BYTES * problem.group // max(problem.keys * (k_bytes + v_bytes), 1), 1)

@@ -17,7 +17,7 @@ from anyattn._spec.archs import Card
 DECODING_BLOCK_M = 64
 _MAX_TMA_BOX_ROWS = 256
 _DRIVER_SMEM = 1024  # The driver keeps so many bytes of an SM's shared memory for each CTA.
-_BARRIER_SMEM = {"wgmma": 512, "mma": 120}  # For a pipeline's mbarriers and what its stages say of their tiles.
+_BARRIER_SMEM = {"wgmma": 512, "mma": 128}  # For a pipeline's mbarriers and what its stages say of their tiles.
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,8 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
         block_n = min(block_size, 128)
         if block_size == 64 and formats.head_dim in (64, 128):
             two_tiles: dict[str, Any] = {"kv_tiles_per_step": 2, "sched_barriers": False}
-            yield Tiles.of_warpgroups(1, 64, 2, pipelines=3, pv_width=64, row_sum_by_gemm=True, **two_tiles)
+            for stages in (3, 2):
+                yield Tiles.of_warpgroups(1, 64, stages, pipelines=3, pv_width=64, row_sum_by_gemm=True, **two_tiles)
         width = 64 if block_n == 128 or formats.head_dim_v == 96 else 128  # No wgmma here has 96 channels and 8 ones.
         for stages in (3, 2, 1):
             yield Tiles.of_warpgroups(1, block_n, stages, 3, pv_width=width, row_sum_by_gemm=True)
@@ -155,9 +156,11 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
         else:
             fits = acc_o + max(in_qk, in_pv) <= (192 if roomy else 160) or groups * block_n == 32
         most_in_all, most_acc_o = (160, 64) if quantized_v else (192, 128)
+        if groups == 3:
+            most_in_all = 0 if formats.quantizes_qk else 128
         options: dict[str, Any] = {
             "pv_width": pv_width,
-            "overlap_pv": groups < 3 and acc_o + in_qk + in_pv <= most_in_all and acc_o <= most_acc_o,
+            "overlap_pv": acc_o + in_qk + in_pv <= most_in_all and acc_o <= most_acc_o,
             "row_sum_by_gemm": row_sum_by_gemm,
             "sched_barriers": groups < 3,
         }

@@ -8,6 +8,7 @@ from anyattn._routes.cuda.config import program_for
 from anyattn._routes.cuda.formats import ceil_div, round_up
 
 PROGRAM = program_for("prepare/realign", 256)
+_CTA_TOKENS = 128
 
 
 def aligned(b: PlanBuilder, operand: View, heads: int) -> Array:
@@ -28,7 +29,7 @@ def copy_rows(b: PlanBuilder, source: Array, copy: Array, shape: tuple[int, int,
     batch, heads, tokens, head_dim = shape
     b.launch(
         PROGRAM,
-        ceil_div(batch * heads * tokens * ceil_div(head_dim, 8), PROGRAM.threads),
+        batch * heads * ceil_div(tokens, _CTA_TOKENS),
         "RealignParams",
         **{"from": source, "to": copy, "head_repeat": 1} | fields,
         batch=batch,

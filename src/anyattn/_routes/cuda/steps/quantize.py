@@ -17,6 +17,8 @@ from anyattn._routes.cuda.steps.statistics import balance_side_bytes, with_stati
 
 _TILE_SCALES_BYTES = 32
 _MAX_BLOCK_N = 128
+_MOST_RUN_TILES = 8
+_TOKENS_IN_EVEN_SHARES = 1024  # An SM has 256 tokens in flight, so its CTAs are replaced at least four times.
 
 
 class Quantized(NamedTuple):
@@ -82,16 +84,14 @@ def quantize(
         "tile_scales": tile_scales,
         "key_bias": key_bias,
         "visible_keys": visible_keys,
-        "query_tiles": problem.tile_slots(call.queries, block_n),
-        "key_tiles": problem.tile_slots(call.keys, block_n),
         "filter": b.filter,
         "query_order": regrouping and regrouping.query_order,
         "key_order": regrouping and regrouping.key_order,
     }
     params = with_statistics(b, formats, params, biases)
-    _launch(b, formats, block_n, params)
+    _launch(b, formats, block_n, params, problem.tile_slots(call.queries, block_n))
     if regrouping:
-        _launch(b, formats, block_n, _for_pooled(params, regrouping, formats, block_n))
+        _launch(b, formats, block_n, _for_pooled(params, regrouping, formats, block_n), query_tiles=0)
     return Quantized(query, key, value, row_scales, tile_scales, key_bias, params.get("query_means"))
 
 
@@ -115,12 +115,21 @@ def input_fields(b: PlanBuilder, inputs: Sequence[View], formats: Formats, kv_re
     }
 
 
-def _launch(b: PlanBuilder, formats: Formats, block_n: int, params: dict[str, Any]) -> None:
-    """A CTA takes a tile of tokens."""
-    extent = b.part.extent
+def _launch(b: PlanBuilder, formats: Formats, block_n: int, params: dict[str, Any], query_tiles: int) -> None:
+    """A CTA takes a run of tiles, which is as long as leaves the SMs evenly loaded."""
+    extent, problem = b.part.extent, params["problem"]
     value_heads = extent.key_heads // params["value_share"] if params["value_out"] else 0
-    tiles = extent.heads * params["query_tiles"] + (extent.key_heads + value_heads) * params["key_tiles"]
-    b.launch(_program(formats, block_n, b.filter is not None), extent.batch * tiles, "QuantizeParams", **params)
+    key_tiles = problem.tile_slots(problem.keys, block_n)
+
+    def grid(query_runs: int, key_runs: int) -> int:
+        return extent.batch * (extent.heads * query_runs + (extent.key_heads + value_heads) * key_runs)
+
+    tokens_per_sm = grid(query_tiles, key_tiles) * block_n // b.card.multiprocessors
+    longest = _MOST_RUN_TILES if _has_runs(formats) and not problem.spans else 1
+    run_tiles = min(max(tokens_per_sm // _TOKENS_IN_EVEN_SHARES, 1), longest)
+    runs = {"query_runs": ceil_div(query_tiles, run_tiles), "key_runs": ceil_div(key_tiles, run_tiles)}
+    program = _program(formats, block_n, b.filter is not None)
+    b.launch(program, grid(**runs), "QuantizeParams", **params, **runs, run_tiles=run_tiles)
 
 
 def _for_pooled(params: dict[str, Any], regrouping: Regrouping, formats: Formats, block_n: int) -> dict[str, Any]:
@@ -135,8 +144,6 @@ def _for_pooled(params: dict[str, Any], regrouping: Regrouping, formats: Formats
         "key_order": None,
         "visible_keys": regrouping.pooled_visible,
         "weighted_keys": regrouping.pooled_visible,
-        "query_tiles": 0,
-        "key_tiles": ceil_div(regrouping.pooled, block_n),
         "key_out": params["key_out"].from_token(first_tile if formats.fp4 else first_key),
         "value_out": value and value.from_token(first_tile if formats.transposes_v else first_key),
         "tile_scales": params["tile_scales"].from_token(first_tile),
@@ -168,8 +175,14 @@ def _reserve_operands(
     return query, key, None
 
 
+def _has_runs(formats: Formats) -> bool:
+    """With wider tokens the work of finding them matters less, and a loop has too few registers."""
+    return max(formats.head_dim, formats.head_dim_v) <= 64 and not formats.fp4 and formats.input != "float"
+
+
 def _program(formats: Formats, block_n: int, has_tolerance: bool) -> Program:
-    threads, constants = 4 * block_n, format_constants(formats, block_n) | {"HAS_TOLERANCE": has_tolerance}
+    threads = 4 * block_n
+    constants = format_constants(formats, block_n) | {"HAS_TOLERANCE": has_tolerance, "HAS_RUNS": _has_runs(formats)}
     if formats.fp4:
         shared_bytes = 24 * threads // 32 + 4 * block_n * (formats.head_dim_v + 4)
         return program_for("prepare/quantize_fp4", threads, shared_bytes, **constants, CTAS_PER_SM=2)

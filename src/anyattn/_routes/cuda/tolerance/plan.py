@@ -53,6 +53,7 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
     samples.pick(b, fields | orders, summaries, verdicts, last)
     samples.run_exact(serving(0), exact_loop, exact_inputs)
     if ranking:
+        samples.compare(serving(0))
         ranking.weigh(b, samples)
         first_dense = [method.sparse for method in methods].index(False)
         samples.judge(serving(0), "exact", first_dense, ranking.errors)

@@ -15,8 +15,8 @@ from anyattn._routes.cuda.tolerance.methods import LEVELS, REGROUPED_SAMPLES, TI
 from anyattn._routes.cuda.tolerance.samples import Samples
 
 _SUMMARY_BYTES = 16 + 2 * 4 * 256
-_SKETCH_DIM, _SKETCH_CTA_KEYS = 32, 512
-_MOST_TILES_IN_SMALL_CTA = 32
+_SKETCH_DIM, _PART_DIM, _SKETCH_CTA_KEYS = 32, 8, 512
+_RUN_TILES = 32
 _MARK = program_for("tolerance/mark_tokens", 256)
 
 
@@ -26,7 +26,7 @@ class TileRanking:
     def __init__(self, b: PlanBuilder, inputs: dict[str, Any], dense_tokens: tuple[int, ...]) -> None:
         call = b.call
         self._heads = (b.part.extent.batch, b.part.extent.heads)
-        self._type = TYPE_NAMES[call.dtype]
+        self._inputs = {"Input": TYPE_NAMES[call.dtype], "ALIGNED": inputs["aligned"]}
         self._head_dim, self._head_dim_v = round_up(call.head_dim, 32), round_up(call.head_dim_v, 32)
         self.query_tiles, self.key_tiles = ceil_div(call.queries, TILE), ceil_div(call.keys, TILE)
         self.row_tiles = round_up(self.key_tiles, TILE)
@@ -67,8 +67,8 @@ class TileRanking:
 
     def weigh(self, b: PlanBuilder, samples: Samples) -> None:
         """Fills the pooled arrays, the levels and `errors`."""
-        size, sketches = b.call.dtype.itemsize, {32: 1, 64: 2}.get(self._head_dim_v, 4)
-        widest = max(self._head_dim, self._head_dim_v, sketches * _SKETCH_DIM)
+        sketches, slots = {32: 1, 64: 2}.get(self._head_dim_v, 4), self.key_tiles * TILE
+        k_bytes, sketch_bytes = 2 * self._head_dim, 2 * _SKETCH_DIM * sketches
         with b.temporaries():
             arrays = self._curves | {
                 "pooled_keys": self.pooled_keys,
@@ -78,37 +78,43 @@ class TileRanking:
                 "levels": self.levels,
                 "sample_positions": samples.positions,
                 "sample_tokens": samples.tokens,
-                "pooled_sketches": self._scratch(b, self.key_tiles, 2 * _SKETCH_DIM * sketches),
-                "pooled_norms": self._scratch(b, self.key_tiles, 4),
-                "value_sketches": self._scratch(b, self.key_tiles * TILE, 2 * _SKETCH_DIM * sketches),
-                "mean_queries": self._scratch(b, 2 * self.query_tiles, size * self._head_dim),
-                "far_shares": self._scratch(b, self.query_tiles, 4),
-                "tile_scores": self._scratch(b, 2 * self.query_tiles, 4 * self.row_tiles),
-                "sample_lse": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
-                "sample_outputs": self._scratch(b, REGROUPED_SAMPLES, 2 * _SKETCH_DIM // 4 * self.row_tiles),
-                "sample_pooled_scores": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
+                "sample_lse": samples.lse,
+                "pooled_sketches": self._scratch(b, self.row_tiles, sketch_bytes),
+                "pooled_norms": self._scratch(b, self.row_tiles, 4),
+                "centred_keys": self._scratch(b, slots + self.key_tiles, k_bytes),
+                "value_sketches": self._scratch(b, slots, sketch_bytes),
+                "mean_queries": self._scratch(b, self.query_tiles, k_bytes),
             }
             sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": sketches}
-            pool = self._program(
-                "pool_tiles", 256, 4 * TILE + 36 * widest, **sizes, CTAS_PER_SM=_ctas_per_sm(2 * widest)
-            )
-            self._launch(b, pool, self.key_tiles + self.query_tiles, arrays)
+            pool = self._program("pool_tiles", 128, 0, **sizes, CTAS_PER_SM=4 if self._head_dim_v <= 128 else 2)
+            self._launch(b, pool, ceil_div(self.key_tiles + self.query_tiles, 4), arrays)
 
-            stage_bytes = TILE * 2 * (self._head_dim + _SKETCH_DIM) + 128
-            weigh = self._program(
-                "weigh_tiles",
-                256,
-                2 * stage_bytes + 4 * self._head_dim,
-                HEAD_DIM=self._head_dim,
-                VALUE_SKETCHES=sketches,
-                CTAS_PER_SM=_ctas_per_sm(2 * self._head_dim),
-            )
-            row_ctas = ceil_div(REGROUPED_SAMPLES + 2 * self.query_tiles, weigh.threads // 2)
-            self._launch(b, weigh, row_ctas * self.row_tiles // TILE, arrays)
+            with b.temporaries():
+                names = ("tile_scores", "tile_wants")
+                scores = arrays | {name: self._scratch(b, self.query_tiles, 4 * self.row_tiles) for name in names}
+                self._weigh(b, "weigh_means", self.query_tiles, TILE * k_bytes, scores)
+                wants = self._program("weigh_queries", 128, 0, HEAD_DIM=self._head_dim, CTAS_PER_SM=3)
+                for program in (wants, self._program("rank_tiles", 128, 4 * 1024)):
+                    self._launch(b, program, ceil_div(self.query_tiles, 4), scores)
 
-            self._launch(b, self._program("rank_tiles", 128, 4 * 1024), ceil_div(self.query_tiles, 4), arrays)
-            trace = self._program("trace_errors", 64, 64 * 8 * LEVELS, VALUE_SKETCHES=sketches)
-            self._launch(b, trace, REGROUPED_SAMPLES // 8, arrays)
+            arrays |= {
+                "sample_weights": self._scratch(b, REGROUPED_SAMPLES // 2, 8 * self.row_tiles),
+                "sample_outputs": self._scratch(b, REGROUPED_SAMPLES // 2, 4 * _PART_DIM * self.row_tiles),
+                "sample_pooled_weights": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
+            }
+            stage_bytes = TILE * (k_bytes + sketch_bytes) + 2 * sketch_bytes
+            self._weigh(b, "weigh_samples", REGROUPED_SAMPLES, stage_bytes, arrays, VALUE_SKETCHES=sketches)
+            trace = self._program("trace_errors", 128, 0, VALUE_SKETCHES=sketches)
+            self._launch(b, trace, REGROUPED_SAMPLES // 4, arrays)
+
+    def _weigh(
+        self, b: PlanBuilder, name: str, rows: int, stage_bytes: int, arrays: dict[str, Array], **constants: int
+    ) -> None:
+        """With two M tiles, a warp reads each key from shared memory half as often."""
+        m_tiles = 2 if self._head_dim <= 128 else 1
+        shape = {"HEAD_DIM": self._head_dim, "M_TILES": m_tiles, "CTAS_PER_SM": 2 if self._head_dim <= 64 or not constants else 1}
+        program = self._program(name, 256, 2 * stage_bytes, **shape, **constants)
+        self._launch(b, program, ceil_div(rows, 128 * m_tiles) * ceil_div(self.key_tiles, _RUN_TILES), arrays)
 
     def _order(self, b: PlanBuilder) -> Array:
         call, slots = b.call, self.key_tiles * TILE
@@ -125,9 +131,10 @@ class TileRanking:
             self._launch(b, sketch, ceil_div(call.keys, _SKETCH_CTA_KEYS), arrays | {"order": order})
 
             for depth in range((self.key_tiles - 1).bit_length()):
-                warps = 32 if self.key_tiles >> depth > _MOST_TILES_IN_SMALL_CTA else 4
+                tiles = self.key_tiles >> depth
+                warps = 32 if tiles > 64 else 8 if tiles > 8 else 2
                 shared_bytes = 1024 * (warps + 1) + 8 * warps + 4 * _SKETCH_DIM * (warps + 1)
-                split = self._program("split_groups", 32 * warps, shared_bytes, CTAS_PER_SM=1 if warps == 32 else 4)
+                split = self._program("split_groups", 32 * warps, shared_bytes, CTAS_PER_SM={32: 1, 8: 3, 2: 8}[warps])
                 self._launch(b, split, 2**depth, arrays | {"order": order, "next_order": other, "depth": depth})
                 order, other = other, order
         return order
@@ -136,15 +143,10 @@ class TileRanking:
         return b.scratch(*self._heads, rows, row_bytes, channel_bytes)
 
     def _program(self, name: str, threads: int, shared_bytes: int, **constants: str | int) -> Program:
-        return program_for(f"tolerance/{name}", threads, shared_bytes, Input=self._type, **constants)
+        return program_for(f"tolerance/{name}", threads, shared_bytes, **self._inputs, **constants)
 
     def _launch(self, b: PlanBuilder, program: Program, ctas_per_head: int, fields: dict[str, Any]) -> None:
         b.launch(program, self._heads[0] * self._heads[1] * ctas_per_head, "RegroupParams", **self._fields | fields)
-
-
-def _ctas_per_sm(channels: int) -> int:
-    """For a kernel of 256 threads whose quads each hold so many channels in registers."""
-    return 2 if channels <= 256 else 1
 
 
 def _marked(b: PlanBuilder, ranges: tuple[int, ...]) -> Address | None:

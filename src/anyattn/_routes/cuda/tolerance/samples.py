@@ -18,7 +18,7 @@ from anyattn._spec.precisions import PRECISIONS
 
 _KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 16
 _EXACT_ERRORS = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 3e-6}
-_JUDGE = program_for("tolerance/judge_heads", 512, 16 * 512)
+_JUDGE = program_for("tolerance/judge_heads", 1024, 16 * 1024)
 
 
 class Samples:
@@ -32,7 +32,8 @@ class Samples:
         self._splits = min(max(call.keys // (call.sequences or 1) // _KEYS_PER_SPLIT, 1), _MOST_SPLITS)
         self._split_bytes = round_up(call.head_dim_v * call.dtype.itemsize, 16)
         self._sinks = b.address("sinks").plus(4 * b.part.first_head) if call.has_sinks else None
-        self.positions, self.tokens, self._norms, self._rounding_errors = (self._rows(b, 4, 0) for _ in range(4))
+        self.positions, self.tokens, self.lse = (self._rows(b, 4, 0) for _ in range(3))
+        self._norms, self._rounding_errors = (self._rows(b, 4, 0) for _ in range(2))
         self._exact = self._results(b)
 
     def pick(
@@ -58,20 +59,18 @@ class Samples:
         with b.temporaries():
             lossy = self._results(b)
             self._sample_pass(b, loop, inputs, lossy)
-            self._compare(b, lossy)
+            self.compare(b, lossy)
 
     def judge(self, b: PlanBuilder, precision: str, next_method: int, skipping: dict[str, Array] | None = None) -> None:
-        """In a lossy precision it follows `run_lossy`. `skipping` has the fields that a sparse method adds."""
-        lossy = precision != "exact"
-        if not lossy:
-            self._compare(b, None)
+        """It follows `run_lossy`, or in exact `compare`. `skipping` has the fields that a sparse method adds."""
         b.launch(
             _JUDGE,
             self._sequences * self._heads,
             "JudgeHeadsParams",
             filter=b.filter,
             norms=self._norms,
-            rounding_errors=self._rounding_errors if lossy else None,
+            rounding_errors=self._rounding_errors,
+            is_lossy=precision != "exact",
             **(skipping or {}),
             tolerance=self._tolerance,
             exact_error=_EXACT_ERRORS[b.call.dtype],
@@ -118,7 +117,8 @@ class Samples:
         maps = tma.forward_maps(as_copied, arrays["query"], arrays["key"], arrays["value"]) if variant.tiles.tma else {}
         b.launch(config.forward(variant), grid, "FwdTmaParams", **maps, fwd=fields | arrays | {"filter": b.filter})
 
-    def _compare(self, b: PlanBuilder, lossy: dict[str, Array] | None) -> None:
+    def compare(self, b: PlanBuilder, lossy: dict[str, Array] | None = None) -> None:
+        """Finds each row's exact LSE and norm, and the error of its `lossy` results."""
         program = program_for("tolerance/compare_rows", 128, Output=TYPE_NAMES[b.call.dtype])
         b.launch(
             program,
@@ -129,6 +129,7 @@ class Samples:
             lossy=lossy,
             norms=self._norms,
             rounding_errors=self._rounding_errors,
+            lse=self.lse,
             sinks=self._sinks,
             split_bytes=self._split_bytes,
             heads=self._heads,
