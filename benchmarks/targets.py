@@ -478,16 +478,16 @@ def judge(target: Target, case: Case | Exception, context: Context) -> tuple[boo
     return verdict != "MISSED", f"{target.name:<22}{figure:>8.3f} {bound} {verdict:<6} {ran:<12} {detail}"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(argv: Sequence[str] | None = None, table: Sequence[Target] = TARGETS, about: str | None = __doc__) -> int:
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", help="parts of the names to measure")
     parser.add_argument("--list", action="store_true", help="print the names and bounds, and measure nothing")
     parser.add_argument("--rounds", type=int, default=15, help="turns for each side of a ratio")
     parser.add_argument("--cpu", action="store_true", help="run small on the CPU, even with a GPU at hand")
     arguments = parser.parse_args(argv)
-    if unknown := [word for word in arguments.words if not any(word in target.name for target in TARGETS)]:
+    if unknown := [word for word in arguments.words if not any(word in target.name for target in table)]:
         parser.error(f"no name contains {', '.join(unknown)}; see --list")
-    targets = [target for target in TARGETS if any(word in target.name for word in arguments.words or [""])]
+    targets = [target for target in table if any(word in target.name for word in arguments.words or [""])]
     if arguments.list:
         for target in targets:
             print(f"{target.name:<22}{target.relation} {target.bound:<5g} {target.route or 'automatic'}")

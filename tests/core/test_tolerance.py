@@ -170,14 +170,14 @@ def test_the_setting_holds_unless_the_call_says_exact_or_0(hopper):
 def test_an_audit_adds_up_the_verdicts_and_a_warm_call_follows_the_setting(hopper):
     inputs = tolerances.clustered(hopper, 1024)
     with anyattn.audit(measure_error=True) as audit:
-        for tolerance in (0, 0, 0.05, 0.05):
+        for tolerance in (0, 0, 0.04, 0.04):
             with anyattn.settings(tolerance=tolerance):
                 hopper.attention(*inputs)
     plain, within = json.loads(audit.to_json())["calls"]
     assert (plain["count"], plain["heads"], plain["tiles_kept"]) == (2, None, None)
     assert within["heads"] == {"fp8": 2, "exact": 0}
     assert within["tiles_kept"] < 0.5
-    assert 0.3 * within["error"] < within["estimated_error"] < min(0.05, within["worst_row"])
+    assert 0.3 * within["error"] < within["estimated_error"] < min(0.04, within["worst_row"])
     assert "estimated error  worst row  heads" in str(audit)
     assert "2 fp8" in str(audit)
 

@@ -18,7 +18,7 @@ struct Config { unsigned grid[3], block[3], shared_bytes; u64 stream; void* attr
 struct Map { u64 address, type, swizzle, shape[5], strides[4]; uint32_t box[5], unused[3]; };
 struct Module { u64 context; std::string image; };
 struct Function { u64 context; int shared_limit; };
-struct Record { u64 context, function, stream, blocks, threads, shared_bytes; char parameters[512]; };
+struct Record { u64 context, function, stream, blocks, threads, shared_bytes, dependent; char parameters[512]; };
 static_assert(sizeof(Map) == 128);
 
 constexpr u64 CONTEXTS = 0xC0ull << 32, MODULES = 0xD0ull << 32, FUNCTIONS = 0xF0ull << 32;
@@ -136,9 +136,12 @@ int cuLaunchKernelEx(const Config* config, u64 function, void** arguments, void*
   const Function& kernel = functions[function - FUNCTIONS];
   if (kernel.context != current()) return INVALID_HANDLE;
   if (!config->grid[0] || config->grid[1] * config->grid[2] * config->block[1] * config->block[2] != 1 ||
-      int(config->shared_bytes) > kernel.shared_limit || config->attribute_count || extra)
+      int(config->shared_bytes) > kernel.shared_limit || config->attribute_count > 1 || extra)
     return INVALID_VALUE;
-  records.push_back({current(), function, config->stream, config->grid[0], config->block[0], config->shared_bytes});
+  const auto* attribute = static_cast<const int*>(config->attributes);  // its id, padding, and its value
+  if (config->attribute_count && attribute[0] != 6) return INVALID_VALUE;
+  records.push_back({current(), function, config->stream, config->grid[0], config->block[0], config->shared_bytes,
+                     config->attribute_count && attribute[2]});
   memcpy(records.back().parameters, arguments[0], mock_parameter_bytes);
   return SUCCESS;
 }

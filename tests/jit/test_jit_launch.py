@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char, c_int, c_uint32, c_uint64
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ MAP = TensorMap(Address(0), 2, (64, 1000, 3, 2, 1), (128, 1 << 33, 16, 0), (64, 
 class Record(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("context", "function", "stream", "blocks", "threads", "shared_bytes")),
+        ("dependent", c_uint64),
         ("parameters", ctypes.c_uint8 * 512),
     )
 
@@ -138,6 +140,13 @@ def test_launches_reach_the_driver_in_order_with_their_parameters(rig):
     first, second = rig.parameters(0), rig.parameters(1)
     assert (first.tag, first.view.rows, first.view.data, first.out) == (1, 7, b.data_ptr() + 12, a.data_ptr())
     assert (second.tag, second.view.data, second.out) == (2, None, b.data_ptr() - 4)
+
+
+@pytest.mark.parametrize(("version", "dependent"), [(12020, [0, 0, 0]), (12030, [0, 1, 1])])
+def test_later_launches_are_dependent_where_a_graph_could_hold_them(rig, version, dependent):
+    with mock.patch.object(devices.CudaDevice, "_driver_version", version):
+        rig.prepare(*(rig.launch() for _ in range(3)))([])
+    assert [record.dependent for record in rig.records()] == dependent
 
 
 def test_each_run_takes_its_own_tensors_and_stream(rig):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anyattn._core.estimates import lengths, reuse, speedup, work
+from anyattn._core.estimates import lengths, reuse, shorter_tiles, speedup, work
 from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
@@ -40,7 +40,7 @@ class Decision:
     tuned: bool = False
     """Whether the tuning table decided."""
     tiles: Tiles | None = None
-    """Those that `anyattn tune` found, or None for the first that fit."""
+    """Those that `anyattn tune` found or that suit the call's size, or None for the first that fit."""
     warnings: tuple[str, ...] = ()
     """What to tell the user if the call runs, and is not merely explained."""
     tolerance: Tolerance | None = None
@@ -105,7 +105,8 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None, tab
         if found.route != "torch" and card.target is None:
             return kernels_unless(None, card, None, "exact")
     if (timed := lookup.timed(case, call, card, found.route, found.precision)) is None:
-        return found
+        automatic = route is None and found.route != "torch"
+        return replace(found, tiles=shorter_tiles(call, card, found.precision)) if automatic else found
     remark = "" if found.tuned else "; the tiles are those that `anyattn tune` found"
     return replace(found, reason=found.reason + remark, tiles=timed.tiles)
 
@@ -195,7 +196,7 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     # So short a call is bound by the host, and a launch of ours costs the host less than torch's.
     if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
         return None
-    large = work(call) >= _LEAST_WORK and min(lengths(call)) >= _SHORTEST_LARGE
+    large = work(call) >= _LEAST_WORK // 2 and min(lengths(call)) >= _SHORTEST_LARGE
     if large and call.head_dim == call.head_dim_v and speedup(call, card, "exact") >= lookup.LEAST_GAIN:
         return None
     return "torch's kernel is as fast"

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from anyattn._routes import cuda
 from anyattn._routes.cuda.formats import ceil_div, round_up
+from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
 from anyattn._spec.precisions import PRECISIONS
 
-_TORCHS_ROWS = 128
+_TORCHS_ROWS = _SHORTER_ROWS = 128
+# `Arch.speedups` are for bf16, which needs no running maximum. By head dim, what that gains.
+_FIXED_MAX_GAINS = {64: 1.12, 128: 1.05}
 # A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
 _ONE_SIDED_REUSE = 1.6
 
@@ -54,11 +57,38 @@ def speedup(call: Call, card: Card, precision: str) -> float:
     gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call) * (_ONE_SIDED_REUSE if halved else 1), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
-    rows = cuda.variant_for(call, card, card.arch.routes[0], precision).tiles.block_m
-    paired = 2 if one_sided else 1
-    return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / _rows_in_turn(call, card, paired * rows)
+    variant = cuda.variant_for(call, card, card.arch.routes[0], precision)
+    if precision == "exact" and not variant.fixed_max:
+        gain /= _FIXED_MAX_GAINS.get(round_up(call.widest_head_dim, 64), 1.0)
+    shorter = shorter_tiles(call, card, precision)
+    ours = _cost_of_shorter(call, card, variant) if shorter else _rows_in_turn(call, card, variant.tiles.block_m)
+    return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / ours
 
 
-def _rows_in_turn(call: Call, card: Card, rows: int) -> int:
+def shorter_tiles(call: Call, card: Card, precision: str) -> Tiles | None:
+    """Those of two warpgroups, where three would leave too many SMs idle in the last round.
+
+    Without a mask or a window, the height of its tile changes no bit of a row.
+    """
+    if card.arch.speedups is None or call.features - {"return_lse"}:
+        return None
+    usual, *others = cuda.candidates(call, card, card.arch.routes[0], precision)
+    if usual.tiles.block_m <= _SHORTER_ROWS:
+        return None
+    pays = _cost_of_shorter(call, card, usual) < _rows_in_turn(call, card, usual.tiles.block_m)
+    shape = (_SHORTER_ROWS, usual.tiles.block_n)
+    return next((each.tiles for each in others if pays and (each.tiles.block_m, each.tiles.block_n) == shape), None)
+
+
+def _cost_of_shorter(call: Call, card: Card, usual: cuda.Variant) -> float:
+    """In rows of the usual tiles. Two warpgroups hide less of the softmax, which matters most where it is long."""
+    long_softmax = usual.formats.quantizes_qk or usual.formats.head_dim <= 64
+    return _rows_in_turn(call, card, _SHORTER_ROWS) * (1.18 if long_softmax else 1.05)
+
+
+def _rows_in_turn(call: Call, card: Card, rows: int) -> float:
     """The rows that the busiest SM takes, in tiles of `rows`."""
+    if (call.window_left is None) != (call.window_right is None):
+        # Tiles of all lengths share out evenly, but the longest is twice the average.
+        return max(call.batch * call.heads * call.queries / card.multiprocessors, 2 * rows)
     return ceil_div(call.batch * call.heads * ceil_div(call.queries, rows), card.multiprocessors) * rows

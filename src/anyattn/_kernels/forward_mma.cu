@@ -9,7 +9,7 @@
 //   STAGES == 1    wait K[j] | S = Q K[j]^T | wait V[j] | softmax | O += P V[j] |
 //                            `-- load V[j] -->          `-- load K[j+1] -------->
 //
-//   OWNS_SM        wait K[j] | S = Q K[j]^T | row max, rescale | wait V[j] | exp2 | O += P V[j] |
+//   LATE_V         wait K[j] | S = Q K[j]^T | row max, rescale | wait V[j] | exp2 | O += P V[j] |
 //   (one stage)              `-- load V[j] ------------------->            `-- load K[j+1] ---->
 //
 // Shared memory. Each tile starts at a multiple of 1024 bytes.
@@ -45,9 +45,9 @@ INLINE QTile q_tile(const FwdKvSource& source) { return {source.smem}; }
 INLINE KTile k_tile(const FwdKvSource& source, int stage) { return {source.smem + QTile::BYTES + stage * STAGE_BYTES}; }
 INLINE VTile v_tile(const FwdKvSource& source, int stage) { return {k_tile(source, stage).base + KTile::BYTES}; }
 
-// With 128 keys a tile, the CTA has its SM to itself. It then has the registers to keep its FwdKvSource, and no other
-// CTA hides its waits, so it waits for V later.
-constexpr bool OWNS_SM = STAGES == 1 && BLOCK_N == 128;
+// With 128 keys a tile, an SM has few CTAs. Each then has the registers to keep its FwdKvSource, and little else hides
+// its waits, so it waits for V later.
+constexpr bool LATE_V = STAGES == 1 && BLOCK_N == 128;
 
 // Issuing a TMA load stalls the warp, so warp 0 issues those of K and warp 1 those of V.
 template <class Issue> INLINE void issue_from_warp(u32 smem, int warp, Issue issue) {
@@ -121,7 +121,7 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
 
   for (; !tiles.done(); stage ^= STAGES - 1) {
     // Wait for this tile, and start the next loads.
-    if constexpr (!OWNS_SM) source = ptx::load_shared<FwdKvSource>(source_address);
+    if constexpr (!LATE_V) source = ptx::load_shared<FwdKvSource>(source_address);
     const KvTile tile = tiles.current();
     const float k_scale = source.k_scale(tile), v_scale = source.v_scale(tile);
     const KeyBias key_bias(params, work_address, tile);
@@ -136,13 +136,13 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
     const auto wait_for_v_and_load_k = [&] {
       wait_for_loads(source.smem, 1);
       if (!tiles.done())
-        load_k(tma, OWNS_SM ? source : ptx::load_shared<FwdKvSource>(source_address), 0, tiles.current());
+        load_k(tma, LATE_V ? source : ptx::load_shared<FwdKvSource>(source_address), 0, tiles.current());
     };
 
     // S = Q K^T
     AccS acc_s;
     gemm_qk(params, q_tile(source), k_tile(source, stage), acc_s);
-    if constexpr (STAGES == 1 && !OWNS_SM) wait_for_v_and_load_k();
+    if constexpr (STAGES == 1 && !LATE_V) wait_for_v_and_load_k();
     if constexpr (HAS_KEY_BIAS)
       key_bias.scale_and_add<M_TILES_PER_WARP>(acc_s,
                                                [&](int m, int r) { return softmax[m].qk_scale(params, k_scale, r); });
@@ -166,7 +166,7 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
       if constexpr (OVERLAP_PV) softmax[m].rescale(steps[m]);
       else finish_step(m);
     }
-    if constexpr (OWNS_SM) wait_for_v_and_load_k();
+    if constexpr (LATE_V) wait_for_v_and_load_k();
     if constexpr (OVERLAP_PV) {
       UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) finish_step(m);
     }

@@ -7,9 +7,9 @@
 //     for each step:     StageInfo, K ----------- k_pipeline -->   S = Q K^T
 //                        V ---------------------- v_pipeline -->   O += P V
 //
-// Where registers allow, the softmax is hidden behind GEMMs in one of two ways:
+// Where registers allow, the softmax is hidden behind GEMMs in one or both of two ways:
 //
-//   PINGPONG: three warpgroups take turns at QK      OVERLAP_PV: each warpgroup runs its PV a step behind
+//   PINGPONG: the warpgroups take turns at QK        OVERLAP_PV: each warpgroup runs its PV a step behind
 //
 //   0  | QK | softmax | PV | QK | softmax | ...      tensor cores  | QK[j] | PV[j-1]   |      | QK[j+1] | PV[j]
 //   1       | QK | softmax | PV | QK | ...           CUDA cores            | softmax[j] | pack |         | ...
@@ -25,8 +25,8 @@
 // Compile-time inputs, from config.cuh (see README.md):
 //
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
-//   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS, FIXED_MAX
-//   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, Output, WIDE_STORES
+//   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, PINGPONG, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
+//   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, Output, WIDE_STORES
 //   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
@@ -36,7 +36,9 @@
 
 static_assert(!FP4, "only the `mma` family has NVFP4");
 
-constexpr bool PINGPONG = WARPGROUPS == 3;
+static_assert(!PINGPONG || WARPGROUPS > 1, "it takes two to take turns");
+// A narrow head's QK is short beside its softmax, so the next warpgroup's may queue behind it at once.
+constexpr bool PASSES_EARLY = HEAD_DIM <= 64;
 
 // PV is issued in chunks of PV_CHUNK channels. With ROW_SUM_BY_GEMM, each tile of V^T is followed by 8 constant rows of
 // ones, so the last chunk also yields the row sums of P.
@@ -263,9 +265,10 @@ struct Consumer {
       smem.v_pipeline.consumer_wait(step_index - 1);
       issue_pv(step_index - 1);
     }
+    if constexpr (PASSES_EARLY) pingpong_pass();
     ptx::wgmma_wait<WITH_PV>();  // waits for QK, and leaves PV in flight
     fence_operands(acc_s);
-    pingpong_pass();
+    if constexpr (!PASSES_EARLY) pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);
     if (info.last) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });

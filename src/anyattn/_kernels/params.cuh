@@ -216,7 +216,8 @@ struct RegroupParams {
   Array order, next_order;  // the token in each slot, before and after a launch
   Array key_sketches;       // by token
   Array bins;               // a byte for each slot
-  Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_sketches, pooled_norms;  // by KV tile
+  Array pooled_keys, pooled_values, pooled_biases, pooled_visible, pooled_norms;  // by KV tile
+  Array pooled_sketches;    // by four KV tiles, channel, and KV tile of the four
   Array centred_keys;       // by slot, and after the last slot by KV tile, in bf16
   Array value_sketches;     // by slot
   Array mean_queries;       // by query tile, scaled, in bf16
@@ -224,6 +225,7 @@ struct RegroupParams {
   Array tile_wants;         // likewise, from weigh_queries
   Array levels;             // by query tile and KV tile, a byte
   Array sample_positions, sample_tokens, sample_lse;      // by sampled row
+  Array sample_norms, screened_norms;                     // likewise: a screening copies those of its rows
   Array sample_pooled_weights;                            // by sampled row and KV tile
   Array sample_weights, sample_outputs;  // likewise, but the words of rows i and i + 256 alternate, to fill sectors
   Array skip_errors, skipped_tiles, pooled_outputs;       // by sampled row and threshold

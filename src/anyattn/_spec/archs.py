@@ -42,10 +42,10 @@ class Arch:
 
 # `benchmarks/sweep.py --forced` gives these figures.
 _HOPPER_SPEEDUPS = {
-    32: {"exact": 0.98, "int8": 0.95, "fp8": 1.5},
-    64: {"exact": 1.03, "int8": 0.97, "fp8": 1.5},
-    96: {"exact": 1.24, "int8": 1.14, "fp8": 1.7},
-    128: {"exact": 1.05, "int8": 1.07, "fp8": 1.55},
+    32: {"exact": 1.15, "int8": 0.95, "fp8": 1.5},
+    64: {"exact": 1.22, "int8": 0.97, "fp8": 1.5},
+    96: {"exact": 1.3, "int8": 1.14, "fp8": 1.7},
+    128: {"exact": 1.13, "int8": 1.07, "fp8": 1.55},
     160: {"exact": 1.25, "int8": 1.37, "fp8": 1.6},
     192: {"exact": 0.96, "int8": 1.3, "fp8": 1.5},
     224: {"exact": 0.96, "int8": 1.19, "fp8": 1.5},

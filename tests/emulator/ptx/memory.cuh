@@ -11,13 +11,14 @@ template <class T> WRAPPER T load(const T* from) {
 template <class T> WRAPPER void store(T* to, T value) {
   __builtin_memcpy(emulator::global_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
+WRAPPER void prefetch(const void* from) { load(static_cast<const u8*>(from)); }
 // The emulator switches threads only at collectives and waits, so these are atomic.
 WRAPPER u32 atomic_exchange(u32* at, u32 value) {
   const u32 before = load(at);
   store(at, value);
   return before;
 }
-template <class T> WRAPPER T atomic_add(T* at, int value) {
+template <class T> WRAPPER T atomic_add(T* at, u64 value) {
   const T before = load(at);
   store<T>(at, before + value);
   return before;

@@ -7,6 +7,8 @@ WRAPPER int thread_index() { return emulator::thread_index(); }
 WRAPPER int block_index() { return emulator::block_index(); }
 WRAPPER int block_count() { return emulator::block_count(); }
 
+WRAPPER void follow_previous_kernel() {}  // launches never overlap here
+
 WRAPPER void sync_block() { emulator::sync_block(); }
 WRAPPER void sync_warp() { emulator::sync_warp(); }
 

@@ -7,9 +7,11 @@ namespace ptx {
 
 template <class T> INLINE T load(const T* from) { return *from; }
 template <class T> INLINE void store(T* to, T value) { *to = value; }
+// Asks for the cache line of an address that could be loaded.
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 // Each returns what was there before.
 INLINE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
-template <class T> INLINE T atomic_add(T* at, int value) { return atomicAdd(at, T(value)); }
+template <class T> INLINE T atomic_add(T* at, u64 value) { return atomicAdd(at, T(value)); }
 INLINE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 
 // The CTA's shared memory starts here, at a multiple of 1024.

@@ -4,6 +4,7 @@
 #pragma once
 #include <prepare/token.cuh>
 #include <tolerance/summary.cuh>
+#include <tolerance/verdict.cuh>
 #include <config.cuh>
 
 // A token is sketched in 32 channels of bf16, so a lane of its quad has 16 bytes. A sampled row is measured on one
@@ -40,6 +41,7 @@ struct Head {
     return at<T>(array, batch, index, token);
   }
   INLINE HeadSummary* summary() const { return in<HeadSummary>(params.summaries); }
+  INLINE bool may_skip() const { return ptx::load(&summary()->can_skip) && serves(params.inputs.filter, batch, index); }
   INLINE bool is_self_attention() const { return params.inputs.problem.queries == params.inputs.problem.keys; }
 
   // The slots of queries that are not padding.
@@ -47,7 +49,10 @@ struct Head {
     return is_self_attention() ? ptx::load(&summary()->valid) : params.inputs.problem.queries;
   }
   INLINE int token_in(int slot) const { return ptx::load(in<int>(params.order, slot)); }
-  INLINE int query_in(int slot) const { return is_self_attention() ? token_in(slot) : slot; }
+  INLINE int query_in(int slot) const {
+    const int token = token_in(is_self_attention() ? slot : 0);
+    return is_self_attention() ? token : slot;
+  }
 
   // N channels of a token, from `first` on. A token that is not `wanted` is zeros.
   template <int N> INLINE Token<N> query(int token, bool wanted, int first = 0) const {
@@ -71,8 +76,20 @@ struct Head {
   template <int N>
   INLINE Token<N> load(const Array& input, int head, int position, int head_dim, bool wanted, int first) const {
     Token<N> token;
-    token.template load<Input>(at(input, batch, head, position, first), input.channel, wanted ? head_dim - first : 0,
-                               ALIGNED);
+    if constexpr (ALIGNED) {
+      // Every load happens, from the head's start if it must, so that no branch keeps loads from overlapping.
+      constexpr int STEP = 16 / sizeof(Input);
+      UNROLL for (int i = 0; i < token.COUNT; i += STEP) {
+        const bool exists = wanted && first + token.channel(i) < head_dim;
+        const i64 offset = position * input.token + (first + token.channel(i)) * int(sizeof(Input));
+        auto vec = Vec<Input, STEP>::load(at(input, batch, head) + (exists ? offset : 0));
+        UNROLL for (u32& word : vec.words.at) word = exists ? word : 0;
+        UNROLL for (int j = 0; j < STEP; ++j) token.x[i + j] = vec[j];
+      }
+    } else {
+      token.template load<Input>(at(input, batch, head, position, first), input.channel, wanted ? head_dim - first : 0,
+                                 false);
+    }
     return token;
   }
 };

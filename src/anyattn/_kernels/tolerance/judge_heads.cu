@@ -39,7 +39,7 @@ static_assert(THREADS * sizeof(Totals) <= SMEM_BYTES, "the launch gives too litt
 template <class Term> INLINE Totals totals_of(int samples, Term term) {
   const int thread = ptx::thread_index();
   Totals totals = {};
-  _Pragma("unroll 8") for (int row = thread / LEVELS; row < samples; row += PARTS) totals.add(term(row));
+  _Pragma("unroll 4") for (int row = thread / LEVELS; row < samples; row += PARTS) totals.add(term(row));
   ptx::store_shared(ptx::shared_start() + thread * sizeof(Totals), totals);
   ptx::sync_block();
   totals = {};

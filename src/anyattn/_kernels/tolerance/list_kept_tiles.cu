@@ -23,25 +23,39 @@ extern "C" KERNEL(list_kept_tiles, THREADS, 1, ListKeptTilesParams) {
 
   int* ends = at<int>(params.entries, batch, head, query_tile);
   int listed = 0, kept_tiles = 0;
-  // Each lane appends the loop's tiles that cover keys [start, end).
-  const auto append = [&](int start, int end) {
-    const int count = ceil_div(max_of(end - start, 0), BLOCK_N), through = inclusive_scan(count);
-    for (int i = 0; i < count; ++i)
-      ptx::store(ends + listed + through - count + i, min_of(start + (i + 1) * BLOCK_N, end));
+  // Each lane appends the loop's tiles that cover its ranges of keys, of up to TILE keys each, from `start` on.
+  const auto append = [&](int start, const auto& sizes) {
+    int count = 0;
+    UNROLL for (int size : sizes) count += ceil_div(size, BLOCK_N);
+    const int through = inclusive_scan(count);
+    int* to = ends + listed + through - count;
+    UNROLL for (int size : sizes) {
+      for (int key = 0; key < size; key += BLOCK_N) ptx::store(to++, start + min_of(key + BLOCK_N, size));
+      start += TILE;
+    }
     listed += ptx::shuffle(through, 31);
   };
-  for (int tile = lane; tile < ceil_div(tiles, TILE) * TILE; tile += 32) {
-    const bool kept = tile < tiles && (!skips || ptx::load(levels + tile) <= threshold);
-    append(tile * TILE, kept ? min_of((tile + 1) * TILE, valid) : 0);
-    kept_tiles += kept;
-    if (skips)
-      ptx::store(at<float>(params.biases, batch, head, query_tile) + tile,
-                 kept || tile >= tiles ? -infinity() : ptx::load(at<float>(params.pooled_biases, batch, head, tile)));
+  // A lane takes four neighbouring tiles. Their rows have room for whole runs of TILE.
+  using Biases = AlignedArray<float, 4>;
+  for (int step = 0; step < tiles; step += 4 * 32) {
+    const int first = step + 4 * lane;
+    const bool has_row = skips && first < ceil_div(tiles, TILE) * TILE;
+    const u32 four_levels = has_row ? ptx::load(reinterpret_cast<const u32*>(levels + first)) : 0;
+    Biases biases = has_row ? ptx::load(at<Biases>(params.pooled_biases, batch, head, first)) : Biases{};
+    int sizes[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const bool kept = first + i < tiles && (four_levels >> 8 * i & 0xFF) <= threshold;
+      sizes[i] = kept ? min_of(valid - (first + i) * TILE, TILE) : 0, kept_tiles += kept;
+      if (kept || first + i >= tiles) biases.at[i] = -infinity();
+    }
+    append(first * TILE, sizes);
+    if (has_row) ptx::store(at<Biases>(params.biases, batch, head, query_tile, first), biases);
   }
   kept_tiles = ptx::shuffle(inclusive_scan(kept_tiles), 31);
   for (int first = 0; first < tiles && kept_tiles < tiles; first += 32 * TILE) {
     const int start = first + lane * TILE;
-    append(params.first_pooled_key + start, params.first_pooled_key + min_of(start + TILE, tiles));
+    const int sizes[1] = {clamp(tiles - start, 0, TILE)};
+    append(params.first_pooled_key + start, sizes);
   }
 
   if (lane > 0) return;

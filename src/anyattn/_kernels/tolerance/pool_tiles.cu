@@ -148,7 +148,10 @@ INLINE void pool_values(const Head& head, const Tile tile, Tokens& tokens, ByTok
   store_once<Input>(head.in(params.pooled_values, tile.index), pooled);
   const Sketches sketches = sketches_of(pooled);
   const float norm = ptx::sqrt(sketches.dot(sketches) / (VALUE_SKETCHES * SKETCH_DIM));
-  store_once<bf16>(head.in(params.pooled_sketches, tile.index), sketches);
+  u8* four_tiles = head.in(params.pooled_sketches, tile.index / 4);
+  UNROLL for (int i = 0; i < sketches.COUNT; ++i)
+    if (lane_index() / 4 == i % 8)
+      store_element<bf16>(four_tiles + 8 * sketches.channel(i) + tile.index % 4 * 2, sketches.x[i]);
   if (lane_index() == 0) ptx::store(head.in<float>(params.pooled_norms, tile.index), norm);
 }
 

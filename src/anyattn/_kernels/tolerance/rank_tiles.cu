@@ -44,7 +44,7 @@ extern "C" KERNEL(rank_tiles, THREADS, 1, RegroupParams) {
   const int query_tile = pop_coordinate(index, ceil_div(params.query_tiles, THREADS / 32)) * (THREADS / 32) + warp;
   const Head head(params, index);
   const HeadSummary* summary = head.summary();
-  if (query_tile >= params.query_tiles || !ptx::load(&summary->can_skip)) return;
+  if (query_tile >= params.query_tiles || !head.may_skip()) return;
   const int tiles = summary->valid_tiles(), dense_tiles = ceil_div(ptx::load(&summary->dense), TILE);
   float* shares = head.in<float>(params.tile_scores, query_tile);
   const float* wants = head.in<float>(params.tile_wants, query_tile);

@@ -2,8 +2,9 @@
 #pragma once
 #include <common/array.cuh>
 
-constexpr int TILE = 64;               // the slots that are kept or skipped together
+constexpr int TILE = 64;                // the slots that are kept or skipped together
 constexpr int REGROUPED_SAMPLES = 512;  // the sampled rows of a head whose tiles may be skipped
+constexpr int SCREENED_SAMPLES = 64;    // those of them that show whether ranking its tiles is worth while
 constexpr int LEVELS = 64;              // of a pair of tiles, and so of a head's threshold
 constexpr int MOST_CHANNELS = 256;
 

@@ -32,13 +32,13 @@ struct Weighing {
         valid(ptx::load(&head.summary()->valid)),
         end_tile(min_of(first_tile + RUN_TILES, ceil_div(valid, TILE))) {}
 
-  INLINE bool has_work() const { return ptx::load(&head.summary()->can_skip) && first_tile < end_tile; }
+  INLINE bool has_work() const { return head.may_skip() && first_tile < end_tile; }
   // Among the head's.
   INLINE int m_tile(int m) const { return (cta * (THREADS / 32) + warp) * M_TILES + m; }
 
   // Starts the load of the quad's key, from this row of `centred_keys`.
   INLINE void load_key(u32 stage, int row) const {
-    const int thread = ptx::thread_index();
+    const int thread = ptx::opaque(ptx::thread_index());
     const Bf16x8* from = head.in<Bf16x8>(head.params.centred_keys, row) + thread % 4;
     UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) ptx::cp_async(k_at(stage, chunk, thread), from + 4 * chunk, 16);
   }

@@ -1,24 +1,31 @@
 // How much the neediest query of a tile wants each KV tile: the largest, over its queries, of the pooled key's score
 // less that query's best. The tile's mean would hide a few queries that are unlike the rest. A warp takes a query tile.
 //
+// Neighbouring tiles are alike, so from MANY_TILES on, the best is that of every fourth.
+//
 // S is transposed here. Pooled keys are its rows, and the queries stay in registers as B operands.
 #include <tolerance/head.cuh>
 
-constexpr int WARPS = THREADS / 32, CHUNKS = HEAD_DIM / 32;
+constexpr int WARPS = THREADS / 32, CHUNKS = HEAD_DIM / 32, MANY_TILES = 128;
 // A round takes as many of the tile's queries as 64 registers hold, in N tiles of 8.
 constexpr int N_TILES = CHUNKS <= 2 ? 8 : CHUNKS <= 4 ? 4 : 2;
 
-// For 16 KV tiles. s[n][2 r + j] is for tile lane / 4 + 8 r, and query 8 n + 2 (lane % 4) + j.
+INLINE const Bf16x8* pooled_key(const Head& head, int tile) {
+  return head.in<Bf16x8>(head.params.centred_keys, head.params.key_tiles * TILE) + u32(4 * CHUNKS * tile);
+}
+
+// For 16 KV tiles, `stride` apart. s[n][2 r + j] is for the (lane / 4 + 8 r)-th, and query 8 n + 2 (lane % 4) + j.
 struct PooledScores {
   float s[N_TILES][4], bias[2];
 
   // The accumulator starts from start(n, j).
   template <class Start>
-  INLINE PooledScores(const Head& head, const Bf16x8 (&q)[N_TILES][CHUNKS], int first_tile, int tiles, Start start) {
+  INLINE PooledScores(const Head& head, const Bf16x8 (&q)[N_TILES][CHUNKS], int first_tile, int stride, int tiles,
+                      Start start) {
     const Bf16x8* keys[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int tile = min_of(first_tile + lane_index() / 4 + 8 * r, tiles - 1);
-      keys[r] = head.in<Bf16x8>(head.params.centred_keys, head.params.key_tiles * TILE) + u32(4 * CHUNKS * tile);
+      const int tile = min_of(first_tile + (lane_index() / 4 + 8 * r) * stride, tiles - 1);
+      keys[r] = pooled_key(head, tile);
       bias[r] = ptx::load(head.in<float>(head.params.pooled_biases) + tile);
     }
     UNROLL for (int i = 0; i < 4 * N_TILES; ++i) s[i / 4][i % 4] = start(i / 4, i % 2);
@@ -36,7 +43,7 @@ extern "C" KERNEL(weigh_queries, THREADS, CTAS_PER_SM, RegroupParams) {
   const int query_tile = pop_coordinate(index, ceil_div(params.query_tiles, WARPS)) * WARPS + warp;
   const Head head(params, index);
   const int tiles = head.summary()->valid_tiles(), queries = head.valid_queries();
-  if (query_tile * TILE >= queries || !ptx::load(&head.summary()->can_skip)) return;
+  if (query_tile * TILE >= queries || !head.may_skip()) return;
   float* wants = head.in<float>(params.tile_wants, query_tile);
 
   NO_UNROLL for (int first = 0; first < TILE; first += 8 * N_TILES) {
@@ -52,8 +59,9 @@ extern "C" KERNEL(weigh_queries, THREADS, CTAS_PER_SM, RegroupParams) {
 
     float best[N_TILES][2];
     UNROLL for (auto& pair : best) pair[0] = pair[1] = -FLOAT_MAX;
-    NO_UNROLL for (int tile = 0; tile < tiles; tile += 16) {
-      const PooledScores scores(head, q, tile, tiles, [](int, int) { return 0.f; });
+    const int stride = tiles >= MANY_TILES ? 4 : 1;
+    NO_UNROLL for (int tile = 0; tile < tiles; tile += 16 * stride) {
+      const PooledScores scores(head, q, tile, stride, tiles, [](int, int) { return 0.f; });
       UNROLL for (int i = 0; i < 4 * N_TILES; ++i)
         best[i / 4][i % 2] = ptx::max(best[i / 4][i % 2], scores.s[i / 4][i % 4] + scores.bias[i / 2 % 2]);
     }
@@ -61,8 +69,9 @@ extern "C" KERNEL(weigh_queries, THREADS, CTAS_PER_SM, RegroupParams) {
 
     NO_UNROLL for (int tile = 0; tile < tiles; tile += 16) {
       float* own = wants + tile + lane / 4 + 8 * (lane % 2);
+      ptx::prefetch(pooled_key(head, min_of(tile + 16 + lane % 16, tiles - 1)) + lane / 16 * 2 * CHUNKS);
       const float earlier = first > 0 && lane % 4 < 2 ? ptx::load(own) : -FLOAT_MAX;
-      const PooledScores scores(head, q, tile, tiles, [&](int n, int j) { return best[n][j]; });
+      const PooledScores scores(head, q, tile, 1, tiles, [&](int n, int j) { return best[n][j]; });
       float want[2] = {-FLOAT_MAX, -FLOAT_MAX};
       UNROLL for (int i = 0; i < 4 * N_TILES; ++i) want[i / 2 % 2] = ptx::max(want[i / 2 % 2], scores.s[i / 4][i % 4]);
       UNROLL for (int r = 0; r < 2; ++r) want[r] = reduce_max<1, 2>(want[r]) + scores.bias[r];

@@ -14,7 +14,7 @@ extern "C" KERNEL(weigh_samples, THREADS, CTAS_PER_SM, RegroupParams) {
   Weighing own(params, REGROUPED_SAMPLES);
   if (!own.has_work()) return;
   const Head& head = own.head;
-  const int thread = ptx::thread_index(), lane = lane_index();
+  const int lane = lane_index();
   // The rows of an M tile share a part, so they are far apart, and neighbouring samples meet different parts.
   const auto sample = [&](int i) { return (i % 2 * 8 + lane / 4) * (REGROUPED_SAMPLES / 16) + own.m_tile(i / 2); };
   // By a 32-bit offset, since there are no registers for a pointer to each row.
@@ -38,7 +38,7 @@ extern "C" KERNEL(weigh_samples, THREADS, CTAS_PER_SM, RegroupParams) {
   }
 
   const auto load = [&](u32 stage, int tile) {
-    const int slot = tile * TILE + thread / 4;
+    const int thread = ptx::opaque(ptx::thread_index()), slot = tile * TILE + thread / 4;
     own.load_key(stage, slot);
     const Bf16x8* parts = head.in<Bf16x8>(params.value_sketches, slot) + thread % 4;
     UNROLL for (int i = 0; i < SKETCH_PARTS; i += 4)
@@ -80,7 +80,7 @@ extern "C" KERNEL(weigh_samples, THREADS, CTAS_PER_SM, RegroupParams) {
 
   // The run's pooled keys make one more tile.
   const auto pooled = [&](int key) { return min_of(own.first_tile + key, own.end_tile - 1); };
-  own.load_key(stage_of(own.end_tile), params.key_tiles * TILE + pooled(thread / 4));
+  own.load_key(stage_of(own.end_tile), params.key_tiles * TILE + pooled(ptx::thread_index() / 4));
   cp_async_wait_and_sync();
   NO_UNROLL for (int first = 0; first < RUN_TILES; first += 16) {
     Scores16 s;

@@ -45,12 +45,20 @@ class Variant:
     output: str
     wide_stores: bool
     """Whether four channels of the output can be written at once."""
-    fixed_max: bool = False
-    """Whether plain tiles keep `row_max` as it is. `_kernels/attention/softmax.cuh` explains."""
+    may_fix_max: bool = False
+    """Whether the call allows `fixed_max`."""
     has_tolerance: bool = False
     """Whether it serves only some heads, and can run a sample pass."""
     regrouped: bool = False
     """Whether its tokens are in an order of their own, with pooled keys after them."""
+
+    @property
+    def fixed_max(self) -> bool:
+        """Whether plain tiles keep `row_max` as it is, as `_kernels/attention/softmax.cuh` explains.
+
+        In `mma`, a warp with two M tiles lacks the registers.
+        """
+        return self.may_fix_max and (self.route == "wgmma" or 2 * self.tiles.block_m == self.tiles.threads)
 
     @property
     def v_by_query_head(self) -> bool:
@@ -98,7 +106,7 @@ def _variants(
     has_range = formats.pv == "bf16" and not formats.quantizes_v and formats.recipe is None
     has_plain_tiles = not (decoding or mask_has_rows or call.mods)
     # For gradients, a row that one key dominates should give that key's value exactly, which takes a P of 1.
-    fixed_max = has_range and has_plain_tiles and not call.needs_grad
+    may_fix_max = has_range and has_plain_tiles and not call.needs_grad
     with_tiles = functools.partial(
         Variant,
         route,
@@ -110,7 +118,7 @@ def _variants(
         mods=tuple(map(type, call.mods)),
         output="float" if decoding else formats.input,
         wide_stores=wide_stores,
-        fixed_max=fixed_max,
+        may_fix_max=may_fix_max,
     )
     return list(
         map(with_tiles, choose_tiles(route, formats, extras, card, block_size=call.blocks and call.blocks.size))
@@ -170,6 +178,7 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         TRANSPOSED=transposed,
         **format_constants(formats, tiles.block_n),
         PV_WIDTH=tiles.pv_width,
+        PINGPONG=tiles.pingpong,
         OVERLAP_PV=tiles.overlap_pv,
         ROW_SUM_BY_GEMM=tiles.row_sum_by_gemm,
         FIXED_MAX=variant.fixed_max,

@@ -50,10 +50,10 @@ class Loop(NamedTuple):
 def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     """The loop's grid, and the fields of `FwdParams` that are neither operands nor results."""
     call, (variant, problem, tiling), sms = b.call, loop, b.card.multiprocessors
-    # A persistent CTA overlaps one tile's epilogue with the next one's loads. But it takes a fixed share of the tiles,
-    # so where their work differs in ways that only the device knows, the hardware's scheduler does better.
-    uneven = call.sequences is not None or call.has_key_lengths or call.blocks is not None
-    persistent = variant.route == "wgmma" and (not uneven or variant.tiles.pipelines > 1)
+    # A persistent CTA overlaps one tile's epilogue with the next one's loads. Without block lists it takes a fixed
+    # share of the tiles, so where only the device knows their work, the hardware's scheduler does better.
+    uneven = call.sequences is not None or call.has_key_lengths
+    persistent = variant.route == "wgmma" and (not uneven or variant.tiles.pipelines > 1 or variant.lists)
     heads = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
     work_tiles, pipelines = heads * tiling.query_tiles, variant.tiles.pipelines
     fields = {"problem": problem, "tiling": tiling, "scale_log2": call.scale * LOG2_E, "work_tiles": work_tiles}
@@ -62,9 +62,9 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     if not persistent:
         return work_tiles, fields
     grid = min(ceil_div(work_tiles, pipelines), sms * variant.tiles.ctas_per_sm)
-    if (call.window_left is None) != (call.window_right is None):
+    if (call.window_left is None) != (call.window_right is None) and not variant.lists:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
-    if variant.lists and work_tiles > grid * pipelines and tiling.splits == 1:
+    if variant.lists and work_tiles > grid * pipelines:
         fields["tiles_taken"] = b.reserve(4)
         clear(b, fields["tiles_taken"], 4)
     return grid, fields

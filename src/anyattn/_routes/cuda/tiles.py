@@ -31,6 +31,8 @@ class Tiles:
     """The query tiles that a CTA of `wgmma` works on at once, each with its own stages."""
     pv_width: int = 128
     """The channels of V in one `wgmma`."""
+    pingpong: bool = False
+    """Whether the warpgroups of a `wgmma` pipeline take turns at QK."""
     overlap_pv: bool = False
     """Whether the softmax overlaps a PV: in `wgmma`, that of the step before."""
     row_sum_by_gemm: bool = False
@@ -69,6 +71,7 @@ _MMA_SHAPES = [
         *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
     )
 ]
+_WIDE_MMA_SHAPES = {64: _MmaShape(4, 2, 128, 2), 128: _MmaShape(4, 1, 128, 2)}
 
 
 class Extras(NamedTuple):
@@ -131,6 +134,7 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
     roomy = not quantized_v or (row_sum_by_gemm and not any(extras))
     pv_width = 128 if not quantized_v else 64 if acc_o <= 64 or roomy else 32
     fits_three = outputs == 1 and acc_o <= 64 and not any(extras) and (not quantized_v or formats.transposes_v)
+    two_take_turns = outputs == 1 and not (quantized_v or any(extras)) and acc_o in (16, 32, 128)  # as measured
 
     # No block of a sparse call has 192 rows, so each of three warpgroups gets a pipeline and a list of its own.
     if block_size and fits_three and quantized_v:
@@ -160,6 +164,7 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
             most_in_all = 0 if formats.quantizes_qk else 128
         options: dict[str, Any] = {
             "pv_width": pv_width,
+            "pingpong": groups == 3 or (groups == 2 and two_take_turns),
             "overlap_pv": acc_o + in_qk + in_pv <= most_in_all and acc_o <= most_acc_o,
             "row_sum_by_gemm": row_sum_by_gemm,
             "sched_barriers": groups < 3,
@@ -175,8 +180,14 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles
     if plain and unquantized and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
         yield _MmaShape(8, 1, 128, 1).tiles(stages=1, sched_barriers=False, overlap_pv=True)
 
+    widest = max(formats.head_dim, formats.head_dim_v)
     can_use_tma = "tma" in card.has and plain and formats.f16_splits == 1 and not formats.fp4
     ways = (card.arch.tma_default, not card.arch.tma_default) if can_use_tma else (False,)
+    # Tiles of 128 keys halve the softmax steps and the barriers. One stage leaves room for two CTAs.
+    wide = _WIDE_MMA_SHAPES.get(widest)
+    if wide and plain and not formats.quantizes_v and "tcgen05" not in card.has:
+        options = {"sched_barriers": False, "overlap_pv": wide.m_tiles_per_warp == 1}
+        yield from (wide.tiles(stages=1, tma=tma, **options) for tma in ways)
     for tma, shape in itertools.product(ways, _MMA_SHAPES):
         block_n = shape.block_n
         accumulators = shape.m_tiles_per_warp * outputs * (formats.head_dim_v + formats.f16_splits * block_n) // 2

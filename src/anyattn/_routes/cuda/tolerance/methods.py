@@ -12,7 +12,7 @@ from anyattn._spec.archs import Card
 from anyattn._spec.call import BlockShape, Call
 
 # As in `_kernels/tolerance/summary.cuh`.
-TILE, REGROUPED_SAMPLES, LEVELS = 64, 512, 64
+TILE, REGROUPED_SAMPLES, SCREENED_SAMPLES, LEVELS = 64, 512, 64, 64
 _LEAST_FOR_MORE_SAMPLES = 16384
 
 

@@ -54,9 +54,7 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
     samples.run_exact(serving(0), exact_loop, exact_inputs)
     if ranking:
         samples.compare(serving(0))
-        ranking.weigh(b, samples)
-        first_dense = [method.sparse for method in methods].index(False)
-        samples.judge(serving(0), "exact", first_dense, ranking.errors)
+        ranking.weigh(serving(0), samples, first_dense=[method.sparse for method in methods].index(False))
 
     for number, method in enumerate(methods[:last]):
         own, variant = serving(number), variant_of(b.call, b.card, route, method)
@@ -71,7 +69,8 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
                 inputs |= sparse_loop.list_kept_tiles(own, loop, ranking)
             else:
                 loop = Loop.of(own, variant)
-                inputs = prepare_inputs(own, loop)
+                # Every head starts at method 0, so there the quantizer need not ask.
+                inputs = prepare_inputs(own if number else b, loop)
                 samples.run_lossy(own, loop, inputs)
                 samples.judge(own, method.precision, number + 1)
             main_loop(own, loop, **inputs, **results_of(b))

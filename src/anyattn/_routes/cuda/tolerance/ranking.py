@@ -11,7 +11,7 @@ from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import program_for
 from anyattn._routes.cuda.formats import TYPE_NAMES, ceil_div, round_up
 from anyattn._routes.cuda.steps.clear import clear
-from anyattn._routes.cuda.tolerance.methods import LEVELS, REGROUPED_SAMPLES, TILE
+from anyattn._routes.cuda.tolerance.methods import LEVELS, REGROUPED_SAMPLES, SCREENED_SAMPLES, TILE
 from anyattn._routes.cuda.tolerance.samples import Samples
 
 _SUMMARY_BYTES = 16 + 2 * 4 * 256
@@ -28,6 +28,7 @@ class TileRanking:
         self._heads = (b.part.extent.batch, b.part.extent.heads)
         self._inputs = {"Input": TYPE_NAMES[call.dtype], "ALIGNED": inputs["aligned"]}
         self._head_dim, self._head_dim_v = round_up(call.head_dim, 32), round_up(call.head_dim_v, 32)
+        self._sketches = {32: 1, 64: 2}.get(self._head_dim_v, 4)
         self.query_tiles, self.key_tiles = ceil_div(call.queries, TILE), ceil_div(call.keys, TILE)
         self.row_tiles = round_up(self.key_tiles, TILE)
         """The length of a row that has an entry for each KV tile."""
@@ -47,7 +48,7 @@ class TileRanking:
         size = call.dtype.itemsize
         self.pooled_keys = self._scratch(b, self.key_tiles, size * self._head_dim, size)
         self.pooled_values = self._scratch(b, self.key_tiles, size * self._head_dim_v, size)
-        self.pooled_biases = self._scratch(b, self.key_tiles, 4)
+        self.pooled_biases = self._scratch(b, self.row_tiles, 4)
         self.pooled_visible = self._scratch(b, 1, self.row_tiles)
         self.levels = self._scratch(b, self.query_tiles, self.row_tiles)
         self._curves = {
@@ -65,10 +66,9 @@ class TileRanking:
         """What `weigh` has found, as `JudgeHeadsParams` names it."""
         return {"summaries": self.summaries, **self._curves}
 
-    def weigh(self, b: PlanBuilder, samples: Samples) -> None:
-        """Fills the pooled arrays, the levels and `errors`."""
-        sketches, slots = {32: 1, 64: 2}.get(self._head_dim_v, 4), self.key_tiles * TILE
-        k_bytes, sketch_bytes = 2 * self._head_dim, 2 * _SKETCH_DIM * sketches
+    def weigh(self, b: PlanBuilder, samples: Samples, first_dense: int) -> None:
+        """Fills the pooled arrays, the levels and `errors`, and sends the heads that need most tiles to `first_dense`."""
+        k_bytes, sketch_bytes = 2 * self._head_dim, 2 * _SKETCH_DIM * self._sketches
         with b.temporaries():
             arrays = self._curves | {
                 "pooled_keys": self.pooled_keys,
@@ -79,41 +79,55 @@ class TileRanking:
                 "sample_positions": samples.positions,
                 "sample_tokens": samples.tokens,
                 "sample_lse": samples.lse,
-                "pooled_sketches": self._scratch(b, self.row_tiles, sketch_bytes),
+                "sample_norms": samples.norms,
+                "screened_norms": self._scratch(b, SCREENED_SAMPLES, 4),
+                "pooled_sketches": self._scratch(b, self.row_tiles // 4, 4 * sketch_bytes),
                 "pooled_norms": self._scratch(b, self.row_tiles, 4),
-                "centred_keys": self._scratch(b, slots + self.key_tiles, k_bytes),
-                "value_sketches": self._scratch(b, slots, sketch_bytes),
+                "centred_keys": self._scratch(b, self.key_tiles * (TILE + 1), k_bytes),
                 "mean_queries": self._scratch(b, self.query_tiles, k_bytes),
-            }
-            sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": sketches}
-            pool = self._program("pool_tiles", 128, 0, **sizes, CTAS_PER_SM=4 if self._head_dim_v <= 128 else 2)
-            self._launch(b, pool, ceil_div(self.key_tiles + self.query_tiles, 4), arrays)
-
-            with b.temporaries():
-                names = ("tile_scores", "tile_wants")
-                scores = arrays | {name: self._scratch(b, self.query_tiles, 4 * self.row_tiles) for name in names}
-                self._weigh(b, "weigh_means", self.query_tiles, TILE * k_bytes, scores)
-                wants = self._program("weigh_queries", 128, 0, HEAD_DIM=self._head_dim, CTAS_PER_SM=3)
-                for program in (wants, self._program("rank_tiles", 128, 4 * 1024)):
-                    self._launch(b, program, ceil_div(self.query_tiles, 4), scores)
-
-            arrays |= {
                 "sample_weights": self._scratch(b, REGROUPED_SAMPLES // 2, 8 * self.row_tiles),
                 "sample_outputs": self._scratch(b, REGROUPED_SAMPLES // 2, 4 * _PART_DIM * self.row_tiles),
                 "sample_pooled_weights": self._scratch(b, REGROUPED_SAMPLES, 4 * self.row_tiles),
             }
-            stage_bytes = TILE * (k_bytes + sketch_bytes) + 2 * sketch_bytes
-            self._weigh(b, "weigh_samples", REGROUPED_SAMPLES, stage_bytes, arrays, VALUE_SKETCHES=sketches)
-            trace = self._program("trace_errors", 128, 0, VALUE_SKETCHES=sketches)
-            self._launch(b, trace, REGROUPED_SAMPLES // 4, arrays)
+            with b.temporaries():
+                with_sketches = arrays | {"value_sketches": self._scratch(b, self.key_tiles * TILE, sketch_bytes)}
+                self._pool(b, with_sketches)
+                stage_bytes = TILE * (k_bytes + sketch_bytes) + 2 * sketch_bytes
+                self._weigh(b, "weigh_samples", REGROUPED_SAMPLES, stage_bytes, with_sketches)
+            self._trace(b, arrays, SCREENED_SAMPLES)
+            samples.judge(b, "exact", first_dense, self.errors, screened=arrays["screened_norms"])
+            self._rank(b, arrays)
+            self._trace(b, arrays, REGROUPED_SAMPLES)
+        samples.judge(b, "exact", first_dense, self.errors)
 
-    def _weigh(
-        self, b: PlanBuilder, name: str, rows: int, stage_bytes: int, arrays: dict[str, Array], **constants: int
-    ) -> None:
+    def _pool(self, b: PlanBuilder, arrays: dict[str, Array]) -> None:
+        sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": self._sketches}
+        program = self._program(
+            "pool_tiles", 128, 0, **sizes, CTAS_PER_SM={32: 3, 64: 3, 128: 3}.get(self._head_dim_v, 2)
+        )
+        self._launch(b, program, ceil_div(self.key_tiles + self.query_tiles, 4), arrays)
+
+    def _rank(self, b: PlanBuilder, arrays: dict[str, Array]) -> None:
+        scores = {
+            name: self._scratch(b, self.query_tiles, 4 * self.row_tiles) for name in ("tile_scores", "tile_wants")
+        }
+        self._weigh(b, "weigh_means", self.query_tiles, TILE * 2 * self._head_dim, arrays | scores)
+        wants = self._program("weigh_queries", 128, 0, HEAD_DIM=self._head_dim, CTAS_PER_SM=3)
+        for program in (wants, self._program("rank_tiles", 128, 4 * 1024)):
+            self._launch(b, program, ceil_div(self.query_tiles, 4), arrays | scores)
+
+    def _trace(self, b: PlanBuilder, arrays: dict[str, Array], rows: int) -> None:
+        program = self._program(
+            "trace_errors", 128, 0, VALUE_SKETCHES=self._sketches, SCREENING=rows < REGROUPED_SAMPLES
+        )
+        self._launch(b, program, rows // 4, arrays)
+
+    def _weigh(self, b: PlanBuilder, name: str, rows: int, stage_bytes: int, arrays: dict[str, Array]) -> None:
         """With two M tiles, a warp reads each key from shared memory half as often."""
         m_tiles = 2 if self._head_dim <= 128 else 1
-        shape = {"HEAD_DIM": self._head_dim, "M_TILES": m_tiles, "CTAS_PER_SM": 2 if self._head_dim <= 64 or not constants else 1}
-        program = self._program(name, 256, 2 * stage_bytes, **shape, **constants)
+        shape = {"HEAD_DIM": self._head_dim, "M_TILES": m_tiles, "VALUE_SKETCHES": self._sketches}
+        fits_two = self._head_dim <= 64 or name == "weigh_means"
+        program = self._program(name, 256, 2 * stage_bytes, **shape, CTAS_PER_SM=2 if fits_two else 1)
         self._launch(b, program, ceil_div(rows, 128 * m_tiles) * ceil_div(self.key_tiles, _RUN_TILES), arrays)
 
     def _order(self, b: PlanBuilder) -> Array:
@@ -146,7 +160,8 @@ class TileRanking:
         return program_for(f"tolerance/{name}", threads, shared_bytes, **self._inputs, **constants)
 
     def _launch(self, b: PlanBuilder, program: Program, ctas_per_head: int, fields: dict[str, Any]) -> None:
-        b.launch(program, self._heads[0] * self._heads[1] * ctas_per_head, "RegroupParams", **self._fields | fields)
+        fields = self._fields | fields | {"inputs": self._fields["inputs"] | {"filter": b.filter}}
+        b.launch(program, self._heads[0] * self._heads[1] * ctas_per_head, "RegroupParams", **fields)
 
 
 def _marked(b: PlanBuilder, ranges: tuple[int, ...]) -> Address | None:

@@ -14,9 +14,10 @@ from anyattn._routes.cuda.formats import TYPE_NAMES, ceil_div, round_up
 from anyattn._routes.cuda.loop import Loop, schedule
 from anyattn._routes.cuda.steps.align import copy_rows
 from anyattn._routes.cuda.steps.quantize import row_scale_bytes
+from anyattn._routes.cuda.tolerance.methods import SCREENED_SAMPLES
 from anyattn._spec.precisions import PRECISIONS
 
-_KEYS_PER_SPLIT, _MOST_SPLITS = 1024, 16
+_KEYS_PER_SPLIT, _MOST_SPLITS = 2048, 16
 _EXACT_ERRORS = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 3e-6}
 _JUDGE = program_for("tolerance/judge_heads", 1024, 16 * 1024)
 
@@ -33,7 +34,7 @@ class Samples:
         self._split_bytes = round_up(call.head_dim_v * call.dtype.itemsize, 16)
         self._sinks = b.address("sinks").plus(4 * b.part.first_head) if call.has_sinks else None
         self.positions, self.tokens, self.lse = (self._rows(b, 4, 0) for _ in range(3))
-        self._norms, self._rounding_errors = (self._rows(b, 4, 0) for _ in range(2))
+        self.norms, self._rounding_errors = (self._rows(b, 4, 0) for _ in range(2))
         self._exact = self._results(b)
 
     def pick(
@@ -61,14 +62,24 @@ class Samples:
             self._sample_pass(b, loop, inputs, lossy)
             self.compare(b, lossy)
 
-    def judge(self, b: PlanBuilder, precision: str, next_method: int, skipping: dict[str, Array] | None = None) -> None:
-        """It follows `run_lossy`, or in exact `compare`. `skipping` has the fields that a sparse method adds."""
+    def judge(
+        self,
+        b: PlanBuilder,
+        precision: str,
+        next_method: int,
+        skipping: dict[str, Array] | None = None,
+        screened: Array | None = None,
+    ) -> None:
+        """It follows `run_lossy`, or in exact `compare`. `skipping` has the fields that a sparse method adds.
+
+        `screened` has the norms of a screening's rows, which are then the only ones.
+        """
         b.launch(
             _JUDGE,
             self._sequences * self._heads,
             "JudgeHeadsParams",
             filter=b.filter,
-            norms=self._norms,
+            norms=screened or self.norms,
             rounding_errors=self._rounding_errors,
             is_lossy=precision != "exact",
             **(skipping or {}),
@@ -77,7 +88,7 @@ class Samples:
             pooled_error=PRECISIONS[precision].error_limit,
             next_method=next_method,
             heads=self._heads,
-            samples=self.count,
+            samples=SCREENED_SAMPLES if screened else self.count,
         )
 
     def _rows(self, b: PlanBuilder, row_bytes: int, channel_bytes: int) -> Array:
@@ -127,7 +138,7 @@ class Samples:
             filter=b.filter,
             exact=self._exact,
             lossy=lossy,
-            norms=self._norms,
+            norms=self.norms,
             rounding_errors=self._rounding_errors,
             lse=self.lse,
             sinks=self._sinks,
