@@ -46,11 +46,14 @@ SHAPES = [
     *self_attention(64, (1024, 4096, 16384), causal=True),
     *(shape for head_dim in (40, 80, 96, 160, 256) for shape in self_attention(head_dim, (1024, 4096, 16384))),
     *(shape for head_dim in (40, 80, 96, 160, 256) for shape in self_attention(head_dim, (8192,), causal=True)),
+    *(shape for head_dim in (32, 192) for shape in self_attention(head_dim, (4096,))),
+    *(shape for head_dim in (32, 64, 128) for shape in self_attention(head_dim, (1024, 4096), "fp16")),
     # Too few tiles to fill the SMs evenly.
     *(Shape.of(1, heads, tokens, 128) for heads, tokens in ((8, 2048), (8, 4096), (24, 4608), (2, 16384))),
     # Cross-attention to a text.
     *(Shape.of(2, 8, queries, head_dim, keys=77) for queries, head_dim in ((4096, 40), (4096, 64), (256, 160))),
     *(Shape.of(1, 12, queries, head_dim, keys=512) for queries, head_dim in ((16384, 64), (4096, 128), (131072, 128))),
+    *(Shape.of(1, 12, 16384, head_dim, "fp16", keys=512) for head_dim in (64, 128)),
     # Decoding.
     *(Shape.of(1, 32, 1, 128, keys=keys, key_heads=8) for keys in (128, 4096, 131072)),
     Shape.of(32, 32, 1, 128, keys=4096, key_heads=8),

@@ -129,7 +129,8 @@ def speedup(context: Context, shape: Shape, precision: str, mask: Mask | None = 
     elif flash:
         name, rival = "FA2", partial(rivals.torch_flash_attention, tensors, shape.causal)
     else:
-        name, rival = "torch", partial(scaled_dot_product_attention, *tensors, attn_mask, is_causal=shape.causal)
+        keywords = {"is_causal": shape.causal, "enable_gqa": shape.grouped}
+        name, rival = "torch", partial(scaled_dot_product_attention, *tensors, attn_mask, **keywords)
 
     def measure() -> tuple[float, str]:
         our_ms, rival_ms = context.times(ours, rival)

@@ -43,14 +43,22 @@ def test_grouped_heads_share_the_cost_of_v_but_not_of_k():
     assert [estimates.reuse(call(100, 9000, key_heads=count)) for count in (16, 2)] == [100, 2 * 100 * 8 // (8 + 1)]
 
 
-def test_a_thin_last_wave_goes_to_torch():
-    """Our tiles have 192 rows and torch's 128. The card has 100 multiprocessors."""
+def test_a_thin_last_wave_takes_shorter_tiles():
+    """The usual tiles have 192 rows. The card has 100 multiprocessors."""
     full, thin = (call(tiles * 192, batch=1, heads=1) for tiles in (100, 101))
-    assert (route_of(full), route_of(thin)) == ("wgmma", "torch")
+    assert choose(full, HOPPER, "exact", None).tiles is None
+    assert [choose(thin, HOPPER, "exact", route).tiles.block_m for route in (None, "wgmma")] == [128, 128]
+    assert choose(thin, HOPPER, "exact", "mma").tiles is None
+    assert choose(dataclasses.replace(thin, window_left=5000, window_right=5000), HOPPER, "exact", None).tiles is None
+
+
+def test_f16_needs_a_running_maximum_and_so_gains_less():
+    gains = [estimates.speedup(call(size=64, dtype=dtype), HOPPER, "exact") for dtype in (torch.bfloat16, torch.half)]
+    assert gains[0] > 1.1 * gains[1]
 
 
 @pytest.mark.parametrize(
-    ("size", "route"), [(32, "torch"), (80, "wgmma"), (96, "wgmma"), (160, "wgmma"), (192, "torch"), (256, "wgmma")]
+    ("size", "route"), [(32, "wgmma"), (80, "wgmma"), (96, "wgmma"), (160, "wgmma"), (192, "torch"), (256, "wgmma")]
 )
 def test_exact_takes_the_kernels_at_the_head_sizes_where_they_lead(size, route):
     assert route_of(call(size=size)) == route

@@ -115,7 +115,7 @@ def test_other_calls_choose_their_arithmetic_alone_and_say_why(described, why):
 @pytest.mark.parametrize(
     ("described", "gpu", "settings", "why"),
     [
-        (call(4608, batch=1, heads=24), H100, {}, "too small to check its rounding"),
+        (call(8192, batch=1, heads=3), H100, {}, "too small to check its rounding"),
         (call(131072, window_left=512, window_right=0), card("8.9"), {}, "too small to check its rounding"),
         (call(), card("10.0"), {}, "torch's dense kernel is too far ahead"),
         (call(), H100, {"route": "torch"}, "torch runs exact and dense"),
@@ -195,16 +195,16 @@ def test_the_functions_of_sparse_ignore_the_setting(hopper):
 @pytest.mark.filterwarnings("error:anyattn")
 @emulated_only
 @pytest.mark.parametrize(
-    ("capability", "fault"),
+    "fault",
     [
-        ("8.6", None),
-        ("9.0", Fault("attention/epilogue.cuh", "REGROUPED && params.query_order.data", "false")),
-        ("9.0", Fault("tolerance/judge_heads.cu", "fits ? 0 : threshold + 1", "threshold + 1")),
+        None,
+        Fault("attention/epilogue.cuh", "REGROUPED && params.query_order.data", "false"),
+        Fault("tolerance/judge_heads.cu", "fits ? 0 : threshold + 1", "threshold + 1"),
     ],
     ids=["none", "rows out of order", "no head is allowed"],
 )
-def test_the_first_use_checks_every_method_even_on_hopper(machine, capability, fault):
-    machine.restart(capability, fault=fault)
+def test_the_first_use_checks_every_method(machine, fault):
+    machine.restart(fault=fault)
     target = machine.caller("fp8-bf16")
     inputs = tolerances.clustered(target, 1024)
     with mock.patch("anyattn._core.methods.LEAST_TOKENS", 0), mock.patch("anyattn._core.choice._LEAST_WORK", 0):

@@ -15,7 +15,7 @@ INT8 = [target for place in (targets.EMULATED_90, *PLACES[-2:]) for target in pl
 LATE_KEY = 300
 
 
-def inputs_for(target, size=128):
+def inputs_for(target, size=64):
     """Each SM gets several work tiles. Channel 0 adds nothing to any score."""
     query, key, value = target.inputs(700, 700, batch=1, heads=150 if target.place.on_gpu else 2, size=size)
     query[..., 0] = key[..., 0] = 0
@@ -40,7 +40,7 @@ def test_a_score_at_any_height_above_the_first_tile(target, size):
     heights = target.floats(0, 140, 700).to(target.dtype)
     target.check(*with_jump(query, key, slice(None), heights), value)
     target.check(*with_jump(query, key, slice(None), 100 * heights), value, is_causal=True)
-    if size == 128 or target.place.route == "wgmma":  # `mma` has two M tiles at 64.
+    if size == 64 or target.place.route == "wgmma":  # At 128, `mma` may have two M tiles.
         assert_fixed(target)
 
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from anyattn._core import choice, estimates, runner_cache
 from support import limits, targets
 from support.targets import on
 
@@ -28,3 +29,17 @@ def test_the_counter_of_sparse_tiles_starts_anew_in_each_call(target):
     assert "clear" in {program.name for program in target.programs}
     target.judge(first, *inputs, blocks=blocks)
     limits.assert_same_bits(target.attention(*inputs, blocks=blocks), first)
+
+
+@on(WGMMA)
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_height_of_its_tile_changes_no_bit_of_a_row(target, size):
+    inputs = target.inputs(330, 650, batch=1, heads=2, size=size)
+    inputs[1][:, 0, 400] = 50  # Some rows overflow their fixed maximum.
+    usual = target.attention(*inputs)
+    runner_cache.clear()
+    with mock.patch.object(choice, "_LEAST_WORK", 0), mock.patch.object(estimates, "_cost_of_shorter", return_value=0):
+        shorter = target.attention(*inputs)
+    assert ["BLOCK_M = 128;" in program.config for program in target.programs] == [False, True]
+    target.judge(shorter, *inputs)
+    limits.assert_same_bits(shorter, usual)

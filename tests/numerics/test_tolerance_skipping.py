@@ -44,7 +44,7 @@ def loose(target):
 
 @on(WITH_TOLERANCE)
 def test_each_head_gets_its_own_density_and_arithmetic(target):
-    # With over 32 tiles, both sizes of CTA order them.
+    # With over 32 tiles, all sizes of CTA order them.
     query, key, value = clustered(target, 2150, heads=2)
     query[:, 1], key[:, 1], value[:, 1] = target.inputs(2150, 2150, batch=1, heads=1)
     found = check(target, query, key, value, tolerance=loose(target))

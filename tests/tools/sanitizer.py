@@ -44,10 +44,10 @@ LAUNCHED = "launched: "
 
 def dense(target):
     for size in (64, 128, target.largest_size):
-        target.attention(*target.inputs(QUERIES, KEYS, batch=1, heads=2, size=size))
+        inputs = target.inputs(QUERIES, KEYS, batch=1, heads=2, size=size)
+        inputs[1][:, 0, 500] = 100  # This key overflows a fixed maximum.
+        target.attention(*inputs)
     inputs = target.inputs(QUERIES, KEYS, batch=1, heads=2, key_heads=1, size=128)
-    late_peak = inputs[1].index_fill(2, target.integers([500]).long(), 100)  # It overflows a fixed maximum.
-    target.attention(inputs[0], late_peak, inputs[2], enable_gqa=True)
     inputs[0].add_(2)  # Balancing has a further step for queries with a large mean.
     target.attention(*inputs, is_causal=True, align="bottom_right", enable_gqa=True, return_lse=True)
     target.attention(*inputs, target.chance(0.5, QUERIES, KEYS), enable_gqa=True)
@@ -68,7 +68,7 @@ def sparse(target):
 
 
 def within_a_tolerance(target):
-    """With over 32 tiles, so that two sizes of CTA order them. The tighter tolerance takes the finer precisions."""
+    """With over 32 tiles, so that all sizes of CTA order them. The tighter tolerance takes the finer precisions."""
     inputs = tolerances.clustered(target, 2150, heads=2, key_heads=1)
     inputs[0][:, 1] = target.randn(2150, 64)
     mask = target.positions(2150)[None] < 2100

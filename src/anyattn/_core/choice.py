@@ -105,8 +105,9 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None, tab
         if found.route != "torch" and card.target is None:
             return kernels_unless(None, card, None, "exact")
     if (timed := lookup.timed(case, call, card, found.route, found.precision)) is None:
-        automatic = route is None and found.route != "torch"
-        return replace(found, tiles=shorter_tiles(call, card, found.precision)) if automatic else found
+        # A small call on a forced route is likely a test of the usual kernel.
+        fitted = found.route == card.arch.routes[0] and (route is None or work(call) >= _LEAST_WORK)
+        return replace(found, tiles=shorter_tiles(call, card, found.precision)) if fitted else found
     remark = "" if found.tuned else "; the tiles are those that `anyattn tune` found"
     return replace(found, reason=found.reason + remark, tiles=timed.tiles)
 
@@ -196,7 +197,8 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     # So short a call is bound by the host, and a launch of ours costs the host less than torch's.
     if work(call) <= _LEAST_WORK // 2 and call.keys <= _LONGEST_HOST_BOUND and not cuda.is_decoding(call):
         return None
-    large = work(call) >= _LEAST_WORK // 2 and min(lengths(call)) >= _SHORTEST_LARGE
+    queries, keys = lengths(call)
+    large = work(call) >= _LEAST_WORK // 2 and queries >= _SHORTEST_LARGE and keys >= _SHORTEST_LARGE // 2
     if large and call.head_dim == call.head_dim_v and speedup(call, card, "exact") >= lookup.LEAST_GAIN:
         return None
     return "torch's kernel is as fast"

@@ -49,10 +49,6 @@ class Op(Generic[CallT, RunnerT]):
     def fallback(self, call: CallT, decision: Decision) -> RunnerT:
         raise NotImplementedError
 
-    def is_verified(self, decision: Decision) -> bool:
-        """Whether the GPUs that are `verified` have run these kernels. If not, they too check them at first use."""
-        return True
-
     def self_check(self, call: CallT, device: Device, decision: Decision) -> str | None:
         """Runs the same kernels on small inputs. Gives what is wrong with the results, or None."""
         raise NotImplementedError
@@ -90,7 +86,7 @@ def resolve(op: Op[CallT, RunnerT], call: CallT, settings: Settings, *, quiet: b
         return op.fallback(call, decision)
     plans = op.plans(call, device.card, decision)
     programs = programs_of(plans)
-    needs_check = self_check.needed(device.card, op.is_verified(decision))
+    needs_check = self_check.needed(device.card)
 
     def must_wait() -> bool:
         return needs_check and self_check.must_wait(programs, device)

@@ -21,8 +21,8 @@ Programs = tuple[Program, ...]
 _verdicts: dict[tuple[Programs, Card], str] = {}
 
 
-def needed(card: Card, are_kernels_verified: bool = True) -> bool:
-    return not (card.arch.verified and are_kernels_verified)
+def needed(card: Card) -> bool:
+    return not card.arch.verified
 
 
 def must_wait(programs: Programs, device: Device) -> bool:

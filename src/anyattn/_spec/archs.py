@@ -30,7 +30,7 @@ class Arch:
     verified: bool = False
     """Whether the tests have run on such a GPU. On the others each kernel checks itself at its first use."""
     speedups: Mapping[int, Mapping[str, float]] | None = None
-    """Torch's time over ours for long 16-bit sequences, by padded head dim and precision. None until it is timed."""
+    """Torch's time over ours for long bf16 sequences, by padded head dim and precision. None until it is timed."""
     tma_default: bool = False
     """Whether the `mma` loop is known to be faster with TMA. Elsewhere only `anyattn tune` chooses it."""
 
@@ -43,13 +43,13 @@ class Arch:
 # `benchmarks/sweep.py --forced` gives these figures.
 _HOPPER_SPEEDUPS = {
     32: {"exact": 1.15, "int8": 0.95, "fp8": 1.5},
-    64: {"exact": 1.22, "int8": 0.97, "fp8": 1.5},
-    96: {"exact": 1.3, "int8": 1.14, "fp8": 1.7},
-    128: {"exact": 1.13, "int8": 1.07, "fp8": 1.55},
-    160: {"exact": 1.25, "int8": 1.37, "fp8": 1.6},
+    64: {"exact": 1.23, "int8": 1.13, "fp8": 1.57},
+    96: {"exact": 1.3, "int8": 1.3, "fp8": 1.75},
+    128: {"exact": 1.16, "int8": 1.1, "fp8": 1.55},
+    160: {"exact": 1.32, "int8": 1.29, "fp8": 1.6},
     192: {"exact": 0.96, "int8": 1.3, "fp8": 1.5},
     224: {"exact": 0.96, "int8": 1.19, "fp8": 1.5},
-    256: {"exact": 1.13, "int8": 1.19, "fp8": 1.5},
+    256: {"exact": 1.17, "int8": 1.19, "fp8": 1.5},
 }
 _RTX_50 = frozenset({"fast_f16_accum", "fp8_mma", "block_scaled_mma", "tma"})
 

@@ -77,9 +77,6 @@ class WithinTolerance(Attention):
 
         return watched(ReportingRunner(run), call, decision.choice)
 
-    def is_verified(self, decision: Decision) -> bool:
-        return decision.tolerance is None
-
     def self_check(self, call: Call, device: Device, decision: Decision) -> str | None:
         if decision.tolerance is None:
             return super().self_check(call, device, decision)

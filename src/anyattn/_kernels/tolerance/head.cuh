@@ -76,8 +76,8 @@ struct Head {
   template <int N>
   INLINE Token<N> load(const Array& input, int head, int position, int head_dim, bool wanted, int first) const {
     Token<N> token;
-    if constexpr (ALIGNED) {
-      // Every load happens, from the head's start if it must, so that no branch keeps loads from overlapping.
+    if constexpr (ALIGNED && !PREDICATED_LOADS) {
+      // Every load happens, from the head's start if it must. Otherwise ptxas may put a branch between each two.
       constexpr int STEP = 16 / sizeof(Input);
       UNROLL for (int i = 0; i < token.COUNT; i += STEP) {
         const bool exists = wanted && first + token.channel(i) < head_dim;
@@ -88,7 +88,7 @@ struct Head {
       }
     } else {
       token.template load<Input>(at(input, batch, head, position, first), input.channel, wanted ? head_dim - first : 0,
-                                 false);
+                                 ALIGNED);
     }
     return token;
   }

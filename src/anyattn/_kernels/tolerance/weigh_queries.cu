@@ -1,12 +1,14 @@
 // How much the neediest query of a tile wants each KV tile: the largest, over its queries, of the pooled key's score
 // less that query's best. The tile's mean would hide a few queries that are unlike the rest. A warp takes a query tile.
 //
-// Neighbouring tiles are alike, so from MANY_TILES on, the best is that of every fourth.
+// Neighbouring tiles are alike, so from MANY_TILES on, the best is that of every fourth. A query may then want
+// another tile more, which counts up to MOST_WANT bits.
 //
 // S is transposed here. Pooled keys are its rows, and the queries stay in registers as B operands.
 #include <tolerance/head.cuh>
 
 constexpr int WARPS = THREADS / 32, CHUNKS = HEAD_DIM / 32, MANY_TILES = 128;
+constexpr float MOST_WANT = 3.f;
 // A round takes as many of the tile's queries as 64 registers hold, in N tiles of 8.
 constexpr int N_TILES = CHUNKS <= 2 ? 8 : CHUNKS <= 4 ? 4 : 2;
 
@@ -74,7 +76,7 @@ extern "C" KERNEL(weigh_queries, THREADS, CTAS_PER_SM, RegroupParams) {
       const PooledScores scores(head, q, tile, 1, tiles, [&](int n, int j) { return best[n][j]; });
       float want[2] = {-FLOAT_MAX, -FLOAT_MAX};
       UNROLL for (int i = 0; i < 4 * N_TILES; ++i) want[i / 2 % 2] = ptx::max(want[i / 2 % 2], scores.s[i / 4][i % 4]);
-      UNROLL for (int r = 0; r < 2; ++r) want[r] = reduce_max<1, 2>(want[r]) + scores.bias[r];
+      UNROLL for (int r = 0; r < 2; ++r) want[r] = min_of(reduce_max<1, 2>(want[r]) + scores.bias[r], MOST_WANT);
       if (lane % 4 < 2) ptx::store(own, ptx::max(earlier, lane % 2 ? want[1] : want[0]));
     }
   }

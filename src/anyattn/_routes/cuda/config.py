@@ -75,7 +75,7 @@ def candidates(call: Call, card: Card, route: str, precision: str) -> list[Varia
     # A decoding tile may hold several query heads, and in fp4 each of those has its own key bias.
     decoding = is_decoding(call) and not formats_for(call, card, route, precision).fp4 and call.recipe is None
     wide_stores = call.head_dim_v % 4 == 0 and (decoding or call.output.strides[3] == 1)
-    choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding)
+    choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding, masked=call.mask is not None)
     return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
 
 

@@ -71,7 +71,6 @@ _MMA_SHAPES = [
         *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
     )
 ]
-_WIDE_MMA_SHAPES = {64: _MmaShape(4, 2, 128, 2), 128: _MmaShape(4, 1, 128, 2)}
 
 
 class Extras(NamedTuple):
@@ -87,11 +86,14 @@ class Extras(NamedTuple):
 
 @functools.cache
 def forward_tiles(
-    route: str, formats: Formats, extras: Extras, card: Card, decoding: bool, block_size: int | None
+    route: str, formats: Formats, extras: Extras, card: Card, decoding: bool, masked: bool, block_size: int | None
 ) -> tuple[Tiles, ...]:
     """All that fit, the likely fastest first. `block_size` is that of the call's `Blocks`."""
     recipe_block_n = FASTVIDEO_BLOCK_N if formats.recipe == "fastvideo" else FP4_BLOCK_N
-    table = _forward_wgmma(formats, extras, block_size) if route == "wgmma" else _forward_mma(formats, extras, card)
+    if route == "wgmma":
+        table = _forward_wgmma(formats, extras, block_size)
+    else:
+        table = _forward_mma(formats, extras, card, has_tables=masked or block_size is not None)
     return tuple(
         tiles
         for tiles in table
@@ -172,7 +174,8 @@ def _forward_wgmma(formats: Formats, extras: Extras, block_size: int | None) -> 
         yield from (Tiles.of_warpgroups(groups, block_n, stages, **options) for stages in (4, 2) if fits)
 
 
-def _forward_mma(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles]:
+def _forward_mma(formats: Formats, extras: Extras, card: Card, has_tables: bool) -> Iterator[Tiles]:
+    """`has_tables` says that the call has a mask or block lists."""
     outputs = 2 if formats.recipe else 1
     plain = outputs == 1 and not any(extras)
     # In 99 KiB, two CTAs of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
@@ -180,14 +183,13 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles
     if plain and unquantized and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
         yield _MmaShape(8, 1, 128, 1).tiles(stages=1, sched_barriers=False, overlap_pv=True)
 
-    widest = max(formats.head_dim, formats.head_dim_v)
     can_use_tma = "tma" in card.has and plain and formats.f16_splits == 1 and not formats.fp4
     ways = (card.arch.tma_default, not card.arch.tma_default) if can_use_tma else (False,)
-    # Tiles of 128 keys halve the softmax steps and the barriers. One stage leaves room for two CTAs.
-    wide = _WIDE_MMA_SHAPES.get(widest)
-    if wide and plain and not formats.quantizes_v and "tcgen05" not in card.has:
-        options = {"sched_barriers": False, "overlap_pv": wide.m_tiles_per_warp == 1}
-        yield from (wide.tiles(stages=1, tma=tma, **options) for tma in ways)
+    # At head dim 64 the softmax is the limit. Tiles of 128 keys halve its steps, and a third CTA hides more of them.
+    if plain and not (formats.quantizes_v or has_tables) and formats.head_dim == formats.head_dim_v == 64:
+        for tma, ctas in itertools.product(ways, (3, 2)):
+            if ctas == 2 or tma or not formats.quantizes_qk:  # cp.async and scales together need more registers.
+                yield _MmaShape(4, 1, 128, ctas).tiles(stages=1, tma=tma, sched_barriers=False, overlap_pv=True)
     for tma, shape in itertools.product(ways, _MMA_SHAPES):
         block_n = shape.block_n
         accumulators = shape.m_tiles_per_warp * outputs * (formats.head_dim_v + formats.f16_splits * block_n) // 2

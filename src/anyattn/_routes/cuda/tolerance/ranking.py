@@ -102,9 +102,9 @@ class TileRanking:
 
     def _pool(self, b: PlanBuilder, arrays: dict[str, Array]) -> None:
         sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": self._sketches}
-        program = self._program(
-            "pool_tiles", 128, 0, **sizes, CTAS_PER_SM={32: 3, 64: 3, 128: 3}.get(self._head_dim_v, 2)
-        )
+        narrow = self._inputs["ALIGNED"] and b.call.dtype.itemsize == 2 and self._head_dim_v <= 128
+        ctas = 4 if narrow else 2
+        program = self._program("pool_tiles", 128, 0, **sizes, CTAS_PER_SM=ctas)
         self._launch(b, program, ceil_div(self.key_tiles + self.query_tiles, 4), arrays)
 
     def _rank(self, b: PlanBuilder, arrays: dict[str, Array]) -> None:
@@ -146,7 +146,7 @@ class TileRanking:
 
             for depth in range((self.key_tiles - 1).bit_length()):
                 tiles = self.key_tiles >> depth
-                warps = 32 if tiles > 64 else 8 if tiles > 8 else 2
+                warps = 32 if tiles > 32 else 8 if tiles > 8 else 2  # The self-check's probe reaches all three.
                 shared_bytes = 1024 * (warps + 1) + 8 * warps + 4 * _SKETCH_DIM * (warps + 1)
                 split = self._program("split_groups", 32 * warps, shared_bytes, CTAS_PER_SM={32: 1, 8: 3, 2: 8}[warps])
                 self._launch(b, split, 2**depth, arrays | {"order": order, "next_order": other, "depth": depth})
@@ -157,7 +157,8 @@ class TileRanking:
         return b.scratch(*self._heads, rows, row_bytes, channel_bytes)
 
     def _program(self, name: str, threads: int, shared_bytes: int, **constants: str | int) -> Program:
-        return program_for(f"tolerance/{name}", threads, shared_bytes, **self._inputs, **constants)
+        loads = self._inputs | {"PREDICATED_LOADS": name == "pool_tiles"}  # Its loads overlap as they are.
+        return program_for(f"tolerance/{name}", threads, shared_bytes, **loads, **constants)
 
     def _launch(self, b: PlanBuilder, program: Program, ctas_per_head: int, fields: dict[str, Any]) -> None:
         fields = self._fields | fields | {"inputs": self._fields["inputs"] | {"filter": b.filter}}
