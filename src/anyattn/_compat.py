@@ -63,6 +63,9 @@ active_dispatch_modes: Callable[[], list[Any]] = find("utils._python_dispatch._g
 is_jit_tracing: Callable[[], bool] = find("_C._is_tracing", lambda: _tracing_state() is not None)
 is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled", lambda: True)
 is_forward_grad_enabled: Callable[[], bool] = find("_C._is_fwd_grad_enabled", lambda: False)
+forward_grad_mode: Callable[[bool], contextlib.AbstractContextManager[Any]] = find(
+    "autograd.forward_ad._set_fwd_grad_enabled", contextlib.nullcontext
+)
 are_transforms_active: Callable[[], bool] = find("_C._are_functorch_transforms_active", lambda: bool(_transforms()))
 dual: Any = forward_ad if hasattr(forward_ad, "_current_level") else _DualLevelProbe()
 """Its `_current_level` is 0 or more during forward-mode differentiation, that of `torch.func.jvp` included."""
@@ -136,3 +139,8 @@ def requires_grad(tensor: torch.Tensor) -> bool:
 def with_autograd() -> contextlib.AbstractContextManager[Any]:
     """Turns autograd on inside a custom op, where the dispatcher has turned it off. Leaving inference mode does so."""
     return torch.inference_mode(False)
+
+
+def is_inside_autograd_function() -> bool:
+    """Its forward pass switches forward gradients off, as otherwise only inference mode does."""
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())

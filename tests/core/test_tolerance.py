@@ -101,7 +101,6 @@ def test_padding_and_unequal_lengths_may_be_sparse(described):
         (call(batch=1, sequences=2), "packed sequences"),
         (call(blocks=BlockShape(128, 1, 1, 200, False, False)), "blocks"),
         (call(mask=hollow(1, 1, 32768, 32768, dtype=torch.bool)), "differs between queries"),
-        (call(8192, batch=1, heads=32, window_right=0), "causality"),
     ],
 )
 def test_other_calls_choose_their_arithmetic_alone_and_say_why(described, why):
@@ -115,6 +114,7 @@ def test_other_calls_choose_their_arithmetic_alone_and_say_why(described, why):
 @pytest.mark.parametrize(
     ("described", "gpu", "settings", "why"),
     [
+        (call(8192, batch=1, heads=32, window_right=0), H100, {}, "too small to check its rounding"),
         (call(8192, batch=1, heads=3), H100, {}, "too small to check its rounding"),
         (call(131072, window_left=512, window_right=0), card("8.9"), {}, "too small to check its rounding"),
         (call(), card("10.0"), {}, "torch's dense kernel is too far ahead"),

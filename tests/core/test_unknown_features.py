@@ -137,7 +137,7 @@ ASKING = {
     "recipe": "nvfp4-v1",
 }
 IN_EVERY_CALL = {"device", "query", "key", "value", "scale", "torch_kernel"}
-QUALIFYING_ANOTHER = {"bottom_right", "longest", "needs_torchs_grad", "mask_needs_grad"}
+QUALIFYING_ANOTHER = {"bottom_right", "longest", "needs_torchs_grad", "mask_needs_grad", "may_precede_backward"}
 
 
 def test_each_field_of_a_call_shows_among_its_features():

@@ -12,9 +12,9 @@ from support.targets import EMULATED_86, EMULATED_90
 BARRIERS = {
     "mma: the CTA does not synchronize after its loads": (
         EMULATED_86,
-        Fault("mma/copy.cuh", "ptx::cp_async_wait<0>();\n  ptx::sync_block();", "ptx::cp_async_wait<0>();"),
+        Fault("common/shared_tile.cuh", "ptx::cp_async_wait<0>();\n  ptx::sync_block();", "ptx::cp_async_wait<0>();"),
     ),
-    "mma: cp.async is not awaited": (EMULATED_86, Fault("mma/copy.cuh", "ptx::cp_async_wait<0>();", "")),
+    "mma: cp.async is not awaited": (EMULATED_86, Fault("common/shared_tile.cuh", "ptx::cp_async_wait<0>();", "")),
     "wgmma: K is not awaited": (
         EMULATED_90,
         Fault("forward_wgmma.cu", "smem.k_pipeline.consumer_wait(step_index);", ""),

@@ -12,7 +12,8 @@ from anyattn._core import runner_cache
 from anyattn._core.library import gradients as op_gradients
 from anyattn._jit import nvrtc
 from anyattn._jit.program import KernelError
-from support import gradients
+from anyattn.hosts.stand_ins import flash2_passes
+from support import gradients, limits
 from support.compiling import compiled
 from support.gradients import FAMILIES, assert_same_bits, ours, through, upstream_for
 from support.machine import KINDS, emulated_only, one_warning
@@ -94,6 +95,24 @@ def test_checkpointing(target, saving):
     mask = target.chance(0.7, 2, 1, 80, 80).expand(2, 3, 80, 80)
     case = inputs, {"attn_mask": mask}, upstream_for(target, inputs)
     assert_same_bits(by_backward(SAVINGS[saving], *case), ours(*case))
+
+
+@on(FAMILIES)
+def test_a_forward_pass_that_a_backward_pass_may_follow_has_the_bits_of_training(target):
+    """In bf16, inference keeps a row's first maximum. Where one key dominates, that would spoil dQ and dK."""
+    _, key, value = target.inputs(512, 512, batch=1, heads=1)
+    inputs = (3 * key, key, value)
+    with torch.no_grad():
+        anyattn.attention(*inputs)  # Its runner must not serve the calls below.
+        private = flash2_passes._flash_attn_forward(
+            *(x.transpose(1, 2) for x in inputs), 0.0, 0.125, False, -1, -1, 0.0, None, False
+        )
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    training = anyattn.attention(*leaves).detach()
+    limits.assert_same_bits(private[0].transpose(1, 2), training)
+    with torch.no_grad():
+        anyattn.attention(*leaves)
+    limits.assert_same_bits(SAVINGS["reentrant"](*leaves).detach(), training)
 
 
 @on(FAMILIES, where=gpu)

@@ -137,12 +137,8 @@ def test_wgmma_with_each_shape_of_tile(target, monkeypatch, groups, keys):
     def forward_tiles(*given, **named):
         shape = tiles.Tiles.of_warpgroups(groups, keys, stages=2)
         usual = real_tiles(*given, **named)[0]
-        overlap = usual.overlap_pv and groups < 3
-        return [
-            dataclasses.replace(
-                usual, block_m=shape.block_m, block_n=keys, threads=shape.threads, stages=2, overlap_pv=overlap
-            )
-        ]
+        sizes = {"block_m": shape.block_m, "block_n": keys, "threads": shape.threads, "stages": 2}
+        return [dataclasses.replace(usual, **sizes, pingpong=groups > 1)]
 
     monkeypatch.setattr(tiles, "forward_tiles", forward_tiles)
     inputs = target.inputs(401, 530, batch=1, heads=2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anyattn._core.estimates import lengths, reuse, shorter_tiles, speedup, work
+from anyattn._core.estimates import fixed_max_gain, lengths, reuse, shorter_tiles, speedup, work
 from anyattn._core.tuned import lookup
 from anyattn._core.tuned.table import Case, Table
 from anyattn._jit import nvrtc
@@ -163,8 +163,13 @@ def _fastest_timed(call: Call, card: Card, precision: str, case: Case, fused: bo
     for allowed in precisions.up_to(precision):
         for route in card.arch.routes:
             timed = lookup.timed(case, call, card, route, allowed.name)
-            if timed and timed.milliseconds * lookup.LEAST_GAIN < least:
-                best, least = (route, allowed.name), timed.milliseconds
+            if timed is None:
+                continue
+            in_bf16 = replace(cuda.variant_for(call, card, route, allowed.name), tiles=timed.tiles, may_fix_max=True)
+            is_slower = call.dtype == torch.float16 and allowed.name == "exact" and in_bf16.fixed_max
+            milliseconds = timed.milliseconds * (fixed_max_gain(call) if is_slower else 1)
+            if milliseconds * lookup.LEAST_GAIN < least:
+                best, least = (route, allowed.name), milliseconds
     return Decision(*best, _TUNED, tuned=True)
 
 

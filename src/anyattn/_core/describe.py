@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from anyattn._compat import PLAIN_TENSORS, is_forward_mode, is_transformed, requires_grad
+from anyattn._compat import PLAIN_TENSORS, is_forward_mode, is_inside_autograd_function, is_transformed, requires_grad
 from anyattn._core.args.scalars import Options
 from anyattn._mods import Alibi, Mod, Softcap
 from anyattn._routes import fallback
@@ -30,6 +30,8 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tup
             mask_needs_grad=mask_learns,
             forward_mode=is_forward_mode(),
         )
+    elif is_inside_autograd_function():
+        call = dataclasses.replace(call, may_precede_backward=True)
     if options.deterministic and call.as_in_training:
         call = dataclasses.replace(call, deterministic=True)
     return dataclasses.replace(call, torch_kernel=fallback.kernel_for(call))

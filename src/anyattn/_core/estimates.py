@@ -10,7 +10,7 @@ from anyattn._spec.call import Call
 from anyattn._spec.precisions import PRECISIONS
 
 _TORCHS_ROWS = _SHORTER_ROWS = 128
-# `Arch.speedups` are for bf16, which needs no running maximum. By head dim, what that gains.
+# `Arch.speedups` and tuned times are for bf16, which needs no running maximum. By head dim, what that gains.
 _FIXED_MAX_GAINS = {64: 1.12, 128: 1.05}
 # A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
 _ONE_SIDED_REUSE = 1.6
@@ -59,10 +59,15 @@ def speedup(call: Call, card: Card, precision: str) -> float:
         return gain
     variant = cuda.variant_for(call, card, card.arch.routes[0], precision)
     if precision == "exact" and not variant.fixed_max:
-        gain /= _FIXED_MAX_GAINS.get(round_up(call.widest_head_dim, 64), 1.0)
+        gain /= fixed_max_gain(call)
     shorter = shorter_tiles(call, card, precision)
     ours = _cost_of_shorter(call, card, variant) if shorter else _rows_in_turn(call, card, variant.tiles.block_m)
     return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / ours
+
+
+def fixed_max_gain(call: Call) -> float:
+    """How much faster an exact call of this head dim is if it needs no running maximum."""
+    return _FIXED_MAX_GAINS.get(round_up(call.widest_head_dim, 64), 1.0)
 
 
 def shorter_tiles(call: Call, card: Card, precision: str) -> Tiles | None:

@@ -16,6 +16,7 @@ from anyattn._compat import (
     is_cudnn_enabled,
     is_efficient_enabled,
     is_flash_enabled,
+    is_forward_grad_enabled,
 )
 from anyattn._core import head_shard, observe
 from anyattn._spec.settings import Settings
@@ -25,7 +26,7 @@ CAPACITY = 1024
 _runners: dict[Hashable, Any] = {}
 _tables: list[dict[Hashable, Any]] = [_runners]
 _writing = threading.Lock()
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _is_inference_mode_enabled = torch.is_grad_enabled, torch.is_inference_mode_enabled
 
 find = _runners.get
 """Raises TypeError for a key that holds an unhashable argument."""
@@ -43,6 +44,7 @@ def state(first: torch.Tensor | None, settings: Settings) -> tuple[Any, ...] | N
         observe.watcher, is_flash_enabled(), is_cudnn_enabled(), is_efficient_enabled(),
         settings.precision, settings.route, settings.strict, settings.tolerance,
         _is_grad_enabled(), autocast, head_shard.thread.shard,
+        is_forward_grad_enabled() or _is_inference_mode_enabled(),  # `is_inside_autograd_function`, likewise
     )  # fmt: skip
 
 

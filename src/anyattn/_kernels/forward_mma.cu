@@ -14,10 +14,10 @@
 //
 // Shared memory. Each tile starts at a multiple of 1024 bytes.
 //
-//   +----------------+---------------------------------------+----------+-------------+-----------+
-//   | Q              | K              | V                    | WorkTile | FwdKvSource | mbarrier  |
-//   | BLOCK_M rows   | BLOCK_N rows   | V_ROWS rows          |          |             | (USE_TMA) |
-//   +----------------+--------------- x STAGES --------------+----------+-------------+-----------+
+//   +----------------+---------------------------------------+----------+-------------+---------------------+
+//   | Q              | K              | V                    | WorkTile | FwdKvSource | mbarrier (USE_TMA), |
+//   | BLOCK_M rows   | BLOCK_N rows   | V_ROWS rows          |          |             | count of overflows  |
+//   +----------------+--------------- x STAGES --------------+----------+-------------+---------------------+
 //
 // Compile-time inputs, from config.cuh (see README.md):
 //

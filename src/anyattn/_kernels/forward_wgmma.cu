@@ -17,10 +17,10 @@
 //
 // Shared memory, for each of the PIPELINES. Q and each stage start at a multiple of 1024 bytes.
 //
-//   +--------------+------------+------------+----------+-----------+---------+------------------------+
-//   | Q            | K          | V, ones    | WorkTile | StageInfo | Command | mbarriers of the       |
-//   | BLOCK_M rows | x STAGES   | x STAGES   | x 2      | x STAGES  |         | Q, K and V pipelines   |
-//   +--------------+------------+------------+----------+-----------+---------+------------------------+
+//   +--------------+------------+------------+----------+-----------+------------+---------------------+
+//   | Q            | K          | V, ones    | WorkTile | StageInfo | Command,   | mbarriers of the Q, |
+//   | BLOCK_M rows | x STAGES   | x STAGES   | x 2      | x STAGES  | Report x 2 | K and V pipelines   |
+//   +--------------+------------+------------+----------+-----------+------------+---------------------+
 //
 // Compile-time inputs, from config.cuh (see README.md):
 //

@@ -35,7 +35,7 @@ struct Tiling {
   int query_tiles, query_bits, tile_queries;
   int group_tiles, tile_heads;  // tiles across the heads of a group, and heads in a tile
   int splits, split_keys;
-  int first_tile_lacks;  // so many queries, in place of the last tile, which under a causal mask is the longest
+  int first_tile_lacks;  // so many queries, so that the last tile, the longest under a causal mask, is full
 };
 
 // In a call with a tolerance, a launch serves the heads whose Verdict names this method, and otherwise all.

@@ -105,6 +105,8 @@ class Call:
     """The caller's word for the most queries and keys in a packed sequence. No result depends on it."""
     return_lse: bool = False
     needs_grad: bool = False
+    may_precede_backward: bool = False
+    """Whether it needs no gradients but a backward pass may follow all the same, as inside an autograd function."""
     needs_torchs_grad: bool = False
     """Whether a gradient is wanted that only torch's operators give: a mask's, the slopes', or under `torch.func`."""
     mask_needs_grad: bool = False

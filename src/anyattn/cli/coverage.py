@@ -19,7 +19,7 @@ from anyattn.cli.inputs import torch_dtype
 from anyattn.cli.machine import why_no_kernels
 from anyattn.cli.shapes import Shape
 
-TYPICAL = Shape.of(2, 24, 4096, 128)
+TYPICAL = Shape.of(2, 24, 8192, 128)
 _INFERENCE = "for inference, run under torch.no_grad()"
 _SPARSE_BLOCKS = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
 """A fifth of the tiles of 32,768 keys. That row has a long sequence, since blocks are meant for those."""

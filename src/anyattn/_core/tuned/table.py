@@ -17,7 +17,7 @@ from anyattn._spec.archs import Card
 
 FORMAT, VERSION = "anyattn-tuning", 1
 INPUTS = {2: "16-bit", 4: "fp32"}
-"""By the bytes of an element. fp16 and bf16 run at one speed."""
+"""By the bytes of an element. fp16 takes the times of bf16."""
 
 _TILE_FIELDS = {
     "rows": "block_m",

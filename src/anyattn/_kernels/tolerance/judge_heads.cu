@@ -110,7 +110,8 @@ extern "C" KERNEL(judge_heads, THREADS, 1, JudgeHeadsParams) {
 
   const bool is_measured = skips == sparse && is_finite(total) && total >= LEAST_SQUARED_NORM;
   // A sparse head is first judged in exact arithmetic, which leaves that threshold in its Verdict.
-  const float most_kept = params.is_lossy ? LOSSY_GAIN * ptx::load_shared<float>(kept_if_exact) + FIXED_COST : MOST_KEPT;
+  const float most_kept =
+      params.is_lossy ? LOSSY_GAIN * ptx::load_shared<float>(kept_if_exact) + FIXED_COST : MOST_KEPT;
   const bool pays = !sparse || kept <= most_kept;
   if (!(is_measured && least < LEVELS && pays)) return ptx::store(&verdict->method, params.next_method);
   ptx::store(verdict, {0, 0, params.filter.method, least, ptx::sqrt(errors.sum), ptx::sqrt(errors.max * samples)});

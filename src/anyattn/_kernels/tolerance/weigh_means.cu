@@ -1,5 +1,5 @@
-// The LSE of each query tile's mean in each KV tile, by which rank_tiles.cu orders the tiles. It counts only the largest
-// of every four scores, which saves three exponentials in four and leaves the order much the same.
+// The LSE of each query tile's mean in each KV tile, by which rank_tiles.cu orders the tiles. It counts only the
+// largest of every four scores, which saves three exponentials in four and leaves the order much the same.
 #include <tolerance/weigh.cuh>
 
 extern "C" KERNEL(weigh_means, THREADS, CTAS_PER_SM, RegroupParams) {

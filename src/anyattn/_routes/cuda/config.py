@@ -106,7 +106,7 @@ def _variants(
     has_range = formats.pv == "bf16" and not formats.quantizes_v and formats.recipe is None
     has_plain_tiles = not (decoding or mask_has_rows or call.mods)
     # For gradients, a row that one key dominates should give that key's value exactly, which takes a P of 1.
-    may_fix_max = has_range and has_plain_tiles and not call.needs_grad
+    may_fix_max = has_range and has_plain_tiles and not (call.needs_grad or call.may_precede_backward)
     with_tiles = functools.partial(
         Variant,
         route,

@@ -65,8 +65,8 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     if (call.window_left is None) != (call.window_right is None) and not variant.lists:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
     if variant.lists and work_tiles > grid * pipelines:
-        fields["tiles_taken"] = b.reserve(4)
-        clear(b, fields["tiles_taken"], 4)
+        fields["tiles_taken"] = counter = b.reserve(4)
+        clear(b, counter, 4)
     return grid, fields
 
 

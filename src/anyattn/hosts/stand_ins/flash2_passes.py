@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn._compat import forward_grad_mode
 from anyattn.hosts.stand_ins import flash_cache, replay
 from anyattn.hosts.stand_ins.calls import refuse
 from anyattn.hosts.stand_ins.flash2 import lse_as_v2
@@ -145,7 +147,9 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """The output, the LSE, and placeholders for the dropout's pattern and state."""
     refuse("flash_attn's private passes", _NO_REPLAY, dropout_p=dropout_p or None)
-    output, lse = attend(tensors, varlen_args, options)
+    # As inside an autograd function, so that the output suits a backward pass.
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else forward_grad_mode(False):
+        output, lse = attend(tensors, varlen_args, options)
     return output, lse_as_v2(lse), output.new_empty(0), output.new_zeros(2, dtype=torch.int64)
 
 

@@ -69,7 +69,7 @@ def _attend(b: PlanBuilder, route: str, tolerance: Tolerance, verdicts: Array) -
                 inputs |= sparse_loop.list_kept_tiles(own, loop, ranking)
             else:
                 loop = Loop.of(own, variant)
-                # Every head starts at method 0, so there the quantizer need not ask.
+                # Nearly every head starts at method 0, so there the quantizer need not ask.
                 inputs = prepare_inputs(own if number else b, loop)
                 samples.run_lossy(own, loop, inputs)
                 samples.judge(own, method.precision, number + 1)

@@ -67,7 +67,7 @@ class TileRanking:
         return {"summaries": self.summaries, **self._curves}
 
     def weigh(self, b: PlanBuilder, samples: Samples, first_dense: int) -> None:
-        """Fills the pooled arrays, the levels and `errors`, and sends the heads that need most tiles to `first_dense`."""
+        """Fills the pooled arrays, levels and `errors`, and sends heads that need most tiles to `first_dense`."""
         k_bytes, sketch_bytes = 2 * self._head_dim, 2 * _SKETCH_DIM * self._sketches
         with b.temporaries():
             arrays = self._curves | {
