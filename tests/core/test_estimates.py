@@ -74,6 +74,11 @@ def test_quantizing_must_pay_for_its_passes():
     assert precision_of(call(16384, size=128), "int8") == "exact"
 
 
+def test_fp32_inputs_are_converted_in_any_case_and_so_take_fp8_sooner():
+    calls = (call(4096, batch=1, heads=25, dtype=dtype) for dtype in (torch.bfloat16, F32))
+    assert [choose(each, HOPPER, "fp8", None).precision for each in calls] == ["exact", "fp8"]
+
+
 def test_a_long_causal_prompt_is_worth_quantizing_and_a_medium_one_is_not():
     h100 = dataclasses.replace(HOPPER, multiprocessors=132)
     prompts = call(8192, batch=1, heads=32, key_heads=8, window_right=0), call(4096, heads=24, window_right=0)

@@ -93,6 +93,12 @@ def test_either_family_may_win_on_hopper_but_not_for_want_of_the_other():
     assert chosen(call(), HOPPER, "fp8", table_of(HOPPER, 10, mma_fp8=20)) == ("wgmma", "fp8", False)
 
 
+def test_fp16_does_not_get_the_gain_of_bf16s_fixed_maximum():
+    table = table_of(HOPPER, 10, wgmma_exact=9.6)
+    routes = [chosen(call(dtype=dtype), HOPPER, "exact", table)[0] for dtype in (torch.bfloat16, torch.float16)]
+    assert routes == ["wgmma", "torch"]
+
+
 def test_torchs_time_counts_only_for_a_call_that_it_can_fuse():
     table = table_of(ADA, 1, mma_exact=9, mma_fp8=5)
     assert chosen(call(), ADA, "fp8", table) == ("torch", "exact", True)

@@ -12,6 +12,8 @@ from anyattn._spec.precisions import PRECISIONS
 _TORCHS_ROWS = _SHORTER_ROWS = 128
 # `Arch.speedups` and tuned times are for bf16, which needs no running maximum. By head dim, what that gains.
 _FIXED_MAX_GAINS = {64: 1.12, 128: 1.05}
+# What starting and ending a shorter tile costs, and what converting fp32 inputs to f16 does, in keys met.
+_START_AS_KEYS, _CONVERSION_AS_KEYS = 48, 600
 # A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
 _ONE_SIDED_REUSE = 1.6
 
@@ -54,7 +56,8 @@ def speedup(call: Call, card: Card, precision: str) -> float:
         return 0.0
     one_sided = (call.window_left is None) != (call.window_right is None)
     halved = one_sided and 2 * lengths(call)[1] * (call.sequences or 1) <= call.keys
-    gain /= 1 + PRECISIONS[precision].quantize_cost / max(reuse(call) * (_ONE_SIDED_REUSE if halved else 1), 1)
+    cost = PRECISIONS[precision].quantize_cost or (_CONVERSION_AS_KEYS if call.dtype.itemsize == 4 else 0)
+    gain /= 1 + cost / max(reuse(call) * (_ONE_SIDED_REUSE if halved else 1), 1)
     if call.blocks is not None or call.sequences is not None:
         return gain
     variant = cuda.variant_for(call, card, card.arch.routes[0], precision)
@@ -88,7 +91,9 @@ def shorter_tiles(call: Call, card: Card, precision: str) -> Tiles | None:
 def _cost_of_shorter(call: Call, card: Card, usual: cuda.Variant) -> float:
     """In rows of the usual tiles. Two warpgroups hide less of the softmax, which matters most where it is long."""
     long_softmax = usual.formats.quantizes_qk or usual.formats.head_dim <= 64
-    return _rows_in_turn(call, card, _SHORTER_ROWS) * (1.18 if long_softmax else 1.05)
+    return (
+        _rows_in_turn(call, card, _SHORTER_ROWS) * (1.18 if long_softmax else 1.05) * (1 + _START_AS_KEYS / call.keys)
+    )
 
 
 def _rows_in_turn(call: Call, card: Card, rows: int) -> float:

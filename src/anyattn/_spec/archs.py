@@ -42,7 +42,7 @@ class Arch:
 
 # `benchmarks/sweep.py --forced` gives these figures.
 _HOPPER_SPEEDUPS = {
-    32: {"exact": 1.15, "int8": 0.95, "fp8": 1.5},
+    32: {"exact": 1.13, "int8": 0.95, "fp8": 1.5},
     64: {"exact": 1.23, "int8": 1.13, "fp8": 1.57},
     96: {"exact": 1.3, "int8": 1.3, "fp8": 1.75},
     128: {"exact": 1.16, "int8": 1.1, "fp8": 1.55},
