@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
+from anyattn._compat import forward_grad_mode
 from anyattn._core import dispatch
 from anyattn.hosts import _adaptive
 from anyattn.hosts.stand_ins import sage
@@ -76,7 +77,7 @@ def test_the_second_pass_warns_once(tokens, layer, named):
         for output in outputs:
             output.sum().backward()
     assert [named in text for text in found] == [True]
-    with torch.no_grad():
+    with torch.no_grad(), forward_grad_mode(False):  # As in a first pass, which keeps a running maximum in bf16.
         assert torch.equal(layer(tokens), outputs[0])
         assert not torch.equal(anyattn.attention(tokens, tokens, tokens), outputs[0])
 
