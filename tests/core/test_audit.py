@@ -251,3 +251,15 @@ def test_a_captured_call_is_counted_but_not_timed():
         graph.replay()
     assert torch.equal(output, expected)
     assert [(entry.count, entry.seconds is None) for entry in audit.calls] == [(1, False), (1, True)]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_named"), [("attention_pytorch", False), ("wrapper", False), ("forward", True)]
+)
+def test_the_functions_that_all_of_comfyuis_models_call_through_are_not_the_caller(function, is_named):
+    module = {"__name__": "comfy.ldm.modules.attention", "anyattn": anyattn}
+    exec(f"def {function}(x): return anyattn.attention(x, x, x)", module)
+    with anyattn.audit() as audit:
+        module[function](torch.ones(1, 1, 4, 8))
+    assert audit.calls[0].caller.endswith(f" in {function}") == is_named
+    assert (__file__ in audit.calls[0].caller) != is_named
