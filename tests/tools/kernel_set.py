@@ -48,6 +48,8 @@ class Features(NamedTuple):
     recipe: str | None = None
     tolerance: bool = False
     """With every method that the call could get."""
+    dropout: bool = False
+    learnt_mask: bool = False
 
 
 class Case(NamedTuple):
@@ -86,6 +88,8 @@ class Case(NamedTuple):
             blocks=features.block and BlockShape(features.block, 2, 4, 2, True, True),
             mods=(Softcap(30.0),) * features.softcap + (Alibi(1),) * features.slopes,
             needs_grad=features.gradients,
+            mask_needs_grad=features.learnt_mask,
+            dropout_p=0.1 * features.dropout,
             recipe=features.recipe,
         )
 

@@ -95,6 +95,9 @@ def kernels_unless(
 
 def choose(call: Call, card: Card | None, precision: str, route: str | None, table: Table = ()) -> Decision:
     """`route` is the forced one, or None. Raises ValueError if it cannot take the call."""
+    if call.dropout_p and route is None:
+        # torch's fused kernels drop other weights than ours, and both passes of a reentrant checkpoint must drop alike.
+        call = replace(call, needs_grad=True)
     precision, case = precisions.in_effect(precision, call.dtype.itemsize), lookup.case_for(call, table)
     if route == "torch" or card is None or not card.supported:
         return kernels_unless(None, card, route, "exact")

@@ -26,7 +26,7 @@ def describe(tensors: Tensors, options: Options, needs_grad: bool, learning: tup
         call = dataclasses.replace(
             call,
             needs_grad=True,
-            needs_torchs_grad=is_transformed() or mask_learns or slopes_learn,
+            needs_torchs_grad=is_transformed() or slopes_learn,
             mask_needs_grad=mask_learns,
             forward_mode=is_forward_mode(),
         )

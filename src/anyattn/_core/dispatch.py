@@ -56,9 +56,9 @@ class Op(Generic[CallT, RunnerT]):
     def deferred(self, current: Callable[[], RunnerT]) -> RunnerT:
         """A runner that hands each use to whichever `current` gives at that time."""
 
-        def run(*arguments: Any) -> Any:
+        def run(*arguments: Any, **keywords: Any) -> Any:
             runner: Any = current()
-            return runner(*arguments)
+            return runner(*arguments, **keywords)
 
         return cast("RunnerT", run)
 

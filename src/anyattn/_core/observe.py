@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from torch import Tensor
@@ -29,6 +30,12 @@ class ReportingRunner:
 
 
 def watched(runner: Runner, call: Call, choice: Choice) -> Runner:
-    """`choice` is what the runner really does, after any fall-back."""
+    """`choice` is what the runner really does, after any fall-back. A keyword, which is dropout's seed, passes through."""
     watch = watcher
-    return runner if watch is None else lambda tensors: watch(runner, call, choice, tensors)
+    if watch is None:
+        return runner
+
+    def run(tensors: Tensors, **seed: Tensor | None) -> Result:
+        return watch(functools.partial(runner, **seed) if seed else runner, call, choice, tensors)
+
+    return run

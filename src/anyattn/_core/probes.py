@@ -90,6 +90,7 @@ def attention_probe(like: Call, variant: Variant, queries: int = 171) -> tuple[C
         _on(like, tensors),
         blocks=blocks,
         mods=mods,
+        dropout_p=0.25 if like.dropout_p else 0.0,
         scale=like.head_dim**-0.5,
         window_left=None,
         window_right=0,

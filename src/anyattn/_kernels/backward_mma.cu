@@ -1,6 +1,6 @@
-// The backward pass by mma.sync, for every supported GPU. It runs twice: once for dQ, and once with TRANSPOSED for dK
-// and dV. Names are those of the dQ pass (see attention/bwd_tiles.cuh). A CTA takes one tile of BLOCK_M rows, each warp
-// takes M_TILES_PER_WARP x 16 of them, and all warps both load and compute.
+// The backward pass by mma.sync, for every supported GPU. It runs once for dQ, and then TRANSPOSED for dK and dV. Names
+// are those of the dQ pass (see attention/bwd_tiles.cuh). A CTA takes one tile of BLOCK_M rows, each warp takes
+// M_TILES_PER_WARP x 16 of them, and all warps both load and compute.
 //
 // Pipeline, for streamed tile j. Loads are by cp.async, and the wait also synchronizes the CTA.
 //
@@ -12,18 +12,18 @@
 //
 // Shared memory. Each tile starts at a multiple of 1024 bytes.
 //
-//   +--------------+--------------+--------------------------------------------+----------+-------------+
-//   | Q            | dO           | K            | V            | row stats    | WorkTile | BwdKvSource |
-//   | BLOCK_M rows | BLOCK_M rows | BLOCK_N rows | BLOCK_N rows | (TRANSPOSED) |          |             |
-//   +--------------+--------------+---------------- x 2 stages ----------------+----------+-------------+
+//   +--------------+--------------+-----------------------------+---------------+----------+-------------+
+//   | Q            | dO           | K            | V            | row stats x 2 | WorkTile | BwdKvSource |
+//   | BLOCK_M rows | BLOCK_M rows | BLOCK_N rows | BLOCK_N rows | (TRANSPOSED)  |          |             |
+//   +--------------+--------------+-------- x 2 stages ---------+---------------+----------+-------------+
 //
 // Compile-time inputs, from config.cuh (see README.md):
 //
-//   pass       TRANSPOSED
+//   pass       TRANSPOSED, GRAD_Q, GRAD_K, GRAD_V
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES (always 2), SCHED_BARRIERS
 //   formats    Input, ElementQK and ElementV (all f16 or all bf16), Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
+//   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/grad.cuh>
 #include <mma/copy.cuh>
 #include <mma/gemm.cuh>
@@ -32,22 +32,21 @@ constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile);
 static_assert(STAGES == 2, "the loop alternates between two stages");
 static_assert(SOURCE_AT + sizeof(BwdKvSource) <= SMEM_BYTES, "the launch gives too little shared memory");
 
-INLINE Stage stage_at(const BwdKvSource& source, int index) { return {source.smem + STAGES_AT + index * Stage::BYTES}; }
-
 INLINE void load_resident_tiles(const BwdParams& params, WorkTile work, u32 smem) {
   const FwdParams& fwd = params.fwd;
   work.first_head = resident_head(work);
   cp_async_rows(fwd, work, fwd.query, 2 * fwd.problem.head_dim, QTile{smem});
-  cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, DoTile{smem + QTile::BYTES});
+  if constexpr (HAS_DS) cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, DoTile{smem + QTile::BYTES});
 }
 
 INLINE void load_stage(const BwdParams& params, const BwdKvSource& source, const GroupIterator& tiles, int index) {
   const KvTile tile = tiles.current();
   const int member = TRANSPOSED ? tiles.member : 0, first = tile.index * BLOCK_N, rows = tile.valid_keys(source.keys);
-  const Stage to = stage_at(source, index);
+  const Stage to = Stage::at(source.smem, index);
   cp_async_tile(to.k(), source.k_tile(params.fwd, member, first, rows));
   cp_async_tile(to.v(), source.v_tile(params.fwd, member, first, rows));
-  if constexpr (TRANSPOSED) cp_async_tile(to.row_stats(), source.row_stats_tile(params, member, first));
+  if (const int byte = 16 * ptx::thread_index(); TRANSPOSED && byte < ROW_STATS_BYTES * BLOCK_N)
+    ptx::cp_async(to.row_stats + byte, source.row_stats_tile(params, member, first) + byte, 16);
 }
 
 extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
@@ -77,11 +76,12 @@ extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
   for (int index = 0; !tiles.done(); index ^= 1) {
     // Wait for this stage, and start loading the next.
     const BwdKvSource source = ptx::load_shared<BwdKvSource>(ptx::shared_start() + SOURCE_AT);
-    const Stage stage = stage_at(source, index);
+    const Stage stage = Stage::at(source.smem, index);
     const KvTile tile = tiles.current();
     const int member = tiles.member;
     const KeyBias key_bias(fwd, work_address, tile);
-    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) grad[m].prefetch(params, work_address, m_tile_row(m), tile);
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m)
+      grad[m].prefetch(params, work_address, m_tile_row(m), tile, member);
     tiles.advance(fwd, work_address);
     cp_async_wait_and_sync();
     if (!tiles.done()) load_stage(params, source, tiles, index ^ 1);
@@ -96,16 +96,17 @@ extern "C" KERNEL(backward_mma, THREADS, CTAS_PER_SM, BwdParams) {
 
     // dV += P^T dO
     PFragment fragments[M_TILES_PER_WARP];
-    if constexpr (TRANSPOSED) {
+    if constexpr (GRAD_V) {
       UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) grad[m].pack_p(acc_s[m], fragments[m]);
       gemm_pv<HEAD_DIM_V>(fragments, stage.v(), [&](int m) { return grad[m].acc_dv; });
+      if constexpr (!HAS_DS) continue;
       if (sched_barrier(fwd, 64)) break;
     }
 
     // dP = dO V^T, which becomes dS in place.
     if constexpr (!DP_BEFORE_P) gemm_qk(fwd, do_tile, stage.v(), acc_dp, 32);
     UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) {
-      grad[m].compute_ds(tile, stage, acc_s[m], acc_dp[m]);
+      grad[m].compute_ds(fwd, tile, stage, acc_s[m], acc_dp[m]);
       fragments[m].pack(acc_dp[m]);
     }
 

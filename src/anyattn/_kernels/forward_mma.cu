@@ -24,7 +24,7 @@
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS, FIXED_MAX
 //   formats    Input, ElementQK, ElementV, AccPV, F16_SPLITS, QUANTIZED_V, UNIT_SCALED_MMA, Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
+//   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
 #include <mma/copy.cuh>
 #include <mma/quantized_pv.cuh>
@@ -155,6 +155,8 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
     float pv_scale[M_TILES_PER_WARP][2];
     const auto finish_step = [&](int m) {
       steps[m].exponentiate(s + m, s + m);
+      softmax[m].kept.draw(params, tile);
+      softmax[m].kept.apply(s[m]);
       steps[m].pack(s + m, p + m * OUTPUTS);
       if constexpr (!OVERLAP_PV) softmax[m].rescale(steps[m]);
       add_row_sums(p[m * OUTPUTS], steps[m], softmax[m]);

@@ -27,7 +27,7 @@
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, PINGPONG, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
 //   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
+//   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
 #include <common/shared_tile.cuh>
@@ -186,7 +186,7 @@ struct Producer {
 
   INLINE void run() {
     const FwdParams& params = tma.fwd;
-    int next = first_work_number(smem.pipeline), retry = -1;
+    int next = first_work_number(params, smem.pipeline), retry = -1;
     do {
       while (retry >= 0 || next < params.work_tiles) {
         const Command command = retry >= 0 ? RETRY : ATTEND;
@@ -266,6 +266,7 @@ struct Consumer {
       issue_pv(step_index - 1);
     }
     if constexpr (PASSES_EARLY) pingpong_pass();
+    softmax.kept.draw(params, info.tile[0]);
     ptx::wgmma_wait<WITH_PV>();  // waits for QK, and leaves PV in flight
     fence_operands(acc_s);
     if constexpr (!PASSES_EARLY) pingpong_pass();
@@ -284,6 +285,7 @@ struct Consumer {
     Scores s[KV_TILES_PER_STEP];
     const auto exponentiate = [&](const auto& from) {
       step.exponentiate(from, s);
+      softmax.kept.apply(s[0]);
       if constexpr (!WITH_PV) step.pack(s, p);
     };
     if (direct) {
@@ -404,5 +406,6 @@ INLINE void init_shared(const SharedStorage& smem) {
 extern "C" KERNEL(forward_wgmma, THREADS, CTAS_PER_SM, FwdTmaParams) {
   UNROLL for (int pipeline = 0; pipeline < PIPELINES; ++pipeline) init_shared({pipeline});
   specialize_warps([&](int pipeline) { Producer{params, {pipeline}}.run(); },
-                   [&](int pipeline, int warpgroup) { Consumer{params.fwd, {pipeline}, warpgroup}.run(); });
+                   [&](int pipeline, int warpgroup) { Consumer{params.fwd, {pipeline}, warpgroup}.run(); },
+                   [](int) {});
 }

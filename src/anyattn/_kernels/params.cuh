@@ -44,6 +44,14 @@ struct HeadFilter {
   int method;
 };
 
+// Dropout numbers the queries of the whole call, by batch entry, head and token. See `_mods/dropout.py`.
+struct DropoutParams {
+  const i64* seed;  // two numbers: for the queries, and for the keys
+  u32 first_query, batch_queries, head_queries;
+  u32 threshold;
+  float keep_scale;
+};
+
 // ---- The main loops
 
 struct FwdParams {
@@ -60,13 +68,14 @@ struct FwdParams {
   Array tile_lists;     // block-sparse: a TileList by batch, head and query tile
   Array alibi_slopes;   // by sequence and head
   const float* sinks;   // by head
+  DropoutParams dropout;
   i64 split_bytes;      // between the partial outputs of two splits
   float scale_log2, softcap_log2;
   int mask_aligned;          // whether the mask can be read 16 bytes at a time along a tile's rows
   int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
   int work_tiles;
   int section_heads;  // 0, or under a one-sided window the heads whose tiles run in order of length. See scheduler.cuh
-  u32* tiles_taken;   // null, or cleared: the persistent scheduler's counter, where only the device knows a tile's work
+  u32* tiles_taken;   // null, or cleared: the scheduler's counter, with block lists or for sums in a fixed order
   HeadFilter filter;
   Array sample_positions;  // a sample pass: by sequence and head, where each of its `samples` queries really lies
   Array query_order;       // REGROUPED: the row of the output for each query, unless they keep their places
@@ -85,15 +94,25 @@ struct BwdParams {
   FwdParams fwd;        // `fwd.out` is dQ, or dK
   Array grad_out;
   Array grad_value;     // written by the dK/dV pass
-  Array row_stats;      // from bwd_preprocess, by batch, head and tile of queries
+  Array row_stats;      // by batch, head and slot: see row_stats.cuh
   Array grad_key_bias;  // QAT by nvfp4-v1
   Array running_max;    // QAT by FastVideo's recipe, by batch, head, query and 32 keys: the largest P up to those keys
-  int row_stats_tile;   // queries in a tile of `row_stats`
+  Array dq_sums;        // SUMS_DQ, by batch, head and slot: a tile of dQ in fp32, in the order of the registers
+  Array dq_turns;       // likewise, cleared: how many tiles of keys have added to it
+  Array dq_lists;       // SUMS_DQ with blocks: the TileList of each such tile
 };
 
 struct BwdTmaParams {
-  TensorMap query, grad_out, key, value, row_stats;
+  TensorMap query, grad_out, key, value;
   BwdParams bwd;
+};
+
+struct MaskGradParams {
+  BwdParams bwd;  // `bwd.fwd.out` is the mask's gradient. A stride of 0 there is a dimension to sum over
+  Array partial;  // with several splits: the sum of those so far, in fp32
+  u32* turns;     // with several splits, cleared: for each tile of the gradient, how many have added to it
+  int key_tiles;
+  int grad_tiles, terms, splits;  // each tile of the gradient is the sum of `terms` tiles of dS
 };
 
 // ---- prepare/
@@ -188,6 +207,13 @@ struct BwdPreprocessParams {
   Array out, grad_out, lse, grad_lse, row_stats;
   int query_tiles;
   int aligned;
+};
+
+struct BwdPostprocessParams {
+  Problem problem;
+  Tiling tiling;
+  Array dq_sums, dq_turns, dq_lists, grad_query;
+  float scale;
 };
 
 // `group` heads of `from` add up to one head of `to`.

@@ -32,6 +32,12 @@ class Tables(Protocol):
     def per_head(self, table: str, rows: int) -> object:
         """The kernels' `Array` for a field of `Tensors` that is fp32 (rows, heads), by sequence and head."""
 
+    def address(self, name: str) -> object:
+        """The kernels' pointer to an input of the plan."""
+
+    def query_numbers(self) -> tuple[int, int, int]:
+        """The first query's flat index over the call's (batch, heads, queries), and the strides of the first two."""
+
 
 class TableProbe(Protocol):
     """The part of the self-check's `Probe` that a score function needs."""
@@ -53,6 +59,8 @@ class Mod:
     """C++ that defines a struct with the class's name. `_kernels/attention/score_mods.cuh` has the interface."""
     registers: ClassVar[int] = 24
     """What it needs in each thread beside the scores. Mods run in turn, so the largest count decides the tiles."""
+    on_weights: ClassVar[bool] = False
+    """Whether it drops weights after the softmax instead. `_kernels/attention/weight_mod.cuh` has that interface."""
 
     def torch_score(self, s: Tensor, coords: Coords) -> Tensor:
         """The new scores, by out-of-place operations that autograd can follow."""
@@ -80,7 +88,9 @@ class Mod:
 
 
 def cuda_source(mods: Sequence[type[Mod]]) -> str:
-    """The end of a main loop's `config.cuh`: each mod's struct, and `ScoreMods`, which lists them in order."""
+    """The end of a main loop's `config.cuh`: each mod's struct, `ScoreMods`, which lists them in order, and `WeightMod`."""
     structs = "".join(mod.cuda for mod in dict.fromkeys(mods))
-    names = ", ".join(mod.__name__ for mod in mods)
-    return f"#include <attention/score_mods.cuh>\n{structs}\nusing ScoreMods = ModList<{names}>;\n"
+    names = ", ".join(mod.__name__ for mod in mods if not mod.on_weights)
+    [weight_mod] = [mod.__name__ for mod in mods if mod.on_weights] or ["void"]
+    aliases = f"using ScoreMods = ModList<{names}>;\nusing WeightMod = {weight_mod};\n"
+    return f"#include <attention/score_mods.cuh>\n{structs}\n{aliases}"

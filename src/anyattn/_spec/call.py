@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._mods import Mod
+from anyattn._mods import Dropout, Mod
 
 
 class Layout(NamedTuple):
@@ -108,7 +108,7 @@ class Call:
     may_precede_backward: bool = False
     """Whether it needs no gradients but a backward pass may follow all the same, as inside an autograd function."""
     needs_torchs_grad: bool = False
-    """Whether a gradient is wanted that only torch's operators give: a mask's, the slopes', or under `torch.func`."""
+    """Whether a gradient is wanted that only torch's operators give: the slopes', or one under `torch.func`."""
     mask_needs_grad: bool = False
     forward_mode: bool = False
     """Whether forward-mode differentiation is at work, which no fused kernel follows."""
@@ -150,6 +150,11 @@ class Call:
     def built_in_features(self) -> frozenset[str]:
         """For the routes that take every `Mod`, since a Mod brings its own code."""
         return self.features.difference(mod.name for mod in self.mods)
+
+    @property
+    def all_mods(self) -> tuple[Mod, ...]:
+        """With dropout, which is a field of its own because torch's kernels take it too."""
+        return (*self.mods, Dropout(self.dropout_p)) if self.dropout_p else self.mods
 
     @property
     def dtype(self) -> torch.dtype:

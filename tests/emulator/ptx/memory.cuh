@@ -28,6 +28,8 @@ WRAPPER u32 atomic_max(u32* at, u32 value) {
   store(at, max_of(before, value));
   return before;
 }
+WRAPPER void acquire_when(const u32* counter, u32 value) { emulator::acquire_when(counter, value); }
+WRAPPER void release_add(u32* counter, u32 value) { emulator::release_add(counter, value); }
 
 WRAPPER u32 shared_start() { return emulator::SHARED_START; }
 template <class T> WRAPPER T load_shared(u32 from) {
@@ -45,5 +47,6 @@ WRAPPER void cp_async_commit() { emulator::cp_async_commit(); }
 template <int PENDING> WRAPPER void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 
 template <bool TRANSPOSED> WRAPPER void ldmatrix(u32 (&to)[4], u32 row) { emulator::ldmatrix(to, row, TRANSPOSED); }
+WRAPPER void stmatrix_transposed(u32 row, const u32 (&from)[4]) { emulator::stmatrix_transposed(row, from); }
 
 }  // namespace ptx

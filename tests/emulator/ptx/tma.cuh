@@ -15,4 +15,11 @@ WRAPPER void tma_load(u32 to, const TensorMap& map, int c0, int c1, int c2, int 
   emulator::tma_load(to, &map, corner, barrier);
 }
 
+WRAPPER void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+  emulator::bulk_load(to, from, bytes, barrier);
+}
+WRAPPER void bulk_store(float* to, u32 from, int bytes, bool add) { emulator::bulk_store(to, from, bytes, add); }
+WRAPPER void bulk_wait_for_reads() { emulator::bulk_wait(false); }
+WRAPPER void bulk_wait() { emulator::bulk_wait(true); }
+
 }  // namespace ptx

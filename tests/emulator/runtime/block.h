@@ -123,6 +123,12 @@ bool land_tma_loads_for(const Warp& warp);
 void check_tma_loads_landed();
 std::string describe_mbarrier_wait(const Thread& thread);
 
+// bulk_stores.cpp
+void reset_bulk_stores();
+bool land_bulk_stores_for(const Warp& warp);
+void check_bulk_stores_landed();
+std::string describe_global_wait(const Thread& thread);  // empty if it is in none
+
 // wgmma.cpp
 void reset_wgmma();
 bool land_wgmmas_for(const Warp& warp);

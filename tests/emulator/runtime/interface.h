@@ -60,12 +60,18 @@ void cp_async(u32 to, const void* from, int bytes);
 void cp_async_commit();
 void cp_async_wait(int pending);
 void ldmatrix(u32* to, u32 row, bool transposed);
+void stmatrix_transposed(u32 row, const u32* from);
+void acquire_when(const u32* counter, u32 value);
+void release_add(u32* counter, u32 value);
 
 void mbarrier_init(u32 address, int arrivals);
 void mbarrier_arrive(u32 address, int expected_bytes);
 void mbarrier_wait(u32 address, int parity);
 void fence_async_proxy();
 void tma_load(u32 to, const void* map, const int* corner, u32 barrier);
+void bulk_load(u32 to, const void* from, int bytes, u32 barrier);
+void bulk_store(float* to, u32 from, int bytes, bool add);
+void bulk_wait(bool for_writes);
 
 void mma(void* d, const u32* a, u32 b0, u32 b1, Format format, AccKind acc_kind);
 void mma_fp4(float* d, const u32* a, u32 b0, u32 b1, u32 a_scales, u32 b_scales, int b_lane);

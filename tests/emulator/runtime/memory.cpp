@@ -1,4 +1,4 @@
-// Checked accesses to global and shared memory, cp.async and ldmatrix.
+// Checked accesses to global and shared memory, cp.async, ldmatrix and stmatrix.
 #include <runtime/block.h>
 
 namespace emulator {
@@ -22,6 +22,7 @@ struct CopyQueue {
 CopyQueue copy_queues[MAX_THREADS];
 
 struct MatrixLoad { u32* to; const u8* row; };
+struct MatrixStore { const u32* from; u32 row; };
 
 [[noreturn]] void report_stray_access(const char* access, u64 address, u32 bytes) {
   int nearest = -1;
@@ -58,6 +59,17 @@ void perform_ldmatrix_transposed(Warp& warp) {
     }
 }
 
+void perform_stmatrix_transposed(Warp& warp) {
+  for (int lane = 0; lane < 32; ++lane) {
+    u16 units[8];
+    for (int i = 0; i < 8; ++i) units[i] = warp.of<MatrixStore>(4 * i + lane % 8 / 2).from[lane / 8] >> lane % 2 * 16;
+    const u32 row = warp.of<MatrixStore>(lane).row;
+    memcpy(shared_at("stmatrix", row, 16, 16), units, 16);
+    note_write(row, 16);
+  }
+}
+
+constexpr Collective STMATRIX_TRANSPOSED{"stmatrix_transposed", true, perform_stmatrix_transposed};
 constexpr Collective LDMATRIX{"ldmatrix<false>", true, perform_ldmatrix};
 constexpr Collective LDMATRIX_TRANSPOSED{"ldmatrix<true>", true, perform_ldmatrix_transposed};
 
@@ -153,6 +165,13 @@ void ldmatrix(u32* to, u32 row, bool transposed) {
   NOTE_SITE();
   MatrixLoad load{to, shared_at("ldmatrix", row, 16, 16)};
   join_collective(transposed ? LDMATRIX_TRANSPOSED : LDMATRIX, &load);
+}
+
+void stmatrix_transposed(u32 row, const u32* from) {
+  NOTE_SITE();
+  require_target(launch.architecture >= 90, "stmatrix");
+  MatrixStore store{from, row};
+  join_collective(STMATRIX_TRANSPOSED, &store);
 }
 
 }  // namespace emulator

@@ -22,7 +22,7 @@ std::string describe_wait(const Thread& thread) {
   if (warp.joined >> thread.lane() & 1) wait = text("%s, for the rest of the warp", warp.collective->name);
   else if (warp.hold == Hold::WGMMA) wait = "wgmma_wait, for the rest of the warpgroup";
   else if (warp.hold != Hold::NONE) wait = describe_hold(warp);
-  else wait = describe_mbarrier_wait(thread);
+  else if ((wait = describe_global_wait(thread)).empty()) wait = describe_mbarrier_wait(thread);
   return "in " + wait + site_of(thread);
 }
 
@@ -53,6 +53,8 @@ bool land_something() {
     const Warp& warp = block.warps[warp_order[i]];
     if (land_wgmmas_for(warp) || land_tma_loads_for(warp)) return true;
   }
+  for (int i = 0; i < block.warp_count; ++i)
+    if (land_bulk_stores_for(block.warps[warp_order[i]])) return true;
   return false;
 }
 
@@ -86,6 +88,7 @@ void perform_collective(Warp& warp) {
 void finish_block() {
   check_wgmmas_landed();
   check_tma_loads_landed();
+  check_bulk_stores_landed();
   switch_fiber(current->index, HOST);
 }
 
@@ -112,6 +115,7 @@ void run_block(int index) {
   reset_collectives();
   reset_memory();
   reset_tma();
+  reset_bulk_stores();
   reset_wgmma();
   Warp& first = block.warps[warp_order[0]];
   std::swap(first.running, first.ready);

@@ -139,6 +139,17 @@ void tma_load(u32 to, const void* map_address, const int* corner, u32 barrier_ad
   }
 }
 
+void bulk_load(u32 to, const void* from, int bytes, u32 barrier_address) {
+  NOTE_SITE();
+  require_target(launch.architecture >= 90, "cp.async.bulk");
+  if (bytes % 16) fail("bulk_load of %d bytes, which is no multiple of 16", bytes);
+  check_global("bulk_load", u64(from), bytes, 16);
+  u8* destination = shared_at("bulk_load", to, bytes, 16);
+  poison(destination, bytes);
+  const u8* source = static_cast<const u8*>(from);
+  barrier_at("bulk_load", barrier_address).in_flight.push_back({*current, destination, {source, source + bytes}});
+}
+
 bool land_tma_loads_for(const Warp& warp) {
   for (Barrier& barrier : barriers) {
     if (!barrier.waiting_lanes[warp.index] || barrier.in_flight.empty()) continue;

@@ -18,13 +18,11 @@ from anyattn._core.args import normalize
 from anyattn._core.args.scalars import Options, given_beyond, require_in_schema
 from anyattn._core.dispatch import warn_once
 from anyattn._core.library import gradients as op_gradients
-from anyattn._core.observe import watched
 from anyattn._core.ops import attention
 from anyattn._core.ops.tolerance import op_for
 from anyattn._routes import fallback
 from anyattn._routes.fallback import composite, higher_order, sdpa_traced_dropout
 from anyattn._spec.call import Result, Tensors
-from anyattn._spec.choice import Choice
 from anyattn._spec.precisions import in_effect
 from anyattn._spec.settings import Settings
 from anyattn._spec.settings import read as read_settings
@@ -43,7 +41,6 @@ _END_OF_OPTIONS = _SEED + 1 + _OPTIONS
 _IN_SCHEMA = Options._fields[: Options._fields.index("recipe")]
 _IN_TORCHS_DROPOUT = ("scale", "window_right", "bottom_right", "dropout_p", "precision", "tolerance", "dense_tokens")
 _BEFORE_ARGUMENTS = "Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted"
-_DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs in chunks")
 
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
@@ -124,18 +121,15 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if runner is None:
         # Only the backward pass needs the mask's gradient, and it plans for itself.
         call = describe.describe(tensors, options, with_grad, learning=(False, needs_torchs_grad))
+        op = op_for(options)
         if seed is not None:
-            call = dataclasses.replace(call, torch_kernel=None)
-        if with_grad and seed is None and not needs_torchs_grad:
-            runner = op_gradients.forward_runner(call, tensors, options, settings)
+            op, call = attention.SeededAttention(options.precision), dataclasses.replace(call, torch_kernel=None)
+        if with_grad and not needs_torchs_grad:
+            runner = op_gradients.forward_runner(op, call, tensors, options, settings)
         else:
-            runner = op_for(options).runner_for(call, settings)
+            runner = op.runner_for(call, settings)
         runner_cache.keep(key, runner, query.device)
-    if seed is None:
-        output, lse = runner(tensors)
-    else:
-        call = describe.describe(tensors, options, False)
-        output, lse = watched(partial(fallback.attend_seeded, call, seed=seed), call, _DROPOUT_CHOICE)(tensors)
+    output, lse = runner(tensors) if seed is None else runner(tensors, seed=seed)
     return output, _blank_lse(query, options, with_grad) if lse is None else lse
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,7 +27,7 @@ from anyattn._spec.settings import Settings
 _MOST_SCORES_IN_SILENCE = 2**24
 _EXACT_LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 5e-6}
 _MARGIN = 1.5  # The error limits are for larger samples than the self-check's, and a fault is seldom subtle.
-_RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient")
+_RESULTS = ("output", "log-sum-exp", "query's gradient", "key's gradient", "value's gradient", "mask's gradient")
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,20 @@ class Attention(Op[Call, Runner]):
         variant = _variant(call, device.card, decision)
         small, tensors = probes.attention_probe(call, variant)
         loaded = [plan.load(device, small.device) for plan in cuda.plans_for(small, device.card, variant)]
-        found = _results(cuda.runner_for(small, *loaded), tensors, call.needs_grad)
+        seed = torch.tensor([1, 2], device=small.device) if call.dropout_p else None
+        found = _results(cuda.seeded_runner(small, *loaded), small, tensors, seed)
         wide, wide_tensors = probes.in_float64(small, tensors)
-        truths = _results(fallback.plan(wide), wide_tensors, call.needs_grad)
+        truths = _results(functools.partial(fallback.attend_seeded, wide), wide, wide_tensors, None if seed is None else seed.cpu())
         limit = error_limit(decision.precision, call.dtype)
         return self_check.compare(f"{decision.route} in {decision.precision}", _RESULTS, found, truths, limit)
+
+
+@dataclass(frozen=True)
+class SeededAttention(Attention):
+    """For a call with dropout and no `torch_kernel`. Its runner takes the keyword `seed`."""
+
+    def fallback(self, call: Call, decision: Decision) -> Runner:
+        return watched(functools.partial(fallback.attend_seeded, call), call, on_torch(call, decision))
 
 
 def error_limit(precision: str, dtype: torch.dtype) -> float:
@@ -123,12 +132,13 @@ def _noted_in_checkpoints(runner: Runner, precision: str, settings: Settings) ->
     return run
 
 
-def _results(runner: Runner, tensors: Tensors, with_gradients: bool) -> list[torch.Tensor]:
+def _results(runner: Callable[..., Result], call: Call, tensors: Tensors, seed: torch.Tensor | None) -> list[torch.Tensor]:
+    with_gradients, learning = call.needs_grad, 4 if call.mask_needs_grad else 3
     # The check may run inside a custom op, where autograd is off, or under checkpointing, which counts what is saved.
     own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     with with_autograd(), own_saving if with_gradients else contextlib.nullcontext():
-        leaves = [operand.detach().requires_grad_(with_gradients) for operand in tensors[:3]]
-        output, lse = runner(tensors._replace(query=leaves[0], key=leaves[1], value=leaves[2]))
+        leaves = [x.detach().requires_grad_(with_gradients) for x in tensors[:learning] if x is not None]
+        output, lse = runner(Tensors._make((*leaves, *tensors[learning:])), seed)
         assert lse is not None
         gradients = torch.autograd.grad(output, leaves, probes.upstream_for(output)) if with_gradients else ()
     return [output.detach(), lse.detach(), *gradients]

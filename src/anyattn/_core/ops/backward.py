@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from anyattn._spec.settings import Settings
 
 Results = tuple[Tensor, Tensor]
 Upstream = tuple[Tensor, "Tensor | None"]
-BackwardRunner = Callable[[Tensors, "Results | None", Upstream, bool], "Tensors | None"]
+BackwardRunner = Callable[[Tensors, "Tensor | None", "Results | None", Upstream, bool], "Tensors | None"]
 
 
 def by_kernels(
@@ -30,6 +30,8 @@ def by_kernels(
     route: str | None,
     results: Results | None,
     upstream: Upstream,
+    seed: Tensor | None = None,
+    with_mask: bool = False,
     with_sinks: bool = False,
 ) -> Tensors | None:
     """The gradients, or None where torch is to serve. `route` is the setting that the forward pass had.
@@ -38,14 +40,16 @@ def by_kernels(
     than `tensors` has, the gradients are these keys' share.
     """
     settings = Settings(route=route)
-    key: Hashable = runner_cache.key_of(tensors, ("backward", *options), settings)
+    key: Hashable = runner_cache.key_of(tensors, ("backward", with_mask, *options), settings)
     runner: BackwardRunner | None = runner_cache.find(key)
     if runner is None:
-        call = describe.describe(tensors, options, needs_grad=True, learning=(False, False))
+        call = describe.describe(tensors, options, needs_grad=True, learning=(with_mask, False))
+        if seed is not None:  # torch's fused kernels take no seed.
+            call = replace(call, torch_kernel=None)
         # The forward pass has given any warning that is due.
         runner = resolve(AttentionBackward(Attention(options.precision)), call, settings, quiet=True)
         runner_cache.keep(key, runner, call.device)
-    return runner(tensors, results, upstream, with_sinks)
+    return runner(tensors, seed, results, upstream, with_sinks)
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,9 @@ class AttentionBackward(Op[Call, BackwardRunner]):
     ) -> BackwardRunner:
         forward, backward = loaded[0], cuda.backward_runner(call, loaded[1])
 
-        def run(tensors: Tensors, results: Results | None, upstream: Upstream, with_sinks: bool) -> Tensors:
-            output, lse = results or forward(tensors)
-            return backward(tensors, output, lse, *upstream, with_sinks)
+        def run(tensors: Tensors, seed: Tensor | None, results: Results | None, upstream: Upstream, with_sinks: bool) -> Tensors:
+            output, lse = results or forward(tensors if seed is None else (*tensors, seed))
+            return backward(tensors, seed, output, lse, *upstream, with_sinks)
 
         return run
 

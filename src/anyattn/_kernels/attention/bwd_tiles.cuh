@@ -1,34 +1,43 @@
 // The tiles that both backward loops hold in shared memory, and the order in which they visit them.
 //
-// One kernel runs twice. The dQ pass has queries for rows. The dK/dV pass, compiled with TRANSPOSED, has keys for rows,
-// and so computes S^T, dP^T and dS^T with the same code. Names are those of the dQ pass:
+// A launch of a loop is a pass, which computes some of the gradients (GRAD_Q, GRAD_K, GRAD_V). The dQ pass has queries
+// for rows. The others are TRANSPOSED: they have keys for rows, and so compute S^T, dP^T and dS^T with the same code.
+// Names are those of the dQ pass:
 //
 //                             resident          streamed                    accumulated
 //   name in the code          q      do         k      v      row_stats     acc_dq    acc_dv
 //   dQ pass                   Q      dO         K      V      -             dQ        -
 //   dK/dV pass (TRANSPOSED)   K      V          Q      dO     LSE, delta    dK        dV
 //
-// That computes S and dP twice, but no sum crosses CTAs. So there are no atomics, and gradients repeat bit for bit.
+// Those two make seven products, and no sum crosses CTAs. Where dK and dV do not fit the registers together, each has a
+// pass of its own. On Hopper the dK/dV pass can also sum dQ, in five products altogether: see wgmma/dq_sum.cuh.
 #pragma once
 #include <attention/kv_iterator.cuh>
+#include <attention/row_stats.cuh>
 #include <common/shared_tile.cuh>
+
+// dV needs only P, and so neither dP nor its resident operand.
+constexpr bool HAS_DS = GRAD_Q || GRAD_K;
 
 using QTile = SharedTile<BLOCK_M, 2 * HEAD_DIM>;
 using DoTile = SharedTile<BLOCK_M, 2 * HEAD_DIM_V>;
 using KTile = SharedTile<BLOCK_N, 2 * HEAD_DIM>;
 using VTile = SharedTile<BLOCK_N, 2 * HEAD_DIM_V>;
-using RowStatsTile = SharedTile<8, BLOCK_N>;  // BLOCK_N floats of LSE and then BLOCK_N of delta, as 8 rows
+
+constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, STATS_BYTES = TRANSPOSED ? ROW_STATS_BYTES * BLOCK_N : 0;
+constexpr u32 STAGES_AT = QTile::BYTES + (HAS_DS ? DoTile::BYTES : 0), STATS_AT = STAGES_AT + STAGES * STAGE_BYTES;
+constexpr u32 WORK_AT = STATS_AT + STAGES * STATS_BYTES;
 
 // What is streamed for one tile of columns.
 struct Stage {
-  static constexpr u32 BYTES = KTile::BYTES + VTile::BYTES + (TRANSPOSED ? RowStatsTile::BYTES : 0);
-  u32 base;
+  u32 base, row_stats;
 
+  static INLINE Stage at(u32 smem, int index) {
+    return {smem + STAGES_AT + index * STAGE_BYTES, smem + STATS_AT + index * STATS_BYTES};
+  }
   INLINE KTile k() const { return {base}; }
   INLINE VTile v() const { return {base + KTile::BYTES}; }
-  INLINE RowStatsTile row_stats() const { return {base + KTile::BYTES + VTile::BYTES}; }
 };
-constexpr u32 STAGES_AT = QTile::BYTES + DoTile::BYTES, WORK_AT = STAGES_AT + STAGES * Stage::BYTES;
 
 // Under GQA, a tile of dK and dV sums over all the query heads of its group. `member` counts those. In the dQ pass it
 // is always 0.
@@ -41,7 +50,8 @@ INLINE int streamed_head(const WorkTile& work, int member) {
   return TRANSPOSED ? work.first_head + member : work.key_head;
 }
 
-// Chains the KvIterators of the members.
+// Chains the KvIterators of the members. With SUMS_DQ they all have the same tiles, and take each in turn. Otherwise a
+// short tile of keys would wait at each member for the longer one before it.
 struct GroupIterator {
   KvIterator tiles;
   int member = 0;
@@ -53,11 +63,13 @@ struct GroupIterator {
   INLINE bool done() const { return tiles.done(); }
   INLINE KvTile current() const { return tiles.current(); }
   INLINE void advance(const FwdParams& params, u32 work_address) {
+    if (SUMS_DQ && ++member < params.problem.group) return;
+    if constexpr (SUMS_DQ) member = 0;
     tiles.advance();
     skip_finished_members(params, work_address);
   }
   INLINE void skip_finished_members(const FwdParams& params, u32 work_address) {
-    while (TRANSPOSED && tiles.done() && member + 1 < params.problem.group)
+    while (TRANSPOSED && !SUMS_DQ && tiles.done() && member + 1 < params.problem.group)
       tiles = KvIterator(params, for_member(ptx::load_shared<WorkTile>(work_address), ++member));
   }
 };

@@ -48,7 +48,7 @@ INLINE bool epilogue(const FwdParams& params, const WorkTile& work, int first_ro
     }
     if (is_padding) sum = 0.f;
     if (seq.invalid) sum = not_a_number();
-    float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
+    float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum) * softmax.kept.scale(params);
 
     if (params.lse.data || params.sinks) {
       float lse_log2 = sum == 0.f ? -infinity() : softmax.row_max[r] + (ptx::log2(sum) - P_MAX_LOG2);

@@ -3,6 +3,8 @@
 //   S = Q K^T      P = exp2(scale_log2 * S - lse_log2)      dP = dO V^T      dS = P * (dP - delta)
 //   dQ = scale * dS K      dK = scale * dS^T Q      dV = P^T dO
 //
+// With dropout, dP and the P of dV are 0 at a dropped element, and scaled up at the others.
+//
 // Names are those of the dQ pass: see bwd_tiles.cuh.
 #pragma once
 #include <attention/bwd_tiles.cuh>
@@ -10,25 +12,27 @@
 #include <attention/modify_scores.cuh>
 #include <attention/qat.cuh>
 #include <attention/store.cuh>
+#include <attention/weight_mod.cuh>
 
 // A mod's derivative needs the score, which P then overwrites. So if any mod has one, `compute_p` multiplies it into
 // dP - delta, and the loop must have dP ready by then.
-constexpr bool DP_BEFORE_P = !ScoreMods::ALL_BIASES;
+constexpr bool DP_BEFORE_P = HAS_DS && !ScoreMods::ALL_BIASES;
 
 // A thread's two rows of the gradients.
 struct Grad {
-  enum RowStat { LSE, DELTA };
-  static constexpr bool KEY_BIAS_GRAD = QAT && TRANSPOSED && !FASTVIDEO;
+  static constexpr bool KEY_BIAS_GRAD = QAT && GRAD_K && !FASTVIDEO;
 
   float acc_dq[HEAD_DIM / 2], acc_dv[HEAD_DIM_V / 2];
   float row_stats[2][2];  // dQ pass: by RowStat and row. In the dK/dV pass they belong to columns, and are streamed
   // QAT only. The dK/dV pass has each row's key bias and its gradient, and the dQ pass each row's largest P so far.
   float key_bias[2], acc_dbias[2], running_max[2];
   TransposedFakeQuantizer fake_quantizer;
+  KeptWeights<> kept;
 
   INLINE void init(const BwdParams& params, const WorkTile& work, int first_row) {
     UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) acc_dq[i] = 0.f;
     UNROLL for (int i = 0; i < HEAD_DIM_V / 2; ++i) acc_dv[i] = 0.f;
+    kept.init(params.fwd, work, first_row);
     const SeqlenInfo& seq = work.seq;
     if constexpr (QAT) {
       UNROLL for (int r = 0; r < 2; ++r) {
@@ -40,26 +44,29 @@ struct Grad {
       }
     }
     if constexpr (TRANSPOSED) return;
-    const int tile = params.row_stats_tile;
-    const int first_slot = first_tile_slot(params.fwd.problem, seq.index, seq.first_query, tile);
+    const auto* stats = reinterpret_cast<const float*>(row_stats_of(params, seq, work.first_head, seq.first_query));
     UNROLL for (int r = 0; r < 2; ++r) {
       const int query = work.row(params.fwd.tiling, first_row + 8 * r).query;
-      const float* from =
-          at<float>(params.row_stats, seq.batch, work.first_head, first_slot + query / tile) + query % tile;
-      row_stats[LSE][r] = ptx::load(from), row_stats[DELTA][r] = ptx::load(from + tile);
+      row_stats[LSE][r] = ptx::load(stats + row_stat_index(LSE, query));
+      row_stats[DELTA][r] = ptx::load(stats + row_stat_index(DELTA, query));
     }
   }
 
   // For the query of element i of an accumulator.
   INLINE float row_stat(Stage stage, RowStat which, int i) const {
     if constexpr (!TRANSPOSED) return row_stats[which][acc_row(i)];
-    const int byte = 4 * (which * BLOCK_N + i / 4 * 8);
-    const u32 offset = RowStatsTile::swizzle(byte / BLOCK_N, 4 * first_column());
-    return ptx::load_shared<AlignedArray<float, 2>>(stage.row_stats().address(offset, 0, byte % BLOCK_N)).at[i % 2];
+    const u32 pair = stage.row_stats + ROW_STATS_BYTES * first_column() + 4 * row_stat_index(which, i / 4 * 8);
+    return ptx::load_shared<AlignedArray<float, 2>>(pair).at[i % 2];
   }
 
-  // Starts the global loads that a tile needs beside its stage.
-  INLINE void prefetch(const BwdParams& params, u32 work_address, int first_row, KvTile tile) {
+  // Element i of dP - delta.
+  INLINE float centred(const FwdParams& params, Stage stage, const Scores& dp, int i) const {
+    return ptx::fma(kept.has(i) ? dp[i] : 0.f, kept.scale(params), -row_stat(stage, DELTA, i));
+  }
+
+  // What a tile needs beside its stage, and can be had while S is computed.
+  INLINE void prefetch(const BwdParams& params, u32 work_address, int first_row, KvTile tile, int member) {
+    kept.draw(params.fwd, tile, member);
     if constexpr (QAT && TRANSPOSED) fake_quantizer.load(params, work_address, first_row, tile);
   }
 
@@ -78,7 +85,7 @@ struct Grad {
       const int col = column_offset(i / 4 * 2 + i % 2);
       const float x = FIRST ? ptx::multiply(s[i], scale) : s[i];
       s[i] = mods[acc_row(i)].score(params, x, col);
-      const float ds = FIRST ? dp[i] - row_stat(stage, DELTA, i) : dp[i];
+      const float ds = FIRST ? centred(params, stage, dp, i) : dp[i];
       if constexpr (Mod::IS_BIAS) dp[i] = ds;
       else dp[i] = mods[acc_row(i)].dscore(params, ds, x, s[i], col);
     }
@@ -98,14 +105,14 @@ struct Grad {
     }
     float scale = QAT ? 1.f : fwd.scale_log2;
     if (!is_plain(tile)) {
-      if constexpr (!Mods::ALL_BIASES) {
+      if constexpr (DP_BEFORE_P) {
         const WorkTile work = for_member(ptx::load_shared<WorkTile>(work_address), member);
         apply_mods_with_grad<Mods, true>(fwd, work, first_row, tile, stage, scale, s, dp);
       } else {
         UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) s[i] = ptx::multiply(s[i], scale);
       }
-      modify_scores<typename Mods::TrailingBiases>(fwd, for_member(ptx::load_shared<WorkTile>(work_address), member),
-                                                   first_row, tile, s);
+      modify_scores<Select<DP_BEFORE_P, typename Mods::TrailingBiases, Mods>>(
+          fwd, for_member(ptx::load_shared<WorkTile>(work_address), member), first_row, tile, s);
       scale = 1.f;
     }
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)
@@ -116,14 +123,16 @@ struct Grad {
 
   // P as the A operand of dV.
   INLINE void pack_p(const Scores& p, PFragment& fragment) const {
-    if constexpr (QAT) fake_quantizer.pack(p, fragment);
-    else fragment.pack(p);
+    if constexpr (QAT) return fake_quantizer.pack(p, fragment);
+    Scores dropped;
+    UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) dropped[i] = kept.has(i) ? p[i] : 0.f;
+    fragment.pack(dropped);
   }
 
   // Turns dP into dS, in place.
-  INLINE void compute_ds(KvTile tile, Stage stage, const Scores& p, Scores& dp) {
+  INLINE void compute_ds(const FwdParams& params, KvTile tile, Stage stage, const Scores& p, Scores& dp) {
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)
-      dp[i] = p[i] * (DP_BEFORE_P ? dp[i] : dp[i] - row_stat(stage, DELTA, i));
+      dp[i] = p[i] * (DP_BEFORE_P ? dp[i] : centred(params, stage, dp, i));
     // At a hidden key or at padding, dP may be inf or NaN, which P = 0 would not cancel.
     if (tile.flags) {
       UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) dp[i] = p[i] == 0.f ? 0.f : dp[i];
@@ -142,8 +151,8 @@ struct Grad {
         store_row(at(to, work.seq.batch, resident_head(work), work.seq.first_query + row.query), to.channel,
                   row.exists ? channels : 0, acc, r, keep * factor);
       };
-      store_to(fwd.out, fwd.problem.head_dim, acc_dq, fwd.scale_log2 * LN_2);
-      if constexpr (TRANSPOSED) store_to(params.grad_value, fwd.problem.head_dim_v, acc_dv, 1.f);
+      if constexpr (HAS_DS) store_to(fwd.out, fwd.problem.head_dim, acc_dq, fwd.scale_log2 * LN_2);
+      if constexpr (GRAD_V) store_to(params.grad_value, fwd.problem.head_dim_v, acc_dv, kept.scale(fwd));
       if constexpr (KEY_BIAS_GRAD) {
         const float sum = reduce_sum<1, 2>(acc_dbias[r]);
         if (row.exists && first_column() == 0)

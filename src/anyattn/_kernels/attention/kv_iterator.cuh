@@ -1,5 +1,6 @@
-// The KV tiles that a work tile visits, in ascending order, and the masking that each needs. Dense, causal, windowed,
-// packed, masked and block-sparse attention all run the same main loops, and differ in what this yields.
+// The KV tiles that a work tile visits, and the masking that each needs. Dense, causal, windowed, packed, masked and
+// block-sparse attention all run the same main loops, and differ in what this yields. The order is ascending, except
+// with SUMS_DQ (see wgmma/dq_sum.cuh).
 #pragma once
 #include <attention/tile_tables.cuh>
 #include <tolerance/sample_pass.cuh>
@@ -29,12 +30,14 @@ class KvIterator {
   const int* ends;               // the entries of the TileList
   int kind_stride = 1, kind = UNTOUCHED, keys_end;
 
-  INLINE int tile() const { return HAS_BLOCK_LISTS ? u32(keys_end - 1) / BLOCK_N : position; }
+  INLINE int here() const { return SUMS_DQ ? end - 1 : position; }
+  INLINE void move_on() { SUMS_DQ ? --end : ++position; }
+  INLINE int tile() const { return HAS_BLOCK_LISTS ? u32(keys_end - 1) / BLOCK_N : here(); }
 
-  // Reads the tables at `position`, and moves on while the mask hides the whole tile.
+  // Reads the tables `here`, and moves on while the mask hides the whole tile.
   INLINE void skip_hidden() {
-    for (; (HAS_BLOCK_LISTS || HAS_MASK) && position < end; ++position) {
-      if constexpr (HAS_BLOCK_LISTS) keys_end = ptx::load(ends + position);
+    for (; (HAS_BLOCK_LISTS || HAS_MASK) && position < end; move_on()) {
+      if constexpr (HAS_BLOCK_LISTS) keys_end = ptx::load(ends + here());
       if constexpr (HAS_MASK) kind = HAS_TOLERANCE && !kinds ? MIXED : ptx::load(kinds + i64(tile()) * kind_stride);
       if (kind != HIDDEN) return;
     }
@@ -76,7 +79,7 @@ class KvIterator {
     return {tile(), (edge ? EDGE : 0) | (kind == MIXED ? MASKED : 0) | padding * PADDING};
   }
   INLINE void advance() {
-    ++position;
+    move_on();
     skip_hidden();
   }
 };

@@ -5,6 +5,7 @@
 // slot for each tile (see `first_tile_slot`).
 #pragma once
 #include <attention/kv_iterator.cuh>
+#include <attention/row_stats.cuh>
 #include <common/tma.cuh>
 #include <formats/operands.cuh>
 
@@ -26,14 +27,19 @@ INLINE const TileScales* tile_scales_of(const FwdParams& params, const SeqlenInf
 
 // ---- By TMA
 
-// A tile of a tensor that is stored by token. Rows past the tile's last valid key must be zero, whatever follows them
-// in memory: it may be another sequence, or NaN. So the map has two token dimensions: c1 runs over a window of BLOCK_N
-// rows, and c2 is the token at which that window ends. The box starts inside the window and runs past its end, where
-// TMA fills in zeros.
+// A tile of a tensor that is stored by token. Rows past the `count` valid ones must be zero, whatever follows them in
+// memory: it may be another sequence, or NaN. So the map has two token dimensions: c1 runs over a window of ROWS rows,
+// and c2 is the token at which that window ends. The box starts inside the window and runs past its end, where TMA
+// fills in zeros.
+template <class Element, int ROWS, class Tile>
+INLINE void tma_load_rows(Tile to, const TensorMap& map, int batch, int head, int first, int count, u32 barrier) {
+  tma_load_tile<Element, ROWS>(to, map, ROWS - count, first + count, head, batch, barrier);
+}
+
 template <class Element, class Tile>
 INLINE void tma_load_tokens(Tile to, const TensorMap& map, const SeqlenInfo& seq, int head, KvTile tile, u32 barrier) {
-  const int count = tile.valid_keys(seq.keys), end = seq.first_key + tile.index * BLOCK_N + count;
-  tma_load_tile<Element, BLOCK_N>(to, map, BLOCK_N - count, end, head, seq.batch, barrier);
+  const int first = seq.first_key + tile.index * BLOCK_N;
+  tma_load_rows<Element, BLOCK_N>(to, map, seq.batch, head, first, tile.valid_keys(seq.keys), barrier);
 }
 
 // A tile of a tensor that has a slot of ROWS rows for each tile.
@@ -112,7 +118,7 @@ struct alignas(16) BwdKvSource {
   static INLINE BwdKvSource of(const BwdParams& params, const SeqlenInfo& seq, int head) {
     const FwdParams& fwd = params.fwd;
     return {at(fwd.key, seq.batch, head, seq.first_key), at(fwd.value, seq.batch, head, seq.first_key),
-            at(params.row_stats, seq.batch, head, first_kv_slot(fwd.problem, seq)), seq.keys, ptx::shared_start()};
+            row_stats_of(params, seq, head, seq.first_key), seq.keys, ptx::shared_start()};
   }
 
   // `first` is the tile's first token, and `rows` its valid ones.
@@ -122,8 +128,7 @@ struct alignas(16) BwdKvSource {
   INLINE GlobalTile v_tile(const FwdParams& fwd, int member, int first, int rows) const {
     return {v + member * fwd.value.head + first * fwd.value.token, fwd.value.token, rows, 2 * fwd.problem.head_dim_v};
   }
-  // 2 BLOCK_N floats, as 8 rows.
-  INLINE GlobalTile row_stats_tile(const BwdParams& params, int member, int first) const {
-    return {row_stats + member * params.row_stats.head + 8 * i64(first), BLOCK_N, 8, BLOCK_N};
+  INLINE const u8* row_stats_tile(const BwdParams& params, int member, int first) const {
+    return row_stats + member * params.row_stats.head + ROW_STATS_BYTES * i64(first);
   }
 };

@@ -9,17 +9,17 @@
 //
 // A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
 // together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
-// then never jump, and the shortest come last.
+// then never jump, and the shortest come last. With SUMS_DQ every section's tiles ascend.
 INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
   const int tiles = params.tiling.query_tiles, heads = params.section_heads;
   int tile;
-  if (!HAS_BLOCK_LISTS && heads) {
+  if (SUMS_DQ || (!HAS_BLOCK_LISTS && heads)) {
     int rank = pop_coordinate(number, heads * tiles);
     const int first_head = number * heads, heads_left = u32(params.work_tiles) / u32(tiles) - first_head;
     const bool goes_up = u32(heads_left - 1) / u32(heads) % 2;
     const bool last_is_longest = params.problem.window_left > params.problem.window_right;
     number = first_head + pop_coordinate(rank, min_of(heads, heads_left));
-    tile = goes_up == last_is_longest ? rank : tiles - 1 - rank;
+    tile = SUMS_DQ || goes_up == last_is_longest ? rank : tiles - 1 - rank;
   } else {
     tile = tiles - 1 - pop_coordinate(number, tiles);
   }
@@ -33,23 +33,25 @@ INLINE WorkTile get_work_tile(const FwdParams& params, int number) {
     if (!serves(params.filter, work.seq.index, work.first_head)) work.queries = 0;
     if (HAS_BLOCK_LISTS && !REGROUPED) work.query_tile = u32(position_of(params, work, work.first_query)) / BLOCK_M;
   }
-  if constexpr (HAS_BLOCK_LISTS) {
-    const TileList list = ptx::load(tile_list_of(params.tile_lists, work));
-    work.seq.invalid |= list.count < 0;
-    work.valid_rows = list.valid_rows;
-  }
+  if constexpr (HAS_BLOCK_LISTS) follow_list(params.tile_lists, work);
   return work;
 }
 
 // The persistent scheduler, for one of a CTA's PIPELINES. The work tiles are dealt in rounds, forwards and backwards in
 // turn, so that who gets the longest of one round gets the shortest of the next. Or, after the first round, each
 // pipeline takes the next from a counter. A launch with a pipeline for each work tile has one round.
-INLINE int first_work_number(int pipeline) { return ptx::block_index() * PIPELINES + pipeline; }
+//
+// With SUMS_DQ a tile waits for those before it, so even the first round comes from the counter: a CTA that is not
+// running then holds no tile.
+INLINE int take_work_number(const FwdParams& params) { return ptx::uniform(ptx::atomic_add(params.tiles_taken, 1)); }
+INLINE int first_work_number(const FwdParams& params, int pipeline) {
+  return SUMS_DQ ? take_work_number(params) : ptx::block_index() * PIPELINES + pipeline;
+}
 INLINE int next_work_number(const FwdParams& params, u32 number) {
+  if constexpr (SUMS_DQ) return take_work_number(params);
   const u32 round = ptx::block_count() * PIPELINES;
   const bool counted = HAS_BLOCK_LISTS && params.tiles_taken;
-  return min_of<u32>(counted ? round + ptx::uniform(ptx::atomic_add(params.tiles_taken, 1))
-                             : number + 2 * (round - number % round) - 1,
+  return min_of<u32>(counted ? round + take_work_number(params) : number + 2 * (round - number % round) - 1,
                      params.work_tiles);
 }
 

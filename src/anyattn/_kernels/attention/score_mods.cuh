@@ -27,6 +27,8 @@
 //   pass the columns are the queries. So clamp either coordinate before loading with it.
 // - A mod may use `ptx::` functions, `at`, and the constants of config.cuh.
 //
+// A call may also have a WeightMod, which drops elements of P after the softmax. weight_mod.cuh has its interface.
+//
 // Since config.cuh includes this file, nothing here may depend on config.cuh.
 #pragma once
 #include <attention/work_tile.cuh>

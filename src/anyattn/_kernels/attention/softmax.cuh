@@ -5,6 +5,7 @@
 //
 //   step = softmax.begin_step(acc_s -> s)   scale, mods and masks where the tile needs them; the row maximum
 //   step.exponentiate(s -> p)               P = exp2(s * scale + offset), and its row sums
+//   softmax.kept.apply(p)                   dropout, which the row sums do not see
 //   step.pack(p -> fragment)                P in V's format
 //   softmax.rescale(step)                   if row_max moved, acc_o and row_sum follow
 //   softmax.add_row_sums(step)
@@ -21,6 +22,7 @@
 #include <attention/key_bias.cuh>
 #include <attention/modify_scores.cuh>
 #include <attention/qat.cuh>
+#include <attention/weight_mod.cuh>
 #include <formats/p_fragment.cuh>
 
 // `row_max` moves only when a tile's maximum passes it by more than this, so `acc_o` is seldom rescaled. FastVideo's
@@ -105,9 +107,11 @@ struct Softmax {
   float row_max[2], row_sum[2], rounded_row_sum[2];  // `acc_o` and the sums are in units of 2^(row_max - P_MAX_LOG2)
   float q_scale[2];
   bool is_retry;
+  KeptWeights<> kept;
 
   INLINE void init(const FwdParams& params, const WorkTile& work, int first_row, bool retry) {
     is_retry = FIXED_MAX && retry;
+    kept.init(params, work, first_row);
     UNROLL for (auto& acc : acc_o) {
       UNROLL for (float& x : acc) x = 0.f;
     }

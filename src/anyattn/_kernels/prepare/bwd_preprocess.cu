@@ -1,19 +1,18 @@
-// The row statistics of the backward passes: for each query, LSE * log2(e) and delta = rowsum(dO * O) - dLSE. A CTA
-// takes BLOCK_N queries, and stores their BLOCK_N LSEs and then their BLOCK_N deltas.
-#include <attention/seqlen.cuh>
+// Computes the row statistics of the backward passes. A CTA takes the queries of one slot.
+#include <attention/row_stats.cuh>
 #include <prepare/token.cuh>
 #include <config.cuh>
 
-static_assert(THREADS == 4 * BLOCK_N, "four lanes take a token");
+static_assert(THREADS == 4 * SLOT_QUERIES, "four lanes take a token");
 
 extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   int index = ptx::block_index();
   const int slot = pop_coordinate(index, params.query_tiles);
   const int head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
   int tile = slot;
-  const SeqlenInfo seq = seqlen_of_tile(params.problem, index, tile, BLOCK_N, false);
-  const int row = ptx::thread_index() / 4, position = seq.first_query + tile * BLOCK_N + row;
-  const bool exists = tile * BLOCK_N + row < seq.queries;
+  const SeqlenInfo seq = seqlen_of_tile(params.problem, index, tile, SLOT_QUERIES, false);
+  const int row = ptx::thread_index() / 4, position = seq.first_query + tile * SLOT_QUERIES + row;
+  const bool exists = tile * SLOT_QUERIES + row < seq.queries;
   const auto read = [&](const Array& array) {
     Token<HEAD_DIM_V> token;
     token.load<Input>(at(array, seq.batch, head, position), array.channel,
@@ -27,7 +26,7 @@ extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   if (exists && params.grad_lse.data) delta -= ptx::load(at<float>(params.grad_lse, seq.batch, head, position));
   // An LSE of +inf gives P = 0 to a row that saw no key, or does not exist.
   const bool empty = lse == -infinity();
-  float* to = at<float>(params.row_stats, seq.batch, head, slot) + row;
-  ptx::store(to, empty ? infinity() : lse * LOG2_E);
-  ptx::store(to + BLOCK_N, empty ? 0.f : delta);
+  float* to = at<float>(params.row_stats, seq.batch, head, slot);
+  ptx::store(to + row_stat_index(LSE, row), empty ? infinity() : lse * LOG2_E);
+  ptx::store(to + row_stat_index(DELTA, row), empty ? 0.f : delta);
 }

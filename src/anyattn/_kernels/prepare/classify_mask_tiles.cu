@@ -57,18 +57,6 @@ INLINE void raise_bias(const Array& biases, const WorkTile& work, int token, flo
   if (bias != -infinity()) ptx::atomic_max(at<u32>(biases, work.seq.batch, work.key_head, token), rank_of(bias));
 }
 
-// The end of the tile's valid keys, or 0 if it is not listed.
-INLINE int end_in_list(TileList* list, int tile) {
-  const int* ends = list->ends();
-  for (int low = 0, high = ptx::load(&list->count); low < high;) {
-    const int middle = (low + high) / 2, end = ptx::load(ends + middle);
-    if ((end - 1) / BLOCK_N == tile) return end;
-    if ((end - 1) / BLOCK_N < tile) low = middle + 1;
-    else high = middle;
-  }
-  return 0;
-}
-
 extern "C" KERNEL(classify_mask_tiles, THREADS, 1, ClassifyMaskTilesParams) {
   int index = ptx::block_index();
   const int tile =
@@ -81,7 +69,7 @@ extern "C" KERNEL(classify_mask_tiles, THREADS, 1, ClassifyMaskTilesParams) {
   int keys_end = seq.keys, valid_rows = work.queries;
   if (params.tile_lists.data) {
     TileList* list = tile_list_of(params.tile_lists, work);
-    keys_end = end_in_list(list, tile);
+    keys_end = list->end_of<BLOCK_N>(tile);
     valid_rows = ptx::load(&list->valid_rows);
     if (!keys_end) return;
   }

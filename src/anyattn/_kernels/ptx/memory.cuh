@@ -14,6 +14,20 @@ INLINE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
 template <class T> INLINE T atomic_add(T* at, u64 value) { return atomicAdd(at, T(value)); }
 INLINE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 
+// Spins until another thread's `release_add` has brought a counter to `value`. Its writes before that are then visible.
+INLINE void acquire_when(const u32* counter, u32 value) {
+  for (u32 found, polls = 0;; ++polls) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
+    if (found == value) return;
+#ifdef BOUNDED_WAITS  // as in `mbarrier_wait`
+    if (polls > 1 << 23) __trap();
+#endif
+  }
+}
+INLINE void release_add(u32* counter, u32 value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
 // The CTA's shared memory starts here, at a multiple of 1024.
 INLINE u32 shared_start() { return u32(__cvta_generic_to_shared(shared_memory)); }
 template <class T> INLINE T load_shared(u32 from) { return *static_cast<T*>(__cvta_shared_to_generic(from)); }
@@ -38,6 +52,12 @@ template <bool TRANSPOSED> INLINE void ldmatrix(u32 (&to)[4], u32 row) {
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+// The inverse of `ldmatrix<true>`. Needs compute capability 9.0.
+INLINE void stmatrix_transposed(u32 row, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
 }
 
 }  // namespace ptx

@@ -48,6 +48,24 @@ INLINE void tma_load(u32 to, const TensorMap& map, int c0, int c1, int c2, int c
                ::"r"(to), "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4), "r"(barrier) : "memory");
 }
 
+// The bulk copies need no map. Their addresses and sizes are multiples of 16 bytes.
+INLINE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk." DESTINATION ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 #undef DESTINATION
+
+// Starts to copy floats from shared memory, or to `add` them. It follows the thread's earlier `acquire_when`.
+INLINE void bulk_store(float* to, u32 from, int bytes, bool add) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0;\n"
+               "fence.proxy.async.global;\n"
+               "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+               "@!p cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+               "cp.async.bulk.commit_group;}" ::"l"(to), "r"(from), "r"(bytes), "r"(int(add)) : "memory");
+}
+// Waits until the thread's `bulk_store` has read shared memory, or until its writes are done.
+INLINE void bulk_wait_for_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+INLINE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace ptx

@@ -25,11 +25,15 @@ template <class Acc, class Q, class K> INLINE void issue_gemm_qk(Acc* acc_s, Q q
   ptx::wgmma_commit();
 }
 
-// acc += A B, for A (P or dS) in registers and a 16-bit tile B in shared memory: the backward loop's dQ, dK and dV.
+// acc += A B, for A (P or dS) in registers and a 16-bit tile B in shared memory: the backward loop's dQ, dK and dV. An
+// instruction takes up to 128 channels.
 template <int N, class B> INLINE void issue_gemm_grad(float (&acc)[N], PFragment& a, B b) {
   fence_operands(a.words);
   ptx::wgmma_fence();
-  UNROLL for (int k_step = 0; k_step < PV_K_STEPS; ++k_step)
-    ptx::wgmma<ElementV, 2 * N, true>(acc, a.words[0][k_step], b.descriptor(16 * k_step, 0), true);
+  static_for<0, 2 * N, 128>([&](auto first) {
+    constexpr int FIRST = first.VALUE, CHANNELS = min_of(2 * N - FIRST, 128);
+    UNROLL for (int i = 0; i < PV_K_STEPS; ++i)
+      ptx::wgmma<ElementV, CHANNELS, true>(acc + FIRST / 2, a.words[0][i], b.descriptor(16 * i, 2 * FIRST), true);
+  });
   ptx::wgmma_commit();
 }

@@ -15,8 +15,10 @@ static_assert(PIPELINES == 1 || WARPGROUPS == 1, "each of several pipelines has 
 enum Command { STOP, STORE_ONLY, ATTEND, RETRY, SKIP };
 
 // Publishes the CTA's set-up of shared memory. Then calls produce(pipeline) in each producer thread, and
-// consume(pipeline, warpgroup) in each consumer thread.
-template <class Produce, class Consume> INLINE void specialize_warps(Produce produce, Consume consume) {
+// consume(pipeline, warpgroup) in each consumer thread. The spare warps of the producers' warpgroup call assist(n),
+// where n counts them.
+template <class Produce, class Consume, class Assist>
+INLINE void specialize_warps(Produce produce, Consume consume, Assist assist) {
   ptx::fence_async_proxy();
   ptx::sync_block();
 
@@ -27,6 +29,7 @@ template <class Produce, class Consume> INLINE void specialize_warps(Produce pro
   if (warpgroup == CONSUMERS) {
     if constexpr (CONSUMERS > 1) ptx::setmaxnreg_dec<CONSUMERS == 3 ? 32 : 40>();
     if (warp % 4 < PIPELINES && lane_index() == 0) produce(PIPELINES > 1 ? warp % 4 : 0);
+    if (warp % 4 >= PIPELINES) assist(warp % 4 - PIPELINES);
   } else {
     if constexpr (CONSUMERS > 1) ptx::setmaxnreg_inc<CONSUMERS == 3 ? 160 : 232>();
     consume(PIPELINES > 1 ? warpgroup : 0, PIPELINES > 1 ? 0 : warpgroup);

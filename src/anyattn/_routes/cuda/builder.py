@@ -64,8 +64,9 @@ class PlanBuilder:
 
     @classmethod
     def start(cls, call: Call, card: Card, *beyond_tensors: str) -> PlanBuilder:
-        """For all the heads. The plan's slots are the fields of `Tensors`, and then those that are named here."""
-        return cls(call, card, (*Tensors._fields, *beyond_tensors), Slice(0, 0, Extent.of(call)))
+        """For all the heads. The plan's slots are the fields of `Tensors`, dropout's seed if any, and those named here."""
+        seed = ("seed",) if call.dropout_p else ()
+        return cls(call, card, (*Tensors._fields, *seed, *beyond_tensors), Slice(0, 0, Extent.of(call)))
 
     def finish(self, *outputs: Layout | None, zeroed: tuple[int, ...] = ()) -> Plan:
         return Plan(tuple(self._progress.launches), outputs, self._progress.scratch_bytes, zeroed)
@@ -121,6 +122,10 @@ class PlanBuilder:
         array = Array(self.address(table), 4 * self.call.heads * (rows > 1), 4)
         # Span 0 holds the tokens before the first packed sequence, so sequence i is span i + 1.
         return array.starting_at(self.part.first_batch if self.call.sequences is None else -1, self.part.first_head)
+
+    def query_numbers(self) -> tuple[int, int, int]:
+        batch, head = self.call.heads * self.call.queries, self.call.queries
+        return self.part.first_batch * batch + self.part.first_head * head, batch, head
 
     # Scratch memory
 

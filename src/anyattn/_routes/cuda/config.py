@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anyattn._jit.program import Program
 from anyattn._mods import Mod, cuda_source
+from anyattn._routes.cuda import backward_tiles
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
 from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
-from anyattn._routes.cuda.tiles import Tiles
+from anyattn._routes.cuda.tiles import Grads, Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout
 
@@ -51,6 +52,8 @@ class Variant:
     """Whether it serves only some heads, and can run a sample pass."""
     regrouped: bool = False
     """Whether its tokens are in an order of their own, with pooled keys after them."""
+    grads: Grads = Grads.NONE
+    """What a backward pass computes."""
 
     @property
     def fixed_max(self) -> bool:
@@ -79,11 +82,12 @@ def candidates(call: Call, card: Card, route: str, precision: str) -> list[Varia
     return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
 
 
-def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
-    mask = call.mask.transposed() if call.mask and transposed else call.mask
+def backward_candidates(call: Call, card: Card, route: str, grads: Grads) -> list[Variant]:
+    mask = call.mask.transposed() if call.mask and grads.transposed else call.mask
     wide_stores = call.head_dim % 4 == call.head_dim_v % 4 == 0
-    choose_tiles = functools.partial(tile_tables.backward_tiles, transposed=transposed)
-    return _variants(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)[0]
+    choose_tiles = functools.partial(backward_tiles.fitting, grads=grads)
+    variants = _variants(call, card, route, "exact", mask, choose_tiles, decoding=False, wide_stores=wide_stores)
+    return [replace(variant, grads=grads) for variant in variants]
 
 
 def _variants(
@@ -99,14 +103,14 @@ def _variants(
 ) -> list[Variant]:
     """`mask` is transposed so that its rows are the kernel's."""
     formats = formats_for(call, card, route, precision)
-    mod_registers = max((mod.registers for mod in call.mods), default=0)
+    mod_registers = max((mod.registers for mod in call.all_mods), default=0)
     _, by_head, by_query, _ = (0, 0, 0, 0) if mask is None else byte_strides(mask)
     mask_has_rows = bool(by_query or (decoding and by_head))
     extras = tile_tables.Extras(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)
     has_range = formats.pv == "bf16" and not formats.quantizes_v and formats.recipe is None
     has_plain_tiles = not (decoding or mask_has_rows or call.mods)
     # For gradients, a row that one key dominates should give that key's value exactly, which takes a P of 1.
-    may_fix_max = has_range and has_plain_tiles and not (call.needs_grad or call.may_precede_backward)
+    may_fix_max = has_range and has_plain_tiles and not (call.as_in_training or call.may_precede_backward)
     with_tiles = functools.partial(
         Variant,
         route,
@@ -115,7 +119,7 @@ def _variants(
         mask=None if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
         lists=call.blocks is not None,
-        mods=tuple(map(type, call.mods)),
+        mods=tuple(map(type, call.all_mods)),
         output="float" if decoding else formats.input,
         wide_stores=wide_stores,
         may_fix_max=may_fix_max,
@@ -159,23 +163,29 @@ def format_constants(formats: Formats, block_n: int) -> dict[str, str | int]:
 
 @functools.cache
 def forward(variant: Variant) -> Program:
-    return _main_loop("forward", variant, tile_tables.forward_smem(variant.route, variant.formats, variant.tiles))
+    shared_bytes = tile_tables.forward_smem(variant.route, variant.formats, variant.tiles)
+    return _main_loop(f"forward_{variant.route}", variant, shared_bytes)
 
 
 @functools.cache
-def backward(variant: Variant, transposed: bool) -> Program:
-    shared_bytes = tile_tables.backward_smem(variant.route, variant.formats, variant.tiles, transposed)
-    return _main_loop("backward", variant, shared_bytes, transposed)
+def backward(variant: Variant) -> Program:
+    shared_bytes = backward_tiles.smem(variant.route, variant.formats, variant.tiles, variant.grads)
+    return _main_loop("mask_grad" if variant.grads is Grads.MASK else f"backward_{variant.route}", variant, shared_bytes)
 
 
-def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: bool = False) -> Program:
-    formats, tiles = variant.formats, variant.tiles
+def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
+    formats, tiles, grads = variant.formats, variant.tiles, variant.grads
     return program_for(
-        f"{direction}_{variant.route}",
+        name,
         tiles.threads,
         shared_bytes,
-        cuda_source(variant.mods),
-        TRANSPOSED=transposed,
+        cuda_source(variant.mods) + f"#define DQ_MODE {int(tiles.overlap_pv)}\n#define DQ_NO_ORDER {int(tiles.pingpong)}\n",
+        TRANSPOSED=grads.transposed,
+        GRAD_Q=Grads.Q in grads,
+        GRAD_K=Grads.K in grads,
+        GRAD_V=Grads.V in grads,
+        SUMS_DQ=grads.sums_dq,
+        DQ_BUFFERS=tiles.dq_buffers,
         **format_constants(formats, tiles.block_n),
         PV_WIDTH=tiles.pv_width,
         PINGPONG=tiles.pingpong,

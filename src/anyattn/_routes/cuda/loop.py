@@ -12,7 +12,7 @@ from anyattn._routes.cuda.formats import TYPE_BITS, ceil_div
 from anyattn._routes.cuda.geometry import Problem, Tiling, tiling_for
 from anyattn._routes.cuda.steps.clear import clear
 
-_L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
+_L2_SUMS = _L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
 
 
 class Loop(NamedTuple):
@@ -21,9 +21,8 @@ class Loop(NamedTuple):
     tiling: Tiling
 
     @classmethod
-    def of(cls, b: PlanBuilder, variant: Variant, *, transposed: bool = False) -> Loop:
-        """The dK/dV loop is `transposed`: its rows are keys, and it iterates over queries."""
-        problem = b.problem.swapped() if transposed else b.problem
+    def of(cls, b: PlanBuilder, variant: Variant) -> Loop:
+        problem = b.problem.swapped() if variant.grads.transposed else b.problem
         tiling = tiling_for(problem, variant.tiles.block_m, variant.decoding, not variant.formats.balances)
         return cls(variant, problem, tiling)
 
@@ -50,21 +49,22 @@ class Loop(NamedTuple):
 def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     """The loop's grid, and the fields of `FwdParams` that are neither operands nor results."""
     call, (variant, problem, tiling), sms = b.call, loop, b.card.multiprocessors
-    # A persistent CTA overlaps one tile's epilogue with the next one's loads. Without block lists it takes a fixed
+    # A persistent CTA overlaps one tile's epilogue with the next one's loads. Without a counter it takes a fixed
     # share of the tiles, so where only the device knows their work, the hardware's scheduler does better.
-    uneven = call.sequences is not None or call.has_key_lengths
+    uneven = (call.sequences is not None or call.has_key_lengths) and not variant.grads.sums_dq
     persistent = variant.route == "wgmma" and (not uneven or variant.tiles.pipelines > 1 or variant.lists)
     heads = problem.batch * problem.key_heads * tiling.group_tiles * tiling.splits
     work_tiles, pipelines = heads * tiling.query_tiles, variant.tiles.pipelines
     fields = {"problem": problem, "tiling": tiling, "scale_log2": call.scale * LOG2_E, "work_tiles": work_tiles}
-    for mod in call.mods:
+    for mod in call.all_mods:
         fields |= mod.params(b)
     if not persistent:
         return work_tiles, fields
     grid = min(ceil_div(work_tiles, pipelines), sms * variant.tiles.ctas_per_sm)
-    if (call.window_left is None) != (call.window_right is None) and not variant.lists:
+    # With sums of dQ, the sections keep apart in time the tiles that would wait for each other.
+    if variant.grads.sums_dq or ((call.window_left is None) != (call.window_right is None) and not variant.lists):
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
-    if variant.lists and work_tiles > grid * pipelines:
+    elif variant.lists and work_tiles > grid * pipelines:
         fields["tiles_taken"] = counter = b.reserve(4)
         clear(b, counter, 4)
     return grid, fields
@@ -72,6 +72,9 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
 
 def _heads_in_l2(loop: Loop) -> int:
     formats, problem = loop.variant.formats, loop.problem
+    if loop.variant.grads.sums_dq:  # Q, dO and the sums of dQ, of one sequence
+        queries = problem.group * problem.keys // max(problem.span_count - 2, 1)
+        return max(_L2_SUMS // max(queries * (6 * formats.head_dim + 2 * formats.head_dim_v), 1), 1)
     k_bytes = formats.qk_row_bytes * (problem.group if formats.balances else 1)
     v_bytes = formats.f16_splits * formats.head_dim_v * TYPE_BITS[formats.pv] // 8
     return max(_L2_BYTES * problem.group // max(problem.keys * (k_bytes + v_bytes), 1), 1)

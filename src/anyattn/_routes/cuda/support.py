@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anyattn._routes.cuda.formats import TYPE_NAMES
+from anyattn._routes.cuda.passes import backward_passes
 from anyattn._spec.archs import Card, capabilities_where, dotted
 from anyattn._spec.call import Call
 from anyattn._spec.precisions import PRECISIONS, Precision
@@ -11,9 +12,10 @@ _QAT = frozenset({"qat", "causal", "blocks", "gradients"})
 _WITH_GRADIENTS = frozenset(
     {"mask", "causal", "window", "packed", "blocks", "key_lengths", "sinks", "return_lse", "gradients", "deterministic"}
 )
+_WITH_GRADIENTS |= {"dropout"}
 _FORWARD_ONLY = frozenset({"gathered"})
 
-MAX_HEAD_DIM, _MAX_BACKWARD_HEAD_DIM = 256, 128
+MAX_HEAD_DIM = 256
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
 _MAX_TOKENS, _MAX_ROWS = 2**29, 2**31
 _MAX_SCALE = 2.0**100  # The kernels hold it in fp32.
@@ -27,6 +29,7 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         or (_qat_refusal(call) if call.recipe else _gradient_refusal(call, precision))
         or _feature_refusal(call)
         or _operand_refusal(call)
+        or _shared_memory_refusal(call, card, route)
     )
 
 
@@ -56,16 +59,13 @@ def _qat_refusal(call: Call) -> str | None:
 
 
 def _gradient_refusal(call: Call, precision: str) -> str | None:
-    if not call.needs_grad:
+    if not call.as_in_training:
         return None
     if call.dtype.itemsize != 2 or precision != "exact":
-        return "the kernels compute gradients for float16 and bfloat16 inputs, in exact precision"
-    if call.widest_head_dim > _MAX_BACKWARD_HEAD_DIM:
-        return (
-            f"the kernels compute gradients for head sizes up to {_MAX_BACKWARD_HEAD_DIM}, not {call.widest_head_dim}"
-        )
+        what = "compute gradients" if call.needs_grad else "have dropout"
+        return f"the kernels {what} for float16 and bfloat16 inputs, in exact precision"
     if call.needs_torchs_grad:
-        return "the kernels compute no gradients for a mask or for slopes, or under torch.func"
+        return "the kernels compute no gradients for slopes, or under torch.func"
     if call.key_heads != call.value.shape[1]:
         return "the kernels compute gradients only where keys and values are alike in heads"
     return None
@@ -75,7 +75,7 @@ def _feature_refusal(call: Call) -> str | None:
     if call.recipe:
         lacking = call.features - _QAT
     else:
-        lacking = call.built_in_features - _WITH_GRADIENTS - (frozenset() if call.needs_grad else _FORWARD_ONLY)
+        lacking = call.built_in_features - _WITH_GRADIENTS - (frozenset() if call.as_in_training else _FORWARD_ONLY)
     return f"the kernels have no {min(lacking)}" if lacking else None
 
 
@@ -90,3 +90,9 @@ def _operand_refusal(call: Call) -> str | None:
     if abs(call.scale) > _MAX_SCALE:
         return "the kernels take a scale up to 2^100, and a softcap from 2^-100 to 2^100"
     return next(filter(None, (mod.refusal() for mod in call.mods)), None)
+
+
+def _shared_memory_refusal(call: Call, card: Card, route: str) -> str | None:
+    if not call.as_in_training or call.recipe or backward_passes(call, card, route):
+        return None
+    return f"{card.name} has too little shared memory for gradients at head size {call.widest_head_dim}"

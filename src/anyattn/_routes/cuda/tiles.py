@@ -1,10 +1,11 @@
-"""The tile shapes of the four main loops. A call gets the first of its table that fits the GPU.
+"""Tile shapes, and the tables of the two forward loops. A call gets the first of its table that fits the GPU.
 
 The tables count the registers of a thread's large arrays. Their limits are where ptxas starts to spill.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 from collections.abc import Iterator
@@ -15,9 +16,27 @@ from anyattn._routes.cuda.formats import FASTVIDEO_BLOCK_N, FP4_BLOCK_N, TYPE_BI
 from anyattn._spec.archs import Card
 
 DECODING_BLOCK_M = 64
+SLOT_QUERIES = 64
+"""Those of a slot of the backward pass's row statistics, and of a tile of dQ's sums."""
 _MAX_TMA_BOX_ROWS = 256
 _DRIVER_SMEM = 1024  # The driver keeps so many bytes of an SM's shared memory for each CTA.
 _BARRIER_SMEM = {"wgmma": 512, "mma": 128}  # For a pipeline's mbarriers and what its stages say of their tiles.
+
+
+class Grads(enum.Flag):
+    """The gradients that one launch computes."""
+
+    NONE, Q, K, V, MASK = 0, 1, 2, 4, 8
+
+    @property
+    def transposed(self) -> bool:
+        """Whether its rows are keys, and it iterates over queries."""
+        return bool(self & (Grads.K | Grads.V))
+
+    @property
+    def sums_dq(self) -> bool:
+        """Whether its CTAs add up dQ between them."""
+        return self.transposed and Grads.Q in self
 
 
 @dataclass(frozen=True)
@@ -42,6 +61,8 @@ class Tiles:
     kv_tiles_per_step: int = 1
     tma: bool = False
     """Whether K and V are loaded by TMA, as they always are in `wgmma`, and not by `cp.async`."""
+    dq_buffers: int = 0
+    """In a backward pass that sums dQ, the tiles of it that can wait in shared memory for their turn."""
 
     @classmethod
     def of_warpgroups(cls, groups: int, block_n: int, stages: int, pipelines: int = 1, **options: Any) -> Tiles:
@@ -51,7 +72,7 @@ class Tiles:
         return cls(64 * groups, block_n, threads, stages, pipelines=pipelines, tma=True, **options)
 
 
-class _MmaShape(NamedTuple):
+class MmaShape(NamedTuple):
     warps: int
     m_tiles_per_warp: int
     """Of 16 rows. With two, a warp reads each K and V fragment from shared memory half as often."""
@@ -64,8 +85,8 @@ class _MmaShape(NamedTuple):
 
 
 # Those with eight warps on an SM come first, since one warp's softmax then overlaps another's MMAs.
-_MMA_SHAPES = [
-    _MmaShape(*shape)
+MMA_SHAPES = [
+    MmaShape(*shape)
     for shape in (
         *((4, 2, 64, 2), (4, 2, 32, 2), (4, 1, 64, 2), (8, 1, 64, 1), (4, 1, 32, 2), (8, 1, 32, 1)),
         *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
@@ -99,31 +120,11 @@ def forward_tiles(
         for tiles in table
         if (tiles.block_m == DECODING_BLOCK_M or not decoding)
         and (tiles.block_n == recipe_block_n or not (formats.fp4 or formats.recipe))
-        and _fits(tiles, forward_smem(route, formats, tiles), card, block_size)
+        and fits_gpu(tiles, forward_smem(route, formats, tiles), card, block_size)
     )
 
 
-@functools.cache
-def backward_tiles(
-    route: str, formats: Formats, extras: Extras, card: Card, transposed: bool, block_size: int | None
-) -> tuple[Tiles, ...]:
-    if route == "wgmma" and not extras.mod_registers and extras.mask_bytes <= 2:
-        extras = Extras()  # A mask of up to 16 bits finds room beside `acc_s`.
-
-    def fits(tiles: Tiles) -> bool:
-        m_tiles = 1 if route == "wgmma" else 2 * tiles.block_m // tiles.threads
-        gradients = (formats.head_dim + transposed * formats.head_dim_v) // 2  # dQ, or dK and dV
-        registers = m_tiles * (gradients + tiles.block_n) + extras.registers(tiles.block_n)  # with S and dP
-        return (
-            (registers <= 192 or (m_tiles, tiles.block_n) == (1, 32))
-            and (tiles.block_n <= 64 or not transposed)
-            and _fits(tiles, backward_smem(route, formats, tiles, transposed), card, block_size)
-        )
-
-    return tuple(filter(fits, _backward_wgmma(extras, transposed) if route == "wgmma" else _backward_mma(extras, card)))
-
-
-def _fits(tiles: Tiles, smem: int, card: Card, block_size: int | None) -> bool:
+def fits_gpu(tiles: Tiles, smem: int, card: Card, block_size: int | None) -> bool:
     within_block = block_size is None or block_size % tiles.block_m == block_size % tiles.block_n == 0
     return within_block and tiles.ctas_per_sm * (smem + _DRIVER_SMEM) <= card.shared_bytes + _DRIVER_SMEM
 
@@ -181,7 +182,7 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card, has_tables: bool)
     # In 99 KiB, two CTAs of head dim 128 have room for only 32 keys each, and pay for a softmax step too often.
     unquantized = formats.qk == formats.pv == formats.input
     if plain and unquantized and formats.head_dim == formats.head_dim_v == 128 and card.shared_bytes < 128 * 1024:
-        yield _MmaShape(8, 1, 128, 1).tiles(stages=1, sched_barriers=False, overlap_pv=True)
+        yield MmaShape(8, 1, 128, 1).tiles(stages=1, sched_barriers=False, overlap_pv=True)
 
     can_use_tma = "tma" in card.has and plain and formats.f16_splits == 1 and not formats.fp4
     ways = (card.arch.tma_default, not card.arch.tma_default) if can_use_tma else (False,)
@@ -189,8 +190,8 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card, has_tables: bool)
     if plain and not (formats.quantizes_v or has_tables) and formats.head_dim == formats.head_dim_v == 64:
         for tma, ctas in itertools.product(ways, (3, 2)):
             if ctas == 2 or tma or not formats.quantizes_qk:  # cp.async and scales together need more registers.
-                yield _MmaShape(4, 1, 128, ctas).tiles(stages=1, tma=tma, sched_barriers=False, overlap_pv=True)
-    for tma, shape in itertools.product(ways, _MMA_SHAPES):
+                yield MmaShape(4, 1, 128, ctas).tiles(stages=1, tma=tma, sched_barriers=False, overlap_pv=True)
+    for tma, shape in itertools.product(ways, MMA_SHAPES):
         block_n = shape.block_n
         accumulators = shape.m_tiles_per_warp * outputs * (formats.head_dim_v + formats.f16_splits * block_n) // 2
         registers = accumulators + extras.registers(block_n)
@@ -205,17 +206,6 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card, has_tables: bool)
             yield from (shape.tiles(stages, **options) for stages in (2, 1))
 
 
-def _backward_wgmma(extras: Extras, transposed: bool) -> Iterator[Tiles]:
-    if not transposed and not any(extras):  # The dQ loop has one accumulator less, which leaves room for three.
-        yield Tiles.of_warpgroups(3, 64, 4)
-    for (groups, pipelines), block_n, stages in itertools.product(((2, 1), (1, 2)), (128, 64, 32), (4, 2)):
-        yield Tiles.of_warpgroups(groups, block_n, stages, pipelines)
-
-
-def _backward_mma(extras: Extras, card: Card) -> Iterator[Tiles]:
-    return (shape.tiles(stages=2, sched_barriers=not card.arch.verified or any(extras)) for shape in _MMA_SHAPES[:-1])
-
-
 def forward_smem(route: str, formats: Formats, tiles: Tiles) -> int:
     v_rows, v_row_bytes = formats.v_tile(tiles.block_n)
     q, k = (
@@ -223,14 +213,9 @@ def forward_smem(route: str, formats: Formats, tiles: Tiles) -> int:
         for rows in (tiles.block_m, tiles.kv_tiles_per_step * tiles.block_n)
     )
     v = round_up(tiles.kv_tiles_per_step * (v_rows + 8 * tiles.row_sum_by_gemm) * v_row_bytes, 1024)
-    return _smem(route, tiles, resident=q, stage=k + v)
+    return loop_smem(route, tiles, resident=q, stage=k + v)
 
 
-def backward_smem(route: str, formats: Formats, tiles: Tiles, transposed: bool) -> int:
-    token, row_stats = 2 * (formats.head_dim + formats.head_dim_v), 1024 * transposed
-    return _smem(route, tiles, resident=tiles.block_m * token, stage=tiles.block_n * token + row_stats)
-
-
-def _smem(route: str, tiles: Tiles, resident: int, stage: int) -> int:
+def loop_smem(route: str, tiles: Tiles, resident: int, stage: int) -> int:
     pipeline = resident + tiles.stages * stage + _BARRIER_SMEM[route]
     return (tiles.pipelines - 1) * round_up(pipeline, 1024) + pipeline

@@ -40,17 +40,15 @@ def forward_maps(loop: Loop, query: Array, key: Array, value: Array) -> dict[str
 
 
 def backward_maps(
-    loop: Loop, resident: tuple[Operand, Operand], streamed: tuple[Operand, Operand], row_stats: Array
+    loop: Loop, resident: tuple[Operand, Operand], streamed: tuple[Operand, Operand]
 ) -> dict[str, TensorMap]:
-    maps = {
-        "query": _resident(loop, resident[0]),
-        "grad_out": _resident(loop, resident[1]),
+    block_m, queries = loop.variant.tiles.block_m, loop.problem.queries
+    return {
+        "query": _zero_filled(loop, resident[0], block_m, queries),
+        "grad_out": _zero_filled(loop, resident[1], block_m, queries),
         "key": _streamed(loop, streamed[0]),
         "value": _streamed(loop, streamed[1]),
     }
-    if loop.problem.transposed:
-        maps["row_stats"] = _whole_tiles(loop, row_stats, streamed[0].heads, rows=8)
-    return maps
 
 
 def _resident(loop: Loop, operand: Operand) -> TensorMap:
@@ -62,15 +60,19 @@ def _resident(loop: Loop, operand: Operand) -> TensorMap:
 
 
 def _streamed(loop: Loop, operand: Operand) -> TensorMap:
-    """BLOCK_N rows, addressed by the token at which they end and by a row within them.
+    return _zero_filled(loop, operand, loop.variant.tiles.block_n, loop.problem.keys)
+
+
+def _zero_filled(loop: Loop, operand: Operand, rows: int, tokens: int) -> TensorMap:
+    """Tiles of `rows`, addressed by the token at which they end and by a row within them.
 
     Two dimensions have the token's stride. A copy that starts at a later row then runs off the first of them, where TMA
     fills in zeros, so a sequence's last tile never loads the padding or the next sequence.
     """
-    array, block_n = operand.array, loop.variant.tiles.block_n
-    shape = (operand.channels, block_n, loop.problem.keys + 1, operand.heads, loop.problem.batch)
-    strides, box = (array.token, array.token, array.head, array.batch), (operand.swizzle_width, block_n, 1, 1, 1)
-    return TensorMap(array.data.plus(-block_n * array.token), operand.item_bytes, shape, strides, box)
+    array = operand.array
+    shape = (operand.channels, rows, tokens + 1, operand.heads, loop.problem.batch)
+    strides, box = (array.token, array.token, array.head, array.batch), (operand.swizzle_width, rows, 1, 1, 1)
+    return TensorMap(array.data.plus(-rows * array.token), operand.item_bytes, shape, strides, box)
 
 
 def _whole_tiles(loop: Loop, array: Array, heads: int, rows: int) -> TensorMap:

@@ -1,0 +1,62 @@
+"""The fp32 sums of dQ in a backward pass of five products, which `_kernels/wgmma/dq_sum.cuh` explains."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from anyattn._jit.launch import Address
+from anyattn._routes.cuda.arrays import Array
+from anyattn._routes.cuda.builder import PlanBuilder
+from anyattn._routes.cuda.config import Variant, program_for
+from anyattn._routes.cuda.loop import Loop
+from anyattn._routes.cuda.steps.block_lists import Chains, list_tiles
+from anyattn._routes.cuda.steps.clear import clear
+from anyattn._routes.cuda.tiles import Grads
+
+
+class DqSums(NamedTuple):
+    by_queries: Loop
+    """The main loop's tiles, with queries for rows."""
+    arrays: dict[str, Array | None]
+    """Fields of `BwdParams`."""
+    tiles_taken: Address
+    """The scheduler's counter, which is cleared with the others."""
+
+
+def reserve(b: PlanBuilder, variant: Variant, chains: Chains | None) -> DqSums:
+    tiles = replace(variant.tiles, block_m=variant.tiles.block_n, block_n=variant.tiles.block_m)
+    loop = Loop.of(b, replace(variant, tiles=tiles, grads=Grads.Q))
+    shape = (b.part.extent.batch, b.part.extent.heads, loop.tiling.query_tiles)
+    turns_bytes = 4 * shape[0] * shape[1] * shape[2]
+    counters = b.reserve(turns_bytes + 4)
+    clear(b, counters, turns_bytes + 4)
+    arrays = {
+        "dq_lists": list_tiles(b, loop, chains=chains).lists,
+        "dq_turns": Array.dense(counters, *shape, 4, 0),
+        "dq_sums": b.scratch(*shape, 4 * tiles.block_m * variant.formats.head_dim),
+    }
+    return DqSums(loop, arrays, counters.plus(turns_bytes))
+
+
+def store(b: PlanBuilder, sums: DqSums, grad_query: Array) -> None:
+    variant, problem, tiling = sums.by_queries
+    program = program_for(
+        "prepare/bwd_postprocess",
+        128,
+        HEAD_DIM=variant.formats.head_dim,
+        BLOCK_N=variant.tiles.block_n,
+        HAS_BLOCK_LISTS=variant.lists,
+        Output=variant.output,
+        WIDE_STORES=variant.wide_stores,
+    )
+    b.launch(
+        program,
+        problem.batch * b.part.extent.heads * tiling.query_tiles,
+        "BwdPostprocessParams",
+        **sums.arrays,
+        problem=problem,
+        tiling=tiling,
+        grad_query=grad_query,
+        scale=b.call.scale,
+    )
