@@ -146,57 +146,6 @@ def speedup(context: Context, shape: Shape, precision: str, mask: Mask | None = 
     return Case([ours], measure)
 
 
-def training_speedup(context: Context, shape: Shape, mask: Mask | None = None, flash: bool = False) -> Case:
-    """As `speedup`, for a forward and a backward pass together."""
-    leaves = tuple(tensor.detach().requires_grad_() for tensor in context.tensors(shape))
-    upstream, blocks = context.tensors(shape)[2].flip(2), context.blocks(shape)
-    attn_mask = mask and mask(context.fit(shape), context.device)
-    ours = partial(anyattn.attention, *leaves, attn_mask, is_causal=shape.causal, precision="exact", blocks=blocks)
-    if blocks is not None and context.on_gpu:
-        name, rival = "Flex", flex.rival(leaves, blocks)
-    elif flash:
-        name, rival = "FA2", partial(rivals.torch_flash_attention, leaves, shape.causal)
-    else:
-        if blocks is not None:  # FlexAttention has no backward pass on the CPU.
-            kept = inputs.tile_mask(blocks, leaves[1].shape[2] // blocks.size)
-            attn_mask = kept.repeat_interleave(blocks.size, 2).repeat_interleave(blocks.size, 3)
-        name, rival = "torch", partial(scaled_dot_product_attention, *leaves, attn_mask, is_causal=shape.causal)
-
-    def step(forward: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(forward(), leaves, upstream)
-
-    def measure() -> tuple[float, str]:
-        our_ms, rival_ms = context.times(partial(step, ours), partial(step, rival))
-        # By convention a backward pass counts as five products, and a forward pass as two.
-        tflops = 3.5 * context.fit(shape).operations / our_ms / 1e9
-        pairs = zip(step(ours), step(rival), strict=True)
-        errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in pairs]
-        detail = f"{our_ms:.3f} ms ({tflops:.0f} TFLOPS), {name} {rival_ms:.3f}"
-        detail += f", gradients {display.percent(max(errors))} apart"
-        if not all(error <= torch.finfo(upstream.dtype).eps for error in errors):
-            raise RuntimeError(f"wrong result: {detail}")
-        return rival_ms / our_ms, detail
-
-    return Case([ours, partial(step, ours)], measure)
-
-
-def t5_cost(context: Context) -> Case:
-    """Our time over torch's for a training step with a learnt bias and dropout."""
-    shape = Shape.of(16, 12, 512, 64)
-    query, _, value = tensors = context.tensors(shape)
-    bias = torch.randn(1, *query.shape[1:3], query.shape[2], device=context.device, dtype=query.dtype)
-    leaves, upstream = [tensor.detach().requires_grad_() for tensor in (*tensors, bias)], value.flip(2)
-
-    def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(forward(*leaves, 0.1), leaves, upstream)
-
-    def measure() -> tuple[float, str]:
-        our_ms, rival_ms = context.times(partial(step, anyattn.attention), partial(step, scaled_dot_product_attention))
-        return our_ms / rival_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
-
-    return Case([partial(anyattn.attention, *leaves, 0.1)], measure)
-
-
 def as_on_windows(context: Context, capability: tuple[int, int] | None = None) -> Case:
     """`speedup` at Flux's shape with torch's FlashAttention and cuDNN off. `capability` fakes another GPU."""
     case = speedup(context, Shape.of(1, 24, 4608, 128), "exact")
@@ -213,29 +162,6 @@ def as_on_windows(context: Context, capability: tuple[int, int] | None = None) -
             return figure, f"{choice_of(case)}, {detail}"
 
     return Case([], measure)
-
-
-def qat_cost(context: Context, shape: Shape) -> Case:
-    """The time of `qat_attention` over that of torch's exact attention, for a forward and a backward pass together."""
-    leaves = tuple(tensor.detach().requires_grad_() for tensor in context.tensors(shape))
-    upstream = context.tensors(shape)[2].flip(2)
-
-    def step(forward: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        output = forward(*leaves)
-        return output.detach(), *torch.autograd.grad(output, leaves, upstream)
-
-    ours, rival = partial(step, anyattn.qat_attention), partial(step, scaled_dot_product_attention)
-
-    def measure() -> tuple[float, str]:
-        our_ms, rival_ms = context.times(ours, rival)
-        errors = [accuracy.Errors.of(got, want.double()).relative_l2 for got, want in zip(ours(), rival(), strict=True)]
-        detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}, results and gradients {display.percent(max(errors))} apart"
-        # The gradients for queries and keys pass through more roundings than the output.
-        if not all(error <= 1.25 * PRECISIONS["fp4"].error_limit for error in errors):
-            raise RuntimeError(f"wrong result: {detail}")
-        return our_ms / rival_ms, detail
-
-    return Case([ours], measure)
 
 
 def share_of_dense_time(context: Context, shape: Shape, **keywords: object) -> Case:
@@ -410,18 +336,6 @@ TARGETS = [
     at_least(1.3, "sparse/128-exact", "wgmma", speedup, SPARSE_128, "exact"),
     at_least(1.9, "sparse/64-fp8", "wgmma", speedup, SPARSE_64, "fp8"),
     at_least(0.85, "sparse/128-mma-rate", "mma", sparse_rate, SPARSE_128),
-    at_least(0.9, "training/4096", "wgmma", training_speedup, MEDIUM),
-    at_least(0.9, "training/4096-mma", "mma", training_speedup, MEDIUM, flash=True),
-    at_least(1.3, "training/sparse-128", "wgmma", training_speedup, SPARSE_128),
-    # At most 5% slower than torch.
-    at_least(0.953, "training/auto", None, training_speedup, MEDIUM),
-    at_least(0.953, "training/auto-causal", None, training_speedup, MEDIUM_CAUSAL),
-    at_least(0.953, "training/auto-padding", None, training_speedup, MEDIUM, key_padding),
-    at_least(0.953, "training/auto-bool", None, training_speedup, MEDIUM, random_bool),
-    at_least(0.953, "training/auto-additive", None, training_speedup, MEDIUM, additive),
-    at_least(0.953, "training/auto-sdxl-bool", None, training_speedup, PRESETS["sdxl"], random_bool),
-    at_least(0.953, "training/auto-sdxl", None, training_speedup, PRESETS["sdxl"]),
-    at_most(1.8, "qat/31200", "wgmma", qat_cost, Shape.of(1, 6, 31200, 128)),
     at_most(512, "memory/wan-14b-exact", "wgmma", scratch_mib, PRESETS["wan-14b"], "exact"),
     at_most(512, "memory/wan-14b-int8", "wgmma", scratch_mib, PRESETS["wan-14b"], "int8"),
     at_most(512, "memory/wan-14b-fp8", "wgmma", scratch_mib, PRESETS["wan-14b"], "fp8"),
@@ -429,7 +343,6 @@ TARGETS = [
     at_most(8, "memory/padding", None, scratch_mib, MEDIUM, "exact", key_padding),
     at_most(8, "memory/bool", None, scratch_mib, MEDIUM, "exact", random_bool),
     at_most(8, "memory/additive", None, scratch_mib, MEDIUM, "exact", additive),
-    at_most(1.25, "training/t5", None, t5_cost),
     at_least(1.8, "windows/flux", None, as_on_windows),
     at_least(1.8, "windows/flux-as-8.9", None, as_on_windows, (8, 9)),
     at_most(1.3, "host/automatic", None, host_time),

@@ -175,35 +175,16 @@ struct Consumer {
       ds.pack(acc_dp);
       if constexpr (SUMS_DQ) smem.dq_sum.store_ds(step_index, smem.work(work_index), ds);
       // dQ += dS K, or dK += dS^T Q
-#if !(DQ_MODE == 1)
       issue_gemm_grad(grad.acc_dq, ds, stage.k());
-#endif
     }
-
-    const auto release_stage = [&] {
-      if constexpr (HAS_DS) fence_operands(grad.acc_dq);
-      if constexpr (GRAD_V) fence_operands(grad.acc_dv);
-      smem.kv_pipeline.consumer_release(step_index);
-    };
-#if DQ_MODE == 1
-    ptx::fence_async_proxy();
-    ptx::sync_named(1, 256);
-    float acc[HEAD_DIM / 4];
-    ptx::wgmma_fence();
-    UNROLL for (int i = 0; i < BLOCK_M / 16; ++i)
-      ptx::wgmma<ElementV, HEAD_DIM / 2, true>(acc, smem.dq_sum.ds(step_index).descriptor(0, 32 * i),
-         QTile{smem.q().base + warpgroup * QTile::PANEL_BYTES}.descriptor(16 * i, 0), i > 0);
-    ptx::wgmma_commit();
-    issue_gemm_grad(grad.acc_dq, ds, stage.k());
-    smem.dq_sum.store_dq<1>(step_index, acc, warpgroup * 16384);
-    ptx::wgmma_wait<0>();
-    release_stage();
-#else
     if constexpr (SUMS_DQ) smem.dq_sum.publish_ds(step_index, warpgroup);
     ptx::wgmma_wait<0>();
-    release_stage();
+    if constexpr (HAS_DS) fence_operands(grad.acc_dq);
+    if constexpr (GRAD_V) fence_operands(grad.acc_dv);
+    smem.kv_pipeline.consumer_release(step_index);
+
+    // The fifth product. The warpgroups take it in turn, which also keeps one's GEMMs beside the other's arithmetic.
     if constexpr (SUMS_DQ) smem.dq_sum.compute_dq(step_index, warpgroup, smem.q());
-#endif
     if (info.last && SUMS_DQ) smem.q_pipeline.consumer_release(work_index);
     ++step_index;
     return info.last;

@@ -26,7 +26,7 @@
 //
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, PINGPONG, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
-//   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, Output, WIDE_STORES
+//   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, MAY_REST, Output, WIDE_STORES
 //   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
@@ -67,7 +67,7 @@ struct alignas(16) StageInfo {
   AlignedArray<float, 4> k_scales[KV_TILES_PER_STEP];  // a lane reads only its own
   struct alignas(16) Uniform {                         // every lane reads all of this
     KvTile tile[KV_TILES_PER_STEP];
-    int last;  // whether the step is its work tile's last
+    int last;  // the warpgroups below this one see no later step of the work tile
     float v_scales[KV_TILES_PER_STEP];
 
     INLINE float& v_scale() { return v_scales[0]; }
@@ -140,7 +140,7 @@ struct Producer {
         tiles.advance();
       }
     }
-    info.uniform.last = tiles.done();
+    info.uniform.last = tiles.done() ? WARPGROUPS : 0;
     return info;
   }
 
@@ -148,7 +148,12 @@ struct Producer {
     const FwdParams& params = tma.fwd;
     const SeqlenInfo& seq = work.seq;
     const int first_slot = first_kv_slot(params.problem, seq);
-    const StageInfo info = next_step(tiles, tile_scales_of(params, seq, k_head(work), first_slot));
+    StageInfo info = next_step(tiles, tile_scales_of(params, seq, k_head(work), first_slot));
+    if (MAY_REST && !tiles.done()) {
+      const int first_end = work.first_query + seq.diagonal + params.problem.window_right + 1;
+      const int hidden_rows = (info.uniform.tile[0].index + 1) * BLOCK_N - first_end + 1;
+      info.uniform.last = clamp(hidden_rows / 64, 0, WARPGROUPS - 1);
+    }
 
     const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
     ptx::store_shared(smem.info(step_index), info);
@@ -208,6 +213,7 @@ struct Consumer {
   const SharedStorage smem;
   const int warpgroup;
   u32 work_index = 0, step_index = 0;
+  bool ends_work_tile;  // whether the latest step does
   Softmax softmax;
   // The last step's P and its scales, which wait here for their PV.
   PFragment p[KV_TILES_PER_STEP * OUTPUTS];
@@ -228,6 +234,7 @@ struct Consumer {
       const auto work = [&] { return ptx::load_shared<WorkTile>(smem.work(work_index)); };
       softmax.init(params, work(), thread_row(), command == RETRY);
       if (command == STORE_ONLY) smem.q_pipeline.consumer_release(work_index);
+      else if (MAY_REST && 64 * warpgroup >= ptx::shuffle(work().queries, 0)) rest();
       else main_loop();
       if (epilogue<ROW_SUM_BY_GEMM>(params, work(), thread_row(), softmax))
         ptx::atomic_add_shared(smem.report(work_index), 1);
@@ -241,6 +248,24 @@ struct Consumer {
       if constexpr (!OVERLAP_PV) gemm_pv();
     }
     if constexpr (OVERLAP_PV) gemm_pv();
+    if (MAY_REST && !ends_work_tile) rest();
+  }
+
+  // Lets the other warpgroups take the work tile's remaining steps, in which this one has no rows or sees no keys.
+  INLINE void rest() {
+    for (bool last = false; !last; ++step_index) {
+      smem.k_pipeline.consumer_wait(step_index);
+      last = uniform_info().last == WARPGROUPS;
+      pingpong_wait(), pingpong_pass();
+      smem.k_pipeline.consumer_release(step_index);
+      if (last) smem.q_pipeline.consumer_release(work_index);
+      smem.v_pipeline.consumer_wait(step_index);
+      smem.v_pipeline.consumer_release(step_index);
+    }
+  }
+
+  INLINE StageInfo::Uniform uniform_info() const {
+    return ptx::load_shared<StageInfo::Uniform>(smem.info(step_index) + sizeof(StageInfo::k_scales));
   }
 
   // Takes one step as far as `p`, and returns whether it was the last. WITH_PV runs the previous step's PV meanwhile.
@@ -248,7 +273,7 @@ struct Consumer {
     // Wait for K, and read what came with it.
     AccQK acc_s[KV_TILES_PER_STEP][SCORES_PER_THREAD];
     smem.k_pipeline.consumer_wait(step_index);
-    auto info = ptx::load_shared<StageInfo::Uniform>(smem.info(step_index) + sizeof(StageInfo::k_scales));
+    auto info = uniform_info();
     StepTiles tiles;
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
       tiles.tile[t] = info.tile[t];
@@ -271,7 +296,8 @@ struct Consumer {
     fence_operands(acc_s);
     if constexpr (!PASSES_EARLY) pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);
-    if (info.last) smem.q_pipeline.consumer_release(work_index);
+    ends_work_tile = info.last == WARPGROUPS;
+    if (ends_work_tile) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
 
     // P = softmax(S). Plain tiles of an integer S go to exp2 directly: its conversions to float cost nothing if they
@@ -312,7 +338,8 @@ struct Consumer {
     ++step_index;
     // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The
     // vote would slow the other precisions by up to 7%.
-    return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(info.last) : info.last;
+    const bool last = MAY_REST ? info.last > warpgroup : ends_work_tile;
+    return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(last) : last;
   }
 
   // O += P V, for the step that `qk_and_softmax` has just finished.

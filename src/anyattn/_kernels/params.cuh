@@ -74,6 +74,7 @@ struct FwdParams {
   int mask_aligned;          // whether the mask can be read 16 bytes at a time along a tile's rows
   int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
   int work_tiles;
+  int whole_tiles, pieces;  // each work tile after the whole ones is one of `pieces` of a tile. See scheduler.cuh
   int section_heads;  // 0, or under a one-sided window the heads whose tiles run in order of length. See scheduler.cuh
   u32* tiles_taken;   // null, or cleared: the scheduler's counter, with block lists or for sums in a fixed order
   HeadFilter filter;
@@ -172,7 +173,7 @@ struct QuantizeParams {
   const int* query_sizes;       // the valid queries in each `block_size`
   int block_size, padded_head_dim;
   float scale_log2;
-  int query_runs, key_runs;
+  int query_runs, key_runs, value_ctas;
   int run_tiles;   // in the quantizers, the tiles that a CTA takes in turn. It is 1 in a packed call
   int key_splits;  // in key_ranges, the CTAs that share a head's keys
   int aligned;     // whether the three inputs can be read 16 bytes at a time

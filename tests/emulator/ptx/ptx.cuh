@@ -12,6 +12,7 @@
       [](const void* params) { name##_body(*static_cast<const Parameters*>(params)); }, threads, ctas_per_sm,    \
       sizeof(Parameters), alignof(Parameters)};                                                                  \
   void name##_body(const Parameters& params)
+#define EARLY_KERNEL(name, threads, ctas_per_sm, Parameters, is_early) KERNEL(name, threads, ctas_per_sm, Parameters)
 
 #include <ptx/thread.cuh>
 #include <ptx/math.cuh>

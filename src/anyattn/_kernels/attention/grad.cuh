@@ -123,10 +123,10 @@ struct Grad {
 
   // P as the A operand of dV.
   INLINE void pack_p(const Scores& p, PFragment& fragment) const {
-    if constexpr (QAT) return fake_quantizer.pack(p, fragment);
     Scores dropped;
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) dropped[i] = kept.has(i) ? p[i] : 0.f;
-    fragment.pack(dropped);
+    if constexpr (QAT) fake_quantizer.pack(dropped, fragment);
+    else fragment.pack(dropped);
   }
 
   // Turns dP into dS, in place.

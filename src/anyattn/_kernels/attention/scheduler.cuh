@@ -26,9 +26,22 @@ INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
   return work_tile_at(params.problem, params.tiling, tile, number, samples_of(params));
 }
 
+// Where the last round would leave most SMs idle, each of its tiles is cut into pieces of whole warpgroups. Their other
+// warpgroups rest, so they end sooner. No bit of a row depends on that.
+INLINE WorkTile work_tile_or_piece(const FwdParams& params, int number) {
+  int start = 0, rows = BLOCK_M;
+  if (int cut = number - params.whole_tiles; MAY_REST && params.pieces && cut >= 0) {
+    rows = params.pieces == BLOCK_M / 64 ? 64 : 128;
+    start = rows * pop_coordinate(cut, params.pieces), number = params.whole_tiles + cut;
+  }
+  WorkTile work = numbered_work_tile(params, number);
+  if constexpr (MAY_REST) work.first_query += start, work.valid_rows = work.queries = min_of(work.queries - start, rows);
+  return work;
+}
+
 // The same, with what its head's Verdict and the tile's block list say of its rows.
 INLINE WorkTile get_work_tile(const FwdParams& params, int number) {
-  WorkTile work = numbered_work_tile(params, number);
+  WorkTile work = work_tile_or_piece(params, number);
   if constexpr (HAS_TOLERANCE) {
     if (!serves(params.filter, work.seq.index, work.first_head)) work.queries = 0;
     if (HAS_BLOCK_LISTS && !REGROUPED) work.query_tile = u32(position_of(params, work, work.first_query)) / BLOCK_M;

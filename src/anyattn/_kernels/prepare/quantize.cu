@@ -106,7 +106,9 @@ template <class T> INLINE void quantize_v(const QuantizeParams& params, KvCoord 
   else if (coord.exists()) token.store<T, F16_SPLITS>(coord.in(params.value_out), ptx::reciprocal(scale));
 }
 
-extern "C" KERNEL(quantize, THREADS, CTAS_PER_SM, QuantizeParams) {
+// V needs no balance, so it is quantized while balance_channels, which has few CTAs, still runs.
+extern "C" EARLY_KERNEL(quantize, THREADS, CTAS_PER_SM, QuantizeParams,
+                        FormatQK::BALANCED && !HAS_TOLERANCE && ptx::block_index() < params.value_ctas) {
   quantize_own_tiles(params, quantize_q, quantize_k, [](const QuantizeParams& params, const KvCoord& coord) {
     if constexpr (QUANTIZED_V) quantize_v<ElementV>(params, coord);
   });

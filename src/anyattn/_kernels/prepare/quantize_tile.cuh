@@ -140,21 +140,21 @@ INLINE void for_each_tile(const QuantizeParams& params, Coord coord, OnTile on_t
   }
 }
 
-// Calls the function for this CTA's tensor. The grid has the runs of K, then those of Q, then any of V. K comes first,
-// from its last run back, because the end of it is still in L2 from key_ranges.
+// Calls the function for this CTA's tensor. The grid has any runs of V, then those of K, then those of Q. K goes from
+// its last run back, because the end of it is still in L2 from key_ranges.
 template <class OnQ, class OnK, class OnV>
 INLINE void quantize_own_tiles(const QuantizeParams& params, OnQ on_q, OnK on_k, OnV on_v) {
-  const int heads = params.problem.batch * params.problem.key_heads;
-  const int q_ctas = heads * params.problem.group * params.query_runs, k_ctas = heads * params.key_runs;
-  const int cta = ptx::block_index() - k_ctas;
-  if (cta >= 0 && cta < q_ctas) {
+  const int k_ctas = params.problem.batch * params.problem.key_heads * params.key_runs;
+  const int cta = ptx::block_index() - params.value_ctas - k_ctas;
+  const bool is_value = ptx::block_index() < params.value_ctas;
+  if (cta >= 0) {
     QueryCoord coord(params, cta);
     if (HAS_TOLERANCE && !serves(params.filter, coord.seq.index, coord.head)) return;
     return for_each_tile(params, coord, on_q);
   }
-  KvCoord coord(params, cta < 0 ? -1 - cta : cta - q_ctas, cta < 0 ? 1 : params.value_share);
-  const int readers = params.problem.group * (cta < 0 ? 1 : params.value_share);
+  KvCoord coord(params, is_value ? ptx::block_index() : -1 - cta, is_value ? params.value_share : 1);
+  const int readers = params.problem.group * (is_value ? params.value_share : 1);
   if (HAS_TOLERANCE && !serves_any(params.filter, coord.seq.index, coord.head * params.problem.group, readers)) return;
-  if (cta < 0) for_each_tile(params, coord, on_k);
-  else for_each_tile(params, coord, on_v);
+  if (is_value) for_each_tile(params, coord, on_v);
+  else for_each_tile(params, coord, on_k);
 }

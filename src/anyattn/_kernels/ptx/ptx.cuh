@@ -2,12 +2,14 @@
 #pragma once
 #include <types.cuh>
 
-// `extern "C" KERNEL(name, threads, CTAs per SM, Parameters)`, whose argument is `params`.
-#define KERNEL(name, threads, ctas_per_sm, Parameters)                                                       \
+// `extern "C" KERNEL(name, threads, CTAs per SM, Parameters)`, whose argument is `params`. It starts once the previous
+// kernel has ended. An EARLY_KERNEL's CTAs for which `is_early` holds need nothing of that one, and run beside it.
+#define KERNEL(name, threads, ctas_per_sm, Parameters) EARLY_KERNEL(name, threads, ctas_per_sm, Parameters, false)
+#define EARLY_KERNEL(name, threads, ctas_per_sm, Parameters, is_early)                                       \
   INLINE void name##_body(const Parameters& params);                                                         \
   extern "C" __global__ void __launch_bounds__(threads, ctas_per_sm) name(                                   \
       const __grid_constant__ Parameters params) {                                                           \
-    ptx::follow_previous_kernel();                                                                           \
+    if (!(is_early)) ptx::follow_previous_kernel();                                                          \
     name##_body(params);                                                                                     \
   }                                                                                                          \
   INLINE void name##_body(const Parameters& params)

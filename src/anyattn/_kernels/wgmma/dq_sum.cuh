@@ -66,7 +66,7 @@ struct DqSum {
 
   INLINE void init() const {
     tile_pipeline.init(1);
-    dq_pipeline.init(1, DQ_MODE == 1 ? 256 : 128);
+    dq_pipeline.init(1, 128);
   }
 
   // ---- The producer
@@ -113,17 +113,14 @@ struct DqSum {
     UNROLL for (int i = 0; i < BLOCK_M / 16; ++i)
       ptx::wgmma<ElementV, CHANNELS, true>(acc, ds(step).descriptor(0, 32 * i), keys.descriptor(16 * i, 0), i > 0);
     ptx::wgmma_commit();
-    store_dq<0>(step, acc);
-  }
 
-  // Hands dQ to the step's writer, once that is free and the buffer's last dQ has been read.
-  template <int PENDING, int N> INLINE void store_dq(u32 step, float (&acc)[N], u32 offset = 0) const {
+    // It goes to the step's writer, once that is free and the buffer's last dQ has been read.
     const u32 full = dq_pipeline.producer_acquire(step);
     if constexpr (DQ_BUFFERS < WRITERS) dq_pipeline.producer_acquire(step + WRITERS - DQ_BUFFERS);
-    ptx::wgmma_wait<PENDING>();
+    ptx::wgmma_wait<0>();
     fence_operands(acc);
-    const u32 first = dq(step) + offset + 16 * (ptx::opaque(ptx::thread_index()) % 128u);
-    UNROLL for (int i = 0; i < N; i += 4)
+    const u32 first = dq(step) + 16 * (ptx::opaque(ptx::thread_index()) % 128u);
+    UNROLL for (int i = 0; i < CHANNELS / 2; i += 4)
       ptx::store_shared(first + 4 * 128 * i, AlignedArray<float, 4>{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
     ptx::fence_async_proxy();
     ptx::mbarrier_arrive(full);
@@ -140,9 +137,7 @@ struct DqSum {
       const int turn = tile.turn(params);
       if (lane_index() == 0) {
         u32* turns = at<u32>(params.dq_turns, tile.batch, tile.head, tile.slot);
-#if !DQ_NO_ORDER
         ptx::acquire_when(turns, turn);
-#endif
         dq_pipeline.consumer_wait(step);
         ptx::bulk_store(at<float>(params.dq_sums, tile.batch, tile.head, tile.slot), dq(step), DQ_BYTES, turn > 0);
         ptx::bulk_wait_for_reads();

@@ -64,6 +64,12 @@ class Variant:
         return self.may_fix_max and (self.route == "wgmma" or 2 * self.tiles.block_m == self.tiles.threads)
 
     @property
+    def may_rest(self) -> bool:
+        """Whether a warpgroup of the forward `wgmma` loop skips the steps in which it has no rows or sees no keys."""
+        plain = not (self.lists or self.has_tolerance or self.grads or self.mask or self.mods or self.formats.recipe)
+        return self.route == "wgmma" and self.tiles.block_m > 64 and plain
+
+    @property
     def v_by_query_head(self) -> bool:
         """Whether each query head has a quantized V of its own, as `_kernels/attention/kv_source.cuh` explains."""
         return self.formats.balances and self.formats.quantizes_v and (self.mask is not None or self.lists)
@@ -179,7 +185,7 @@ def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
         name,
         tiles.threads,
         shared_bytes,
-        cuda_source(variant.mods) + f"#define DQ_MODE {int(tiles.overlap_pv)}\n#define DQ_NO_ORDER {int(tiles.pingpong)}\n",
+        cuda_source(variant.mods),
         TRANSPOSED=grads.transposed,
         GRAD_Q=Grads.Q in grads,
         GRAD_K=Grads.K in grads,
@@ -192,6 +198,7 @@ def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
         OVERLAP_PV=tiles.overlap_pv,
         ROW_SUM_BY_GEMM=tiles.row_sum_by_gemm,
         FIXED_MAX=variant.fixed_max,
+        MAY_REST=variant.may_rest,
         BLOCK_M=tiles.block_m,
         KV_TILES_PER_STEP=tiles.kv_tiles_per_step,
         USE_TMA=tiles.tma,

@@ -12,7 +12,8 @@ from anyattn._routes.cuda.formats import TYPE_BITS, ceil_div
 from anyattn._routes.cuda.geometry import Problem, Tiling, tiling_for
 from anyattn._routes.cuda.steps.clear import clear
 
-_L2_SUMS = _L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
+_L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
+_L2_SUMS = 64 * 2**20
 
 
 class Loop(NamedTuple):
@@ -64,6 +65,10 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     # With sums of dQ, the sections keep apart in time the tiles that would wait for each other.
     if variant.grads.sums_dq or ((call.window_left is None) != (call.window_right is None) and not variant.lists):
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
+    elif variant.may_rest and (last_round := work_tiles % sms) and 2 * last_round <= sms:
+        pieces, whole = min(sms // last_round, variant.tiles.block_m // 64), work_tiles - last_round
+        fields |= {"whole_tiles": whole, "pieces": pieces, "work_tiles": whole + pieces * last_round}
+        grid = min(whole + pieces * last_round, sms)
     elif variant.lists and work_tiles > grid * pipelines:
         fields["tiles_taken"] = counter = b.reserve(4)
         clear(b, counter, 4)

@@ -129,7 +129,8 @@ def _launch(b: PlanBuilder, formats: Formats, block_n: int, params: dict[str, An
     run_tiles = min(max(tokens_per_sm // _TOKENS_IN_EVEN_SHARES, 1), longest)
     runs = {"query_runs": ceil_div(query_tiles, run_tiles), "key_runs": ceil_div(key_tiles, run_tiles)}
     program = _program(formats, block_n, b.filter is not None)
-    b.launch(program, grid(**runs), "QuantizeParams", **params, **runs, run_tiles=run_tiles)
+    value_ctas = extent.batch * value_heads * runs["key_runs"]
+    b.launch(program, grid(**runs), "QuantizeParams", **params, **runs, run_tiles=run_tiles, value_ctas=value_ctas)
 
 
 def _for_pooled(params: dict[str, Any], regrouping: Regrouping, formats: Formats, block_n: int) -> dict[str, Any]:
