@@ -1,10 +1,12 @@
 """The `torch` route: every feature on any device, with autograd, in memory linear in the sequence length.
 
-`plan` picks one of two paths.
+`plan` picks one of three paths.
 
 1. One of torch's fused SDPA kernels, if it can compute the call. `sdpa.py` adapts the inputs to it, with the help of
    the other `sdpa_*.py` files.
-2. Otherwise ordinary torch operations on one chunk of the score matrix at a time. Start at `chunked.py`, which has the
+2. For packed sequences and some other features that SDPA lacks, the varlen form of torch's memory-efficient kernel.
+   `sdpa_varlen.py` calls it, on sequences that `sorted_sequences.py` has repacked.
+3. Otherwise ordinary torch operations on one chunk of the score matrix at a time. Start at `chunked.py`, which has the
    forward and backward passes, then read `softmax.py`. `dense_chunks.py` and `block_chunks.py` cut the chunks.
 
 `composite.py` and `higher_order.py` add forward-mode and higher derivatives. `qat.py` and `nvfp4.py` are
@@ -24,11 +26,11 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
-from anyattn._routes.fallback import chunk_inputs, chunked, sdpa, sdpa_backends
+from anyattn._routes.fallback import chunk_inputs, chunked, sdpa, sdpa_backends, sdpa_varlen
 from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
-from anyattn._routes.fallback.sdpa import is_fused, kernel_for
+from anyattn._routes.fallback.sdpa import is_fused
 from anyattn._spec.call import Call, Runner, Tensors, require_features
 
 __all__ = [
@@ -49,6 +51,8 @@ def plan(call: Call) -> Runner:
     require_features(call.built_in_features, chunk_inputs.FEATURES)
     if call.gathered:
         return lambda tensors: chunked.attend(call, in_slots(tensors))
+    if _is_varlen(call):
+        return partial(sdpa_varlen.attend, call)
     return sdpa.plan(call, _in_chunks) if sdpa.can_adapt(call) else _in_chunks(call)
 
 
@@ -56,18 +60,27 @@ def _in_chunks(call: Call) -> Runner:
     return partial(chunked.attend, call)
 
 
+def _is_varlen(call: Call) -> bool:
+    return call.torch_kernel == sdpa_backends.EFFICIENT and not sdpa.can_adapt(call) and sdpa_varlen.can_adapt(call)
+
+
+def kernel_for(call: Call) -> str | None:
+    """The fused kernel that torch has for the call now, which `Call.torch_kernel` records."""
+    return sdpa.kernel_for(call) if sdpa.can_adapt(call) else sdpa_varlen.kernel_for(call)
+
+
 def fused_kernel(call: Call) -> str | None:
     """The name of the fused kernel that this route runs, or None if it runs in chunks."""
-    return call.torch_kernel if sdpa.can_adapt(call) else None
+    return call.torch_kernel if sdpa.can_adapt(call) or _is_varlen(call) else None
 
 
 def only_anyattn_fuses(call: Call, given: Tensors, enable_gqa: bool) -> bool:
     """Whether this route runs a fused kernel where torch's own SDPA might run its math backend.
 
     The math backend has higher derivatives and the fused kernels have none, so such a call needs
-    `twice_differentiable`.
+    `twice_differentiable`. The varlen path has higher derivatives of its own.
     """
-    if fused_kernel(call) is None or is_functionalizing():
+    if fused_kernel(call) is None or _is_varlen(call) or is_functionalizing():
         return False
     query, key, value, mask = given[:4]
     return is_transformed() or not sdpa_backends.chosen(
@@ -98,6 +111,8 @@ def gradients(
     """
     if seed is not None or fused_kernel(call) is None:
         return chunked.backward(call, tensors, seed, wanted, grad_output, grad_lse)
+    if _is_varlen(call):
+        return sdpa_varlen.gradients(call, tensors, wanted, grad_output, grad_lse)
     with with_autograd():
         differentiated = (True, True, True, call.mask_needs_grad)
         inputs: list[Any] = [

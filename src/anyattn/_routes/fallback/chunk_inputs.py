@@ -32,14 +32,14 @@ def chunks_of(
     bands = dense_chunks.bands_of(call, key_range)
     for batch, heads in dense_chunks.head_groups(call, bands):
         key, value = (
-            _repeat_kv_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value)
+            repeat_kv_heads(call, operand[batch], heads).to(dtype) for operand in (tensors.key, tensors.value)
         )
         for rows, keys in bands:
             query = tensors.query[batch, heads, rows].to(dtype)
             yield DenseChunk(batch, heads, rows, keys), query, key[:, :, keys], value[:, :, keys]
 
 
-def _repeat_kv_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
+def repeat_kv_heads(call: Call, operand: torch.Tensor, heads: slice) -> torch.Tensor:
     if operand.shape[1] == call.heads:
         return operand[:, heads]
     return operand.index_select(1, dense_chunks.kv_head_ids(call, operand, heads))

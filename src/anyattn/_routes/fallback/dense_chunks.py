@@ -97,14 +97,14 @@ def bands_of(call: Call, key_range: KeyRange) -> list[tuple[slice, slice]]:
 
 
 def _visible_keys(call: Call, key_range: KeyRange, rows: slice) -> slice:
-    if call.sequences is not None:
-        # Only a CPU can read the offsets without a device sync. Elsewhere every band spans all the keys.
-        if call.device.type != "cpu":
-            return slice(0, call.keys)
+    # Only a CPU can read the offsets without a device sync.
+    if call.sequences is not None and call.device.type == "cpu":
         firsts, stops = key_range.first[:, :, rows], key_range.stop[:, :, rows]
         first, stop = int(firsts.masked_fill(firsts >= stops, call.keys).min()), int(stops.max())
+    elif call.sequences is not None and not key_range.is_self_attention:
+        first, stop = 0, call.keys
     else:
-        max_diagonal = call.keys - call.queries if call.bottom_right else 0
+        max_diagonal = call.keys - call.queries if call.bottom_right and call.sequences is None else 0
         min_diagonal = -call.queries if call.bottom_right and call.has_key_lengths else max_diagonal
         first = 0 if call.window_left is None else rows.start + min_diagonal - call.window_left
         stop = call.keys if call.window_right is None else rows.stop + max_diagonal + call.window_right

@@ -26,6 +26,20 @@ class KeyRange(NamedTuple):
     sequence: torch.Tensor | None
     """Each row's packed sequence. For a row that is in no sequence, an arbitrary valid index."""
     lists: BlockLists | None = None
+    is_self_attention: bool = False
+    """Whether the host knows that a packed call's queries and keys have the same offsets."""
+
+
+class Sequences(NamedTuple):
+    """The entries of a batch, or the packed sequences. Each tensor is (sequences,), and counts tokens end to end."""
+
+    query_starts: torch.Tensor
+    queries: torch.Tensor
+    key_starts: torch.Tensor
+    keys: torch.Tensor
+    """After `key_lengths`."""
+    valid: torch.Tensor
+    """Whether its offsets and length are in range. Valid sequences do not overlap."""
 
 
 def limits_keys(call: Call) -> bool:
@@ -40,7 +54,7 @@ def limits_keys(call: Call) -> bool:
 
 def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
     rows = torch.arange(call.queries, device=tensors.query.device).view(1, -1)
-    first, stop, diagonal, invalid, sequence, _ = (
+    first, stop, diagonal, invalid, sequence, *_ = (
         _batched(call, tensors, rows) if call.sequences is None else _packed(call, tensors, rows)
     )
     if call.window_left is not None:
@@ -57,6 +71,7 @@ def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
         column(diagonal),
         None if invalid is None else column(invalid),
         None if sequence is None else column(sequence),
+        is_self_attention=call.sequences is not None and tensors.cu_seqlens_q is tensors.cu_seqlens_k,
     )
     if call.blocks is None:
         return key_range
@@ -65,6 +80,21 @@ def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
     return key_range._replace(
         invalid=bad_list if key_range.invalid is None else bad_list | key_range.invalid, lists=lists
     )
+
+
+def sequences_of(call: Call, tensors: Tensors) -> Sequences:
+    if tensors.cu_seqlens_q is None or tensors.cu_seqlens_k is None:
+        entries = torch.arange(call.batch + 1, device=tensors.query.device)
+        query_offsets, key_offsets = entries * call.queries, entries * call.keys
+        valid = entries.new_ones(call.batch, dtype=torch.bool)
+    else:
+        query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
+        valid = _valid_offsets(query_offsets, call.queries) & _valid_offsets(key_offsets, call.keys)
+    lengths = key_offsets.diff()
+    if tensors.key_lengths is not None:
+        valid = valid & (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
+        lengths = tensors.key_lengths.long()
+    return Sequences(query_offsets[:-1], query_offsets.diff(), key_offsets[:-1], lengths, valid)
 
 
 def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
@@ -79,21 +109,16 @@ def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
 
 def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
     assert tensors.cu_seqlens_q is not None
-    assert tensors.cu_seqlens_k is not None
     if not call.sequences:
         return KeyRange(rows, rows, rows, None, None)
-    query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
-    valid = _valid_offsets(query_offsets, call.queries) & _valid_offsets(key_offsets, call.keys)
-    lengths = key_offsets.diff()
-    if tensors.key_lengths is not None:
-        valid &= (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
-        lengths = tensors.key_lengths.long()
+    query_offsets = tensors.cu_seqlens_q.long()
+    _, _, key_starts, lengths, valid = sequences_of(call, tensors)
 
     # `searchsorted` needs sorted offsets. Their running maximum is sorted, and equals them for every valid sequence.
     found = torch.searchsorted(query_offsets.cummax(0).values, rows, right=True) - 1
     sequence = found.clamp(0, call.sequences - 1)
     in_valid_sequence = (found == sequence) & valid[sequence]
-    first = key_offsets[sequence]
+    first = key_starts[sequence]
     stop = first + lengths[sequence]
     diagonal = rows + (stop - query_offsets[sequence + 1] if call.bottom_right else first - query_offsets[sequence])
     return KeyRange(

@@ -23,7 +23,7 @@ _NAMES = {
     SDPBackend.MATH.value: None,
     SDPBackend.ERROR.value: None,
 }
-_TOP_LEFT, _BOTTOM_RIGHT = 1, 2  # The memory-efficient kernel's `custom_mask_type`
+TOP_LEFT, BOTTOM_RIGHT = 1, 2  # The memory-efficient kernel's `custom_mask_type`
 
 
 def chosen(
@@ -72,7 +72,7 @@ def efficient(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float, diagonal: int | None, deterministic: bool
 ) -> Tensor:
     """The memory-efficient kernel. `diagonal` is None for no causality, 0 for top-left, and else means bottom-right."""
-    causality = 0 if diagonal is None else _BOTTOM_RIGHT if diagonal else _TOP_LEFT
+    causality = 0 if diagonal is None else BOTTOM_RIGHT if diagonal else TOP_LEFT
     tokens_first = (operand.transpose(1, 2) for operand in (query, key, value))
     output: Tensor = _Efficient.apply(dropout_p, causality, scale, deterministic, *tokens_first)  # type: ignore[no-untyped-call]
     return output.transpose(1, 2)
