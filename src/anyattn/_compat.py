@@ -77,6 +77,7 @@ is_legacy_batched: Callable[[torch.Tensor], bool] = find("_C._functorch.is_legac
 flash_forward = find("ops.aten._scaled_dot_product_flash_attention")
 efficient_forward = find("ops.aten._efficient_attention_forward")
 efficient_backward = find("ops.aten._efficient_attention_backward")
+make_wrapper_subclass = find("Tensor._make_wrapper_subclass")
 tensor_guards: Callable[..., Any] | None = find("_C._dynamo.guards.TensorGuards")
 register_jit_builtin: Callable[[object, str], None] = find("jit._builtins._register_builtin", lambda *_: None)
 

@@ -12,7 +12,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from anyattn._compat import is_traced, is_transformed
 from anyattn._core.api import attention
+from anyattn.hosts import _pattern_calls
+from anyattn.hosts._lazy_mask import LazyMask, lazy_mask
+from anyattn.hosts._mask_patterns import Pattern, pattern_of
 
 __all__ = ["register"]
 
@@ -104,7 +108,41 @@ def _make_mask(*arguments: Any, **keywords: Any) -> Any:
         keywords["allow_is_bidirectional_skip"] = False
         if keywords["q_length"] != keywords["kv_length"]:
             keywords["allow_is_causal_skip"] = False
-    return (sdpa_mask if convention == "fused" else eager_mask)(*arguments, **keywords)
+    if convention != "fused":
+        return eager_mask(*arguments, **keywords)
+    if arguments or not _may_have_pattern(keywords):
+        return sdpa_mask(*arguments, **keywords)
+
+    # With a function that hides nothing, this is one row for each batch entry, expanded. It is None if no mask is due.
+    build: Any = functools.partial(sdpa_mask, **keywords)
+    padding = build(mask_function=_every_key, use_vmap=False)
+    if padding is None:
+        return None
+    pattern = pattern_of(keywords["mask_function"], padding, keywords["q_offset"], keywords["kv_offset"])
+    if pattern is None:
+        return build()
+    if (given := keywords.get("attention_mask")) is not None:
+        build = functools.partial(build, attention_mask=given.clone())  # The caller may reuse its own meanwhile.
+    return lazy_mask(pattern, build, padding, is_shared=given is None and pattern.offsets is None)
+
+
+def _may_have_pattern(keywords: dict[str, Any]) -> bool:
+    """Finding one reads tensors on the host, which a tracer or a CUDA graph cannot do."""
+    given = keywords.get("attention_mask")
+    if is_traced(given) or is_transformed() or "mask_function" not in keywords:
+        return False
+    device = torch.device(keywords.get("device", "cpu"))
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return False
+    # A static cache has its offset in a tensor. A decoding step's mask is one row anyway.
+    sizes = [keywords.get(name) for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
+    if not all(isinstance(size, int) for size in sizes) or 0 in sizes[:3] or keywords["q_length"] == 1:
+        return False
+    return given is None or (given.dtype == torch.bool and given.dim() == 2)
+
+
+def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return key >= 0
 
 
 def _shares_keys(config: Any) -> bool:
@@ -127,7 +165,9 @@ def _attend(
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
-    **_: Any,  # Windows and packing are in the mask already.
+    cu_seq_lens_q: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **_: Any,  # Windows are in the mask already.
 ) -> tuple[Tensor, None]:
     if block_indices is not None:
         raise ValueError('block_indices is a tensor, which anyattn does not take; use attn_implementation="sdpa"')
@@ -141,10 +181,29 @@ def _attend(
     if is_causal and attention_mask is None and query.shape[2] > 1:
         causal = True
 
+    keywords: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "enable_gqa": True}
+    keywords |= {"softcap": softcap, "sinks": s_aux}
+    batch, _heads, queries, _dim = query.shape
+    packing = _own_packing(cu_seq_lens_q, position_ids, bool(is_causal), query, key)
+    pattern = None
+    if position_bias is None and indices is None and sinks is None:
+        if attention_mask is None and packing is not None:
+            pattern = Pattern(right=0 if causal else None)
+        else:
+            pattern = _pattern_in(attention_mask, query, key, value, keywords)
+    if pattern is not None and (packing is None or pattern.real_keys is None):
+        if packing is not None:
+            pattern = _pattern_calls.split_at(pattern, packing, batch, queries)
+        return _pattern_calls.attend(pattern, query, key, value, keywords).contiguous(), None
+
+    if isinstance(attention_mask, LazyMask):
+        attention_mask = attention_mask.dense
+    if packing is not None:
+        attention_mask = _within(attention_mask, _pattern_calls.same_sequence(packing, batch, queries))
     if indices is not None and not _masks_top_k(type(module).__module__):
         attention_mask = _with_top_k(attention_mask, indices, key.shape[2])
-    given = (query, key, value, _with_bias(attention_mask, position_bias, query.dtype), dropout, causal)
-    keywords: dict[str, Any] = {"scale": scaling, "enable_gqa": True, "softcap": softcap, "sinks": s_aux}
+    given = (query, key, value, _with_bias(attention_mask, position_bias, query.dtype))
+    keywords["is_causal"] = causal
     if causal and _shares_keys(getattr(module, "config", None)) and query.shape[2] != key.shape[2]:
         keywords["align"] = "bottom_right"  # `_make_mask` gives these models a mask for a static cache.
     if sinks is None:
@@ -154,6 +213,31 @@ def _attend(
         output, lse = attention(*given, **keywords, return_lse=True)
         output = (output * torch.sigmoid(lse.unsqueeze(3) - sinks)).to(output.dtype)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _own_packing(
+    cu_seqlens: Tensor | None, position_ids: Tensor | None, is_causal: bool, query: Tensor, key: Tensor
+) -> Tensor | None:
+    """The offsets, if they are of this layer's tokens. A model also hands them to cross-attention and to its towers."""
+    if cu_seqlens is None or query.shape[0] != key.shape[0] or query.shape[2] != key.shape[2]:
+        return None
+    offsets = torch.as_tensor(cu_seqlens, device=query.device).flatten()
+    if is_causal or (isinstance(position_ids, Tensor) and position_ids.shape[-1] == query.shape[2]):
+        return offsets
+    # Only the count of tokens can tell, and reading it would synchronize. Offsets of 0 split nothing.
+    return offsets * (offsets[-1:] == query.shape[2]) if query.shape[0] == 1 else None
+
+
+def _pattern_in(
+    mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]
+) -> Pattern | None:
+    if not isinstance(mask, LazyMask) or torch.compiler.is_compiling():
+        return None
+    fits = mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2]) and mask.device == query.device
+    if not fits or not query.shape[0] == key.shape[0] == value.shape[0]:
+        return None
+    pattern = mask.pattern(has_dropout=keywords["dropout_p"] > 0)
+    return pattern and _pattern_calls.fastest_form(pattern, query, key, value, keywords)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -168,9 +252,13 @@ def _with_top_k(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
         raise ValueError(f'indices has shape {tuple(indices.shape)}, which anyattn does not take; use "eager"')
     places = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
     chosen = places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+    return _within(mask, chosen)
+
+
+def _within(mask: Tensor | None, chosen: Tensor) -> Tensor:
     if mask is None:
         return chosen
-    return mask & chosen if mask.dtype == torch.bool else mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
+    return mask & chosen if mask.dtype == torch.bool else mask.where(chosen, torch.finfo(mask.dtype).min)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
