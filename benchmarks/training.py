@@ -3,7 +3,7 @@
     python benchmarks/training.py               all of them
     python benchmarks/training.py packed t5     those whose names contain any of these words
 
-Each figure is the rival's time over ours. The options, the table and the exit status are those of targets.py.
+A speed-up is the rival's time over ours. The options, the table and the exit status are those of targets.py.
 docs/performance.md says which floors are missed.
 """
 
@@ -23,6 +23,7 @@ from targets import (
     Mask,
     additive,
     at_least,
+    at_most,
     key_padding,
     main,
     random_bool,
@@ -71,11 +72,9 @@ def training_speedup(context: Context, shape: Shape, mask: Mask | None = None, f
 def packed_speedup(context: Context, head_dim: int, dropout_p: float = 0.0, dtype: str = "bf16") -> Case:
     """Eight causal sequences of 1,024 tokens. The rival is torch on the same tensors as a batch."""
     batch = context.tensors(Shape.of(8, 8, 1024, head_dim, dtype))
-    leaves = [tensor.transpose(1, 2).flatten(0, 1).contiguous().requires_grad_() for tensor in batch]
-    sequences, _, length, _ = batch[0].shape
-    starts = torch.arange(sequences + 1, dtype=torch.int32, device=context.device) * length
+    (leaves, offsets), (sequences, _, length, _) = _packed(batch), batch[0].shape
     keywords = {"dropout_p": dropout_p, "is_causal": True}
-    ours = partial(anyattn.varlen_attention, *leaves, starts, starts, length, length, **keywords)
+    ours = partial(anyattn.varlen_attention, *leaves, *offsets, **keywords)
 
     def as_batch(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().unflatten(0, (sequences, length)).transpose(1, 2)
@@ -93,6 +92,22 @@ def packed_speedup(context: Context, head_dim: int, dropout_p: float = 0.0, dtyp
         return rival_ms / our_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
 
     return Case([ours, steps[0]], measure)
+
+
+def packed_growth(context: Context) -> Case:
+    """The time of a token among 32,768 over that of one among 4,096, in fp32 sequences of 128."""
+
+    def step_for(sequences: int) -> partial[object]:
+        batch = context.tensors(Shape.of(sequences if context.on_gpu else sequences // 16, 8, 128, 64, "fp32"))
+        leaves, offsets = _packed(batch)
+        ours = partial(anyattn.varlen_attention, *leaves, *offsets, is_causal=True)
+        return partial(_step, ours, leaves, leaves[2].detach())
+
+    def measure() -> tuple[float, str]:
+        long_ms, short_ms = context.times(step_for(256), step_for(32))
+        return long_ms / short_ms / 8, f"{long_ms:.3f} ms and {short_ms:.3f}"
+
+    return Case([], measure)
 
 
 def t5_speedup(context: Context) -> Case:
@@ -132,6 +147,14 @@ def qat_speedup(context: Context, shape: Shape) -> Case:
     return Case([ours], measure)
 
 
+def _packed(batch: inputs.Inputs) -> tuple[list[torch.Tensor], tuple[object, ...]]:
+    """Leaves for `varlen_attention`, and its next four arguments."""
+    sequences, _, length, _ = batch[0].shape
+    starts = torch.arange(sequences + 1, dtype=torch.int32, device=batch[0].device) * length
+    leaves = [tensor.transpose(1, 2).flatten(0, 1).contiguous().requires_grad_() for tensor in batch]
+    return leaves, (starts, starts, length, length)
+
+
 def _step(forward: Callable[[], torch.Tensor], leaves: Sequence[torch.Tensor], upstream: torch.Tensor):
     return torch.autograd.grad(forward(), leaves, upstream)
 
@@ -146,7 +169,8 @@ TARGETS = [
     at_least(0.9, "packed/256", None, packed_speedup, 256),
     at_least(0.9, "packed/64-dropout", None, packed_speedup, 64, dropout_p=0.1),
     at_least(0.9, "packed/128", None, packed_speedup, 128),
-    at_least(0.5, "packed/fp32", None, packed_speedup, 64, dtype="fp32"),
+    *(at_least(0.5, f"packed/{size}-fp32", None, packed_speedup, size, dtype="fp32") for size in (64, 128, 256)),
+    at_most(1.25, "packed/fp32-growth", None, packed_growth),
     at_least(0.95, "t5", None, t5_speedup),
     at_least(0.65, "qat", None, qat_speedup, Shape.of(1, 6, 31200, 128)),
     at_least(AS_FAST, "masks/padding", None, training_speedup, MEDIUM, key_padding),

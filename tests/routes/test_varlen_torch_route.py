@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -275,36 +274,3 @@ def test_a_captured_step_follows_new_offsets():
     output = by_definition(wide)
     want = output.detach(), *torch.autograd.grad(output.square().sum(), list(wide_leaves.values()))
     assert max(map(limits.relative_error, got, want)) < 1e-5
-
-
-def milliseconds(function, *tensors):
-    """Of the forward and backward passes. The best of several, since other work may share the GPU."""
-    leaves, upstream = [tensor.detach().requires_grad_() for tensor in tensors], torch.randn_like(tensors[0])
-    times = []
-    for _ in range(6):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(5):
-            torch.autograd.grad(function(*leaves), leaves, upstream)
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 5)
-    return min(times)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
-def test_packed_fp32_takes_time_in_proportion_to_its_scores(size):
-    def ours(sequences, length):
-        offsets = offsets_of([length] * sequences).cuda()
-        return milliseconds(
-            lambda *tensors: anyattn.varlen_attention(*tensors, offsets, offsets, length, length, is_causal=True),
-            *torch.randn(3, sequences * length, 8, size, device="cuda"),
-        )
-
-    batch = torch.randn(3, 8, 1024, 8, size, device="cuda").transpose(2, 3)
-    speed = milliseconds(partial(F.scaled_dot_product_attention, is_causal=True), *batch) / ours(8, 1024)
-    short, long = ours(32, 128), ours(256, 128)
-    print(f"{speed:.2f} of torch's speed; {short:.2f} ms at 4,096 tokens and {long:.2f} ms at 32,768")
-    assert speed > 0.5
-    assert long < 12 * short

@@ -23,6 +23,7 @@ from anyattn._spec.precisions import PRECISIONS
 
 # Below so many multiply-adds a call is over before further launches could pay for themselves.
 _LEAST_WORK = 2**33
+_LEAST_WORK_IN_TRAINING = 2**35
 _LEAST_REUSE_UNTIMED = 512
 _SHORTEST_LARGE, _LONGEST_HOST_BOUND = 1024, 512
 _SHORT_QUERIES = 64
@@ -131,7 +132,9 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decis
         return _fastest_timed(call, card, precision, case, fused)
     if fused and "tcgen05" in card.has:
         return to_torch("torch has kernels for this card's own tensor cores")
-    if fused and call.needs_grad and call.mask is None:
+    if fused and call.needs_grad and (call.mask is None or call.dropout_p or call.mask_needs_grad):
+        if _leads_in_training(call, card):
+            return Decision(route, "exact", "it is faster than torch's kernel")
         return to_torch("torch's backward kernel is as fast")
     if quantized := _quantized(call, card, precision, fused):
         return Decision(route, quantized, _FASTEST)
@@ -212,6 +215,15 @@ def _why_torch_leads(call: Call, card: Card) -> str | None:
     return "torch's kernel is as fast"
 
 
+def _leads_in_training(call: Call, card: Card) -> bool:
+    """A step of ours costs the host more than torch's, and a CTA of our backward pass takes 128 keys for a group."""
+    if card.arch.speedups is None or call.head_dim != call.head_dim_v or work(call) < _LEAST_WORK_IN_TRAINING:
+        return False
+    shortest = _SHORTEST_LARGE // 2 if call.dropout_p or call.mask is not None else 2 * _SHORTEST_LARGE
+    key_tiles = call.batch * call.key_heads * call.keys / 128
+    return min(call.queries, call.keys) >= shortest and key_tiles >= 1.9 * card.multiprocessors
+
+
 def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
     """Its kernel does not split keys among CTAs, and writes tokens outside heads. Any other order costs it a copy."""
     if cuda.is_decoding(call):
@@ -222,6 +234,8 @@ def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
 
 def _outpaces_efficient(call: Call, card: Card) -> bool:
     """Whether the kernels beat the `torch` route when that runs torch's memory-efficient kernel in 16 bits."""
+    if call.dropout_p or call.mask_needs_grad:
+        return work(call) >= _LEAST_WORK // 2 and not _is_short(call)
     if _is_short(call):
         return call.mask is not None and not _fills(call, card)
     # A backward pass of ours costs the host more than torch's.

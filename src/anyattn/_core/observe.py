@@ -30,7 +30,7 @@ class ReportingRunner:
 
 
 def watched(runner: Runner, call: Call, choice: Choice) -> Runner:
-    """`choice` is what the runner really does, after any fall-back. A keyword, which is dropout's seed, passes through."""
+    """`choice` is what the runner really does, after any fall-back. Dropout's `seed` passes through."""
     watch = watcher
     if watch is None:
         return runner

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from anyattn._core.args import normalize
 from anyattn._core.args.tensors import BroadcastShape
+from anyattn._routes.cuda import TrainingRunner
+from anyattn._routes.cuda.packed_autograd import PackedRunner, can_train_packed
 from anyattn._routes.fallback.sdpa import FusedRunner
 from anyattn._spec.call import Result, Runner, Tensors
 
@@ -29,6 +31,8 @@ def shortest_way(
         for slot, (before, after) in enumerate(zip(given, tensors, strict=True))
         if before is not None and after is not None and after is not before
     ]
+    if isinstance(runner, TrainingRunner) and can_train_packed(runner.call) and _are_views(tensors[:3], given[:3]):
+        return _packed_way(PackedRunner(runner), [each for each in conversions if each[0] >= 3])
     returns_lse = result[1] is not None
     if not conversions and broadcast.rank == 4:
         if isinstance(runner, FusedRunner) and runner.direct:
@@ -46,6 +50,21 @@ def shortest_way(
         return restore(result[0]) if restore else normalize.restore(result, given[0], broadcast)
 
     return convert_and_run
+
+
+def _are_views(converted: tuple[Any, ...], given: tuple[Any, ...]) -> bool:
+    """Whether no tensor was cast, copied or expanded."""
+    return all((x.data_ptr(), x.numel()) == (y.data_ptr(), y.numel()) for x, y in zip(converted, given, strict=True))
+
+
+def _packed_way(runner: PackedRunner, conversions: list[tuple[int, Callable[[Tensor], Tensor]]]) -> Replay:
+    def run(given: tuple[Any, ...]) -> Tensor:
+        tensors: list[Any] = [*given, *_ABSENT[len(given)]]
+        for slot, convert in conversions:
+            tensors[slot] = convert(tensors[slot])
+        return runner(tensors)
+
+    return run
 
 
 def _converter(slot: int, broadcast: BroadcastShape) -> Callable[[Tensor], Tensor]:

@@ -24,7 +24,7 @@
 //
 //   pass       TRANSPOSED, GRAD_Q, GRAD_K, GRAD_V, SUMS_DQ
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
-//   schedule   STAGES, PIPELINES, DQ_BUFFERS
+//   schedule   STAGES, PIPELINES, OVERLAP_PV, DQ_BUFFERS
 //   formats    Input, ElementQK and ElementV (all f16 or all bf16), Output, WIDE_STORES
 //   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, QAT, FASTVIDEO
 #include <attention/grad.cuh>
@@ -141,12 +141,14 @@ struct Consumer {
     const StageInfo info = ptx::load_shared<StageInfo>(smem.info(step_index));
     const Stage stage = smem.stage(step_index);
 
-    // S = Q K^T and dP = dO V^T
+    // S = Q K^T and dP = dO V^T. OVERLAP_PV says that there are registers for more work beside them.
+    const auto prefetch = [&] { grad.prefetch(params, smem.work(work_index), thread_row(), info.tile, info.member); };
+    if constexpr (!OVERLAP_PV) prefetch();
     Scores acc_s, acc_dp;
     issue_gemm_qk(acc_s, smem.q(), warpgroup, stage.k());
     if constexpr (HAS_DS) issue_gemm_qk(acc_dp, smem.d_o(), warpgroup, stage.v());
     const KeyBias key_bias(params.fwd, smem.work(work_index), info.tile);
-    grad.prefetch(params, smem.work(work_index), thread_row(), info.tile, info.member);
+    if constexpr (OVERLAP_PV) prefetch();
 
     // S becomes P, in place.
     ptx::wgmma_wait<HAS_DS && !DP_BEFORE_P>();
@@ -154,11 +156,14 @@ struct Consumer {
     if constexpr (DP_BEFORE_P) fence_operands(acc_dp);
     grad.compute_p(params, smem.work(work_index), thread_row(), info.tile, info.member, stage, key_bias, acc_s, acc_dp);
 
-    // dV += P^T dO
+    // dV += P^T dO. Without OVERLAP_PV it waits for dS, so that P's fragment can take dP's registers.
     PFragment p, ds;
-    if constexpr (GRAD_V) {
+    const auto issue_dv = [&] {
       grad.pack_p(acc_s, p);
       issue_gemm_grad(grad.acc_dv, p, stage.v());
+    };
+    if constexpr (GRAD_V && OVERLAP_PV) {
+      issue_dv();
     } else {
       // This barrier has completed already. Its spin loop keeps ptxas from hoisting the wait for dP above the
       // exponentials, which would end the overlap.
@@ -167,7 +172,7 @@ struct Consumer {
     }
 
     // dP becomes dS, in place.
-    ptx::wgmma_wait<GRAD_V>();
+    ptx::wgmma_wait<GRAD_V && OVERLAP_PV>();
     if (info.last && !SUMS_DQ) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_DS) {
       fence_operands(acc_dp);
@@ -177,6 +182,7 @@ struct Consumer {
       // dQ += dS K, or dK += dS^T Q
       issue_gemm_grad(grad.acc_dq, ds, stage.k());
     }
+    if constexpr (GRAD_V && !OVERLAP_PV) issue_dv();
     if constexpr (SUMS_DQ) smem.dq_sum.publish_ds(step_index, warpgroup);
     ptx::wgmma_wait<0>();
     if constexpr (HAS_DS) fence_operands(grad.acc_dq);

@@ -206,8 +206,14 @@ struct CombineSplitsParams {
 struct BwdPreprocessParams {
   Problem problem;
   Array out, grad_out, lse, grad_lse, row_stats;
+  u32* counters;  // null, or to be cleared: `dq_turns`, and then `tiles_taken`
   int query_tiles;
   int aligned;
+};
+
+struct ZeroKeyPaddingParams {
+  Problem problem;
+  Array grad_key, grad_value;
 };
 
 struct BwdPostprocessParams {

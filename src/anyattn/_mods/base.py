@@ -88,7 +88,7 @@ class Mod:
 
 
 def cuda_source(mods: Sequence[type[Mod]]) -> str:
-    """The end of a main loop's `config.cuh`: each mod's struct, `ScoreMods`, which lists them in order, and `WeightMod`."""
+    """The end of a main loop's `config.cuh`: each mod's struct, the `ScoreMods` in order, and the `WeightMod`."""
     structs = "".join(mod.cuda for mod in dict.fromkeys(mods))
     names = ", ".join(mod.__name__ for mod in mods if not mod.on_weights)
     [weight_mod] = [mod.__name__ for mod in mods if mod.on_weights] or ["void"]

@@ -22,7 +22,9 @@ struct Dropout {
     return ptx::load(dropout.seed) + dropout.first_query + batch * dropout.batch_queries + head * dropout.head_queries +
            token;
   }
-  static INLINE u32 key_number(const FwdParams& params, int token) { return ptx::load(params.dropout.seed + 1) + token; }
+  static INLINE u32 key_number(const FwdParams& params, int token) {
+    return ptx::load(params.dropout.seed + 1) + token;
+  }
 
   static INLINE u32 hash(u32 x) {
     x = (x ^ x >> 16) * 0x21F0AAAD;
@@ -57,7 +59,7 @@ class Dropout(Mod):
         return 1 / (1 - self.probability) if self.probability < 1 else 1.0
 
     def torch_kept(self, seed: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        """True for each kept score. `queries` are flat indices over (batch, heads, queries), and broadcast with `keys`."""
+        """True for each kept score. `queries` are flat indices over (batch, heads, queries)."""
         return (_hash(queries + seed[0]) * _hash(keys + seed[1])).bitwise_and_(_LOW_32_BITS) > self.threshold
 
     def params(self, tables: Tables) -> dict[str, object]:

@@ -117,7 +117,7 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     with_grad, needs_torchs_grad = arguments[_END_OF_OPTIONS : _END_OF_OPTIONS + 2]
     settings = read_settings()
     key = runner_cache.key_of(tensors, ("op", with_grad, needs_torchs_grad, *options), settings)
-    runner = runner_cache.find(key)
+    runner: Any = runner_cache.find(key)
     if runner is None:
         # Only the backward pass needs the mask's gradient, and it plans for itself.
         call = describe.describe(tensors, options, with_grad, learning=(False, needs_torchs_grad))

@@ -64,7 +64,9 @@ def gradients(
     """By the route of the forward pass, as in an eager call, even if its `settings` block has ended."""
     if not needs_torch(wanted):
         route, has_lse = _histories.get(_kind(tensors, options), (read_settings().route, False))
-        found = backward.by_kernels(tensors, options, route, results if has_lse else None, upstream, seed, wanted[_MASK], wanted[_SINKS])
+        found = backward.by_kernels(
+            tensors, options, route, results if has_lse else None, upstream, seed, wanted[_MASK], wanted[_SINKS]
+        )
         if found is not None:
             return [gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)]
     call = describe.describe(tensors, options, True, learning=(wanted[_MASK], wanted[_SLOPES]))
@@ -75,5 +77,11 @@ def _kind(tensors: Tensors, options: Options) -> Hashable:
     """What both passes see alike. Lengths count by their order of magnitude, so that the kinds stay few."""
     shapes = [None if x is None else (x.dtype, *map(int.bit_length, x.shape)) for x in tensors]
     heads = tuple((x.shape[1], x.shape[3]) for x in tensors[:3])
-    features = (options.window_left is None, options.window_right is None, options.softcap is None, options.return_lse, not options.dropout_p)
+    features = (
+        options.window_left is None,
+        options.window_right is None,
+        options.softcap is None,
+        options.return_lse,
+        not options.dropout_p,
+    )
     return (tensors.query.device, *shapes, heads, features, options.precision)

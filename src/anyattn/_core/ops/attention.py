@@ -69,9 +69,11 @@ class Attention(Op[Call, Runner]):
         small, tensors = probes.attention_probe(call, variant)
         loaded = [plan.load(device, small.device) for plan in cuda.plans_for(small, device.card, variant)]
         seed = torch.tensor([1, 2], device=small.device) if call.dropout_p else None
-        found = _results(cuda.seeded_runner(small, *loaded), small, tensors, seed)
+        found = _results(cuda.TrainingRunner(small, *loaded), small, tensors, seed)
         wide, wide_tensors = probes.in_float64(small, tensors)
-        truths = _results(functools.partial(fallback.attend_seeded, wide), wide, wide_tensors, None if seed is None else seed.cpu())
+        truths = _results(
+            functools.partial(fallback.attend_seeded, wide), wide, wide_tensors, None if seed is None else seed.cpu()
+        )
         limit = error_limit(decision.precision, call.dtype)
         return self_check.compare(f"{decision.route} in {decision.precision}", _RESULTS, found, truths, limit)
 
@@ -132,7 +134,9 @@ def _noted_in_checkpoints(runner: Runner, precision: str, settings: Settings) ->
     return run
 
 
-def _results(runner: Callable[..., Result], call: Call, tensors: Tensors, seed: torch.Tensor | None) -> list[torch.Tensor]:
+def _results(
+    runner: Callable[..., Result], call: Call, tensors: Tensors, seed: torch.Tensor | None
+) -> list[torch.Tensor]:
     with_gradients, learning = call.needs_grad, 4 if call.mask_needs_grad else 3
     # The check may run inside a custom op, where autograd is off, or under checkpointing, which counts what is saved.
     own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

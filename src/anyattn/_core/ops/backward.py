@@ -72,7 +72,9 @@ class AttentionBackward(Op[Call, BackwardRunner]):
     ) -> BackwardRunner:
         forward, backward = loaded[0], cuda.backward_runner(call, loaded[1])
 
-        def run(tensors: Tensors, seed: Tensor | None, results: Results | None, upstream: Upstream, with_sinks: bool) -> Tensors:
+        def run(
+            tensors: Tensors, seed: Tensor | None, results: Results | None, upstream: Upstream, with_sinks: bool
+        ) -> Tensors:
             output, lse = results or forward(tensors if seed is None else (*tensors, seed))
             return backward(tensors, seed, output, lse, *upstream, with_sinks)
 

@@ -66,6 +66,8 @@ struct Grad {
 
   // What a tile needs beside its stage, and can be had while S is computed.
   INLINE void prefetch(const BwdParams& params, u32 work_address, int first_row, KvTile tile, int member) {
+    // Where registers are short, the rows' hashes are not kept from one tile to the next.
+    if constexpr (SUMS_DQ && !OVERLAP_PV) kept.init(params.fwd, ptx::load_shared<WorkTile>(work_address), first_row);
     kept.draw(params.fwd, tile, member);
     if constexpr (QAT && TRANSPOSED) fake_quantizer.load(params, work_address, first_row, tile);
   }

@@ -41,8 +41,19 @@ INLINE int first_tile_slot(const Problem& problem, int index, int first_token, i
   return problem.spans ? first_token / tile_tokens + index : 0;
 }
 
-// The sequence that owns a slot of query tiles or of KV tiles, by binary search. `tile` goes in as the slot, and comes
-// out as the tile's index within that sequence.
+// By binary search, for a condition that holds from span 0 up to some span.
+template <class Condition> INLINE int last_span_that(const Problem& problem, Condition holds) {
+  int low = 0;
+  for (int high = problem.span_count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (holds(middle)) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
+// The sequence that owns a slot of query tiles or of KV tiles. `tile` goes in as the slot, and comes out as the tile's
+// index within that sequence.
 INLINE SeqlenInfo seqlen_of_tile(const Problem& problem, int batch, int& tile, int tile_tokens, bool of_keys) {
   if (!problem.spans) return seqlen_at(problem, batch);
   const auto start = [&](int index) {
@@ -50,12 +61,7 @@ INLINE SeqlenInfo seqlen_of_tile(const Problem& problem, int batch, int& tile, i
     const int first_token = ptx::load(of_keys != problem.transposed ? &span->first_key : &span->first_query);
     return first_tile_slot(problem, index, first_token, tile_tokens);
   };
-  int low = 0;
-  for (int high = problem.span_count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    if (start(middle) <= tile) low = middle;
-    else high = middle;
-  }
-  tile -= start(low);
-  return seqlen_at(problem, low);
+  const int index = last_span_that(problem, [&](int index) { return start(index) <= tile; });
+  tile -= start(index);
+  return seqlen_at(problem, index);
 }

@@ -33,11 +33,12 @@ template <class Mod = WeightMod> class KeptWeights {
   // Decides for a tile. A warp hashes each column once. `member` is the GroupIterator's.
   INLINE void draw(const FwdParams& params, KvTile tile, int member = 0) {
     const u32 first = first_column_number + member * params.dropout.head_queries + tile.index * BLOCK_N;
+    const int lane = ptx::opaque(lane_index());  // so that no lane number of a shuffle holds a register
     u32 by_lane[ceil_div(BLOCK_N, 32)];
-    UNROLL for (int i = 0; i < BLOCK_N; i += 32) by_lane[i / 32] = Mod::hash(first + i + lane_index());
+    UNROLL for (int i = 0; i < BLOCK_N; i += 32) by_lane[i / 32] = Mod::hash(first + i + lane);
     UNROLL for (u32& word : bits) word = 0;
     UNROLL for (int i = 0; i < SCORES_PER_ROW; ++i) {
-      const u32 column_hash = shuffle_to_column<2>(by_lane, i);
+      const u32 column_hash = ptx::shuffle(by_lane[column_offset(i) / 32], column_offset(i) % 32 + lane % 4 * 2);
       UNROLL for (int r = 0; r < 2; ++r)
         if (Mod::keeps(params, row_hashes[r], column_hash)) bits[acc_index(r, i) / 32] |= 1u << acc_index(r, i) % 32;
     }

@@ -25,6 +25,6 @@ template <int RUN = 2> INLINE int first_column() { return lane_index() % 4 * RUN
 template <int RUN = 2> INLINE constexpr int column_offset(int i) { return i / RUN * 4 * RUN + i % RUN; }
 
 // Lane l has loaded `by_lane` for columns l, l + 32 and so on. Fetches the value for the thread's i-th column.
-template <int RUN, class T> INLINE T shuffle_to_column(const T* by_lane, int i) {
+template <int RUN> INLINE float shuffle_to_column(const float* by_lane, int i) {
   return ptx::shuffle(by_lane[column_offset<RUN>(i) / 32], column_offset<RUN>(i) % 32 + first_column<RUN>());
 }

@@ -4,7 +4,7 @@
 `backward.py` and `qat.py` which launches a call needs. Planning touches neither a tensor nor the GPU.
 """
 
-from anyattn._routes.cuda.autograd import backward_runner, plans_for, runner_for, seeded_runner
+from anyattn._routes.cuda.autograd import TrainingRunner, backward_runner, plans_for, runner_for
 from anyattn._routes.cuda.config import Variant, candidates, is_decoding, variant_for
 from anyattn._routes.cuda.plan import Plan, programs_of
 from anyattn._routes.cuda.qat import qat_passes, qat_plans
@@ -13,6 +13,7 @@ from anyattn._routes.cuda.support import MAX_HEAD_DIM, refusal
 __all__ = [
     "MAX_HEAD_DIM",
     "Plan",
+    "TrainingRunner",
     "Variant",
     "backward_runner",
     "candidates",
@@ -23,6 +24,5 @@ __all__ = [
     "qat_plans",
     "refusal",
     "runner_for",
-    "seeded_runner",
     "variant_for",
 ]

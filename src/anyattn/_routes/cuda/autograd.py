@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,26 +34,37 @@ def plans_for(call: Call, card: Card, variant: Variant) -> tuple[Plan, ...]:
 def runner_for(call: Call, forward: LoadedPlan, launch_backward: LoadedPlan | None = None) -> Runner:
     if launch_backward is None and not call.dropout_p:
         return forward
-    return seeded_runner(call, forward, launch_backward)
+    return TrainingRunner(call, forward, launch_backward)
 
 
-def seeded_runner(call: Call, forward: LoadedPlan, launch_backward: LoadedPlan | None = None) -> Callable[..., Result]:
+class TrainingRunner:
     """A runner that also takes dropout's seed, and draws one if it is given none."""
-    backward = launch_backward and backward_runner(call, launch_backward)
 
-    def run(tensors: Tensors, seed: Tensor | None = None) -> Result:
-        if seed is None and call.dropout_p:
-            seed = draw_seed(call.device)
-        if backward is None:
-            output, lse = forward(_with_seed(tensors, seed))
+    def __init__(self, call: Call, forward: LoadedPlan, launch_backward: LoadedPlan | None = None) -> None:
+        self.call, self.forward, self.launch_backward = call, forward, launch_backward
+        self.backward = launch_backward and backward_runner(call, launch_backward)
+
+    def __call__(self, tensors: Tensors, seed: Tensor | None = None) -> Result:
+        if seed is None and self.call.dropout_p:
+            seed = draw_seed(self.call.device)
+        if self.backward is None:
+            output, lse = self.forward(with_seed(tensors, seed))
         else:
-            output, lse = _Attention.apply(call, forward, backward, seed, *tensors)  # type: ignore[no-untyped-call]
-        return output, lse if call.return_lse else None
+            output, lse = _Attention.apply(self, seed, *tensors)  # type: ignore[no-untyped-call]
+        return output, lse if self.call.return_lse else None
 
-    return run
+    def gradients(self, wanted: Sequence[bool], upstream: Sequence[Any], saved: Sequence[Any]) -> Sequence[Any]:
+        """One for each field of `Tensors`. `saved` is the output, the LSE, the seed and those fields."""
+        (output, lse, seed, *inputs), with_sinks, backward = saved, bool(Tensors._make(wanted).sinks), self.backward
+        assert backward is not None
+
+        def compute(seed: Tensor | None, grad_output: Tensor, grad_lse: Tensor | None, *tensors: Any) -> Any:
+            return backward(Tensors(*tensors), seed, output, lse, grad_output, grad_lse, with_sinks)
+
+        return higher_order.gradients(compute, self.call, wanted, seed, upstream, inputs)
 
 
-def _with_seed(tensors: tuple[Any, ...], seed: Tensor | None) -> tuple[Any, ...]:
+def with_seed(tensors: tuple[Any, ...], seed: Tensor | None) -> tuple[Any, ...]:
     return tensors if seed is None else (*tensors, seed)
 
 
@@ -61,14 +72,20 @@ def backward_runner(call: Call, launch: LoadedPlan) -> Backward:
     layouts, output_layout = (call.query, call.key, call.value), call.output
 
     def run(
-        tensors: Tensors, seed: Tensor | None, output: Tensor, lse: Tensor, grad_output: Tensor, grad_lse: Tensor | None, with_sinks: bool
+        tensors: Tensors,
+        seed: Tensor | None,
+        output: Tensor,
+        lse: Tensor,
+        grad_output: Tensor,
+        grad_lse: Tensor | None,
+        with_sinks: bool,
     ) -> Tensors:
         # Checkpointing and saved-tensor hooks may hand back what was saved in another layout.
         operands = map(laid_out, tensors[:3], layouts)
         mask = None if tensors.mask is None or call.mask is None else laid_out(tensors.mask, call.mask)
         results = (laid_out(output, output_layout), dense(lse))
         upstream = (laid_out(grad_output, output_layout), None if grad_lse is None else dense(grad_lse))
-        found = Tensors(*launch((*_with_seed((*operands, mask, *tensors[4:]), seed), *results, *upstream)))
+        found = Tensors(*launch((*with_seed((*operands, mask, *tensors[4:]), seed), *results, *upstream)))
         if tensors.sinks is None or not with_sinks:
             return found
         return found._replace(sinks=_grad_sinks(tensors.sinks, output, lse, grad_output, grad_lse))
@@ -87,7 +104,7 @@ def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor or a copy, that a kernel can read. Autograd may hand over one that has no memory of its own."""
     if (
         is_readable(tensor)
-        and tensor.stride() == layout.strides
+        and (tensor.stride() == layout.strides or _differs_in_unused_strides(tensor, layout))
         and (tensor.data_ptr() % 16 == 0 or not layout.aligned)
     ):
         return tensor
@@ -98,6 +115,11 @@ def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     return copy
 
 
+def _differs_in_unused_strides(tensor: Tensor, layout: Layout) -> bool:
+    strides = zip(layout.shape, tensor.stride(), layout.strides, strict=True)
+    return all(size == 1 or own == wanted for size, own, wanted in strides)
+
+
 def dense(tensor: Tensor) -> Tensor:
     if is_readable(tensor):
         return tensor.contiguous()
@@ -106,20 +128,15 @@ def dense(tensor: Tensor) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, forward: LoadedPlan, backward: Backward, seed: Any, *tensors: Any) -> Any:
-        results = forward(_with_seed(tensors, seed))
-        ctx.call, ctx.run_backward = call, backward
+    def forward(ctx: Any, runner: TrainingRunner, seed: Tensor | None, *tensors: Any) -> Any:
+        results = runner.forward(with_seed(tensors, seed))
+        ctx.runner = runner
         ctx.save_for_backward(*results, seed, *tensors)
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> Any:
-        (output, lse, seed, *saved), wanted = ctx.saved_tensors, Tensors(*ctx.needs_input_grad[4:])
-        upstream = (torch.zeros_like(output) if grad_output is None else grad_output, grad_lse)
-
-        def compute(seed: Tensor | None, grad_output: Tensor, grad_lse: Tensor | None, *tensors: Any) -> Any:
-            return ctx.run_backward(Tensors(*tensors), seed, output, lse, grad_output, grad_lse, bool(wanted.sinks))
-
-        found = higher_order.gradients(compute, ctx.call, ctx.needs_input_grad[4:], seed, upstream, saved)
-        return None, None, None, None, *found
+        saved = ctx.saved_tensors
+        upstream = (torch.zeros_like(saved[0]) if grad_output is None else grad_output, grad_lse)
+        return None, None, *ctx.runner.gradients(ctx.needs_input_grad[2:], upstream, saved)

@@ -1,13 +1,14 @@
-"""The backward pass as a list of steps. No sum depends on the order in which CTAs run, so gradients repeat bit for bit."""
+"""The backward pass as a list of steps. Every sum has a fixed order, so gradients repeat bit for bit."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from anyattn._jit.launch import Address
 from anyattn._routes.cuda import config, tma
 from anyattn._routes.cuda.arrays import QKV, Array, View, gradient_layout, is_16b_aligned
 from anyattn._routes.cuda.builder import PlanBuilder
-from anyattn._routes.cuda.formats import Formats, round_up
+from anyattn._routes.cuda.formats import Formats, ceil_div, round_up
 from anyattn._routes.cuda.loop import Loop, schedule
 from anyattn._routes.cuda.passes import backward_passes
 from anyattn._routes.cuda.plan import Plan
@@ -58,9 +59,9 @@ def backward_plan(call: Call, card: Card, route: str) -> Plan:
             *arrays, row_stats = _operands(b, b.qkv(), variant.formats)
             sum_mask_gradient(b, Loop.of(b, variant), [each.array for each in arrays], row_stats, grad_mask)
     b.in_slices(of_slice, cut_groups=False)
-    # No CTA takes the keys past a sequence's length.
-    has_gaps = call.has_key_lengths or call.sequences is not None
-    return b.finish(*layouts, grad_mask, zeroed=(1, 2) if has_gaps else ())
+    if call.has_key_lengths or call.sequences is not None:
+        _zero_key_padding(b, b.view("grad_key", layouts[1]).array, b.view("grad_value", layouts[2]).array)
+    return b.finish(*layouts, grad_mask)
 
 
 def backward(
@@ -68,18 +69,19 @@ def backward(
 ) -> None:
     """For a slice of whole groups of heads."""
     passes = backward_passes(b.call, b.card, route)
-    operands, chains = _operands(b, qkv, passes[0].formats), empty_chains(b)
+    counters = dq_sums.reserve_counters(b) if passes[0].grads.sums_dq else None
+    operands, chains = _operands(b, qkv, passes[0].formats, counters), empty_chains(b)
     fwd = {"lse": b.per_query("lse"), "key_bias": qat.key_bias}
     bwd = {"grad_value": grad_value, "grad_key_bias": qat.grad_key_bias, "running_max": qat.running_max}
     for variant in passes:
-        sums = dq_sums.reserve(b, variant, chains) if variant.grads.sums_dq else None
+        sums = counters and dq_sums.reserve(b, variant, counters, chains)
         out = grad_key if variant.grads.transposed else grad_query
         _main_loop(b, Loop.of(b, variant), operands, chains, fwd | {"out": out}, bwd, sums)
         if sums:
             dq_sums.store(b, sums, grad_query)
 
 
-def _operands(b: PlanBuilder, qkv: QKV, formats: Formats) -> _Operands:
+def _operands(b: PlanBuilder, qkv: QKV, formats: Formats, counters: Address | None = None) -> _Operands:
     extent, grad_output = b.part.extent, b.view("grad_output", b.call.output)
 
     def operand(view: View, heads: int) -> tma.Operand:
@@ -88,10 +90,10 @@ def _operands(b: PlanBuilder, qkv: QKV, formats: Formats) -> _Operands:
 
     q, do = operand(qkv.query, extent.heads), operand(grad_output, extent.heads)
     k, v = operand(qkv.key, extent.key_heads), operand(qkv.value, extent.key_heads)
-    return _Operands(q, do, k, v, _row_stats(b, formats, grad_output))
+    return _Operands(q, do, k, v, _row_stats(b, formats, grad_output, counters))
 
 
-def _row_stats(b: PlanBuilder, formats: Formats, grad_output: View) -> Array:
+def _row_stats(b: PlanBuilder, formats: Formats, grad_output: View, counters: Address | None) -> Array:
     """Each query's LSE and its delta, `rowsum(dO * O)`."""
     call, extent, slots = b.call, b.part.extent, b.problem.tile_slots(b.call.queries, SLOT_QUERIES)
     row_stats = b.scratch(extent.batch, extent.heads, slots, 8 * SLOT_QUERIES)
@@ -107,10 +109,17 @@ def _row_stats(b: PlanBuilder, formats: Formats, grad_output: View) -> Array:
         lse=b.per_query("lse"),
         grad_lse=b.per_query("grad_lse"),
         row_stats=row_stats,
+        counters=counters,
         query_tiles=slots,
         aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
     )
     return row_stats
+
+
+def _zero_key_padding(b: PlanBuilder, grad_key: Array, grad_value: Array) -> None:
+    program = config.program_for("prepare/zero_key_padding", 1024)
+    grid = b.call.batch * ceil_div(b.call.keys, program.threads // 32)  # A warp takes a token.
+    b.launch(program, grid, "ZeroKeyPaddingParams", problem=b.problem, grad_key=grad_key, grad_value=grad_value)
 
 
 def _main_loop(

@@ -11,7 +11,8 @@ from anyattn._routes.cuda.tiles import MMA_SHAPES, SLOT_QUERIES, Extras, Grads, 
 from anyattn._spec.archs import Card
 
 _MOST_REGISTERS = 192
-_MOST_ACCUMULATED = 160  # of those, for gradients that live through the loop
+_MOST_ACCUMULATED = 160  # of those, for the gradients, which live through the loop
+_FREED_BY_LATE_DV = 24
 
 
 @functools.cache
@@ -21,43 +22,50 @@ def fitting(
     """All that fit, the likely fastest first."""
     if route == "wgmma" and not extras.mod_registers and extras.mask_bytes <= 2:
         extras = Extras()  # A mask of up to 16 bits finds room beside `acc_s`.
-    # dQ's fifth product takes the registers that S and dP have left.
-    accumulated = (formats.head_dim * (grads is not Grads.V) + formats.head_dim_v * (Grads.V in grads)) // 2
-
-    def has_registers(tiles: Tiles) -> bool:
-        if grads is Grads.MASK:
-            return True
-        m_tiles = 1 if route == "wgmma" else 2 * tiles.block_m // tiles.threads
-        s_and_dp = tiles.block_n // (2 if grads is Grads.V else 1)
-        registers = m_tiles * (accumulated + s_and_dp) + extras.registers(tiles.block_n)
-        if route == "wgmma" and tiles.block_m == 192:
-            return registers <= 128 and not any(extras)
-        is_least = m_tiles == 1 and tiles.block_n <= 32 and accumulated <= 128
-        return (registers <= _MOST_REGISTERS and accumulated <= _MOST_ACCUMULATED) or is_least
-
-    return tuple(
-        tiles
-        for tiles in _table(route, formats, extras, card, grads)
-        if has_registers(tiles)
-        and (tiles.block_n <= SLOT_QUERIES or not grads.transposed)
-        and fits_gpu(tiles, smem(route, formats, tiles, grads), card, block_size)
-    )
-
-
-def _table(route: str, formats: Formats, extras: Extras, card: Card, grads: Grads) -> Iterator[Tiles]:
+    table: Iterator[Tiles]
     if grads is Grads.MASK:  # It has one stage, so other CTAs must hide its loads.
-        for block_n, ctas_per_sm in ((64, 2), (32, 2), (32, 1)):
-            yield MmaShape(4, 1, block_n, ctas_per_sm).tiles(stages=1)
+        table = (MmaShape(4, 1, *shape).tiles(stages=1) for shape in ((64, 2), (32, 2), (32, 1)))
     elif grads.sums_dq:
-        if route == "wgmma" and formats.head_dim <= 128:
-            yield from (Tiles.of_warpgroups(2, SLOT_QUERIES, stages, dq_buffers=2) for stages in (4, 2))
-    elif route == "wgmma":
-        if grads is Grads.Q:  # It has one accumulator less, which leaves room for three.
-            yield Tiles.of_warpgroups(3, 64, 4)
-        for (groups, pipelines), block_n, stages in itertools.product(((2, 1), (1, 2), (1, 1)), (128, 64, 32), (4, 3, 2)):
-            yield Tiles.of_warpgroups(groups, block_n, stages, pipelines)
+        table = _summing_dq(route, formats, extras)
     else:
+        table = (
+            tiles
+            for tiles in _one_pass(route, extras, card, grads)
+            if _has_registers(route, tiles, formats, extras, grads)
+        )
+    return tuple(tiles for tiles in table if fits_gpu(tiles, smem(route, formats, tiles, grads), card, block_size))
+
+
+def _summing_dq(route: str, formats: Formats, extras: Extras) -> Iterator[Tiles]:
+    """The fifth product takes the registers that S and dP have left."""
+    plain = (formats.head_dim + formats.head_dim_v) // 2 + SLOT_QUERIES
+    registers = plain + extras.registers(SLOT_QUERIES) + 16 * bool(formats.recipe)  # QAT rounds a copy of P.
+    if route == "wgmma" and formats.head_dim <= 128 and max(plain, registers - _FREED_BY_LATE_DV) <= _MOST_REGISTERS:
+        overlap = registers == plain or registers < _MOST_REGISTERS
+        for stages in (4, 2):
+            yield Tiles.of_warpgroups(2, SLOT_QUERIES, stages, dq_buffers=2, overlap_pv=overlap)
+
+
+def _one_pass(route: str, extras: Extras, card: Card, grads: Grads) -> Iterator[Tiles]:
+    if route == "mma":
         yield from (shape.tiles(stages=2, sched_barriers=not card.arch.verified or any(extras)) for shape in MMA_SHAPES)
+        return
+    if grads is Grads.Q and not any(extras):  # It has one accumulator less, which leaves room for three.
+        yield Tiles.of_warpgroups(3, 64, 4, overlap_pv=True)
+    for (groups, pipelines), block_n, stages in itertools.product(((2, 1), (1, 2), (1, 1)), (128, 64, 32), (4, 3, 2)):
+        if block_n <= SLOT_QUERIES or not grads.transposed:
+            yield Tiles.of_warpgroups(groups, block_n, stages, pipelines, overlap_pv=True)
+
+
+def _has_registers(route: str, tiles: Tiles, formats: Formats, extras: Extras, grads: Grads) -> bool:
+    m_tiles = 1 if route == "wgmma" else 2 * tiles.block_m // tiles.threads
+    accumulated = (formats.head_dim * (grads is not Grads.V) + formats.head_dim_v * (Grads.V in grads)) // 2
+    s_and_dp = tiles.block_n // (2 if grads is Grads.V else 1)
+    registers = m_tiles * (accumulated + s_and_dp) + extras.registers(tiles.block_n)
+    if tiles.block_m == 192:
+        return registers <= 128
+    is_least = m_tiles == 1 and tiles.block_n <= 32 and accumulated <= 128
+    return (registers <= _MOST_REGISTERS and accumulated <= _MOST_ACCUMULATED) or is_least
 
 
 def smem(route: str, formats: Formats, tiles: Tiles, grads: Grads) -> int:

@@ -64,12 +64,12 @@ class PlanBuilder:
 
     @classmethod
     def start(cls, call: Call, card: Card, *beyond_tensors: str) -> PlanBuilder:
-        """For all the heads. The plan's slots are the fields of `Tensors`, dropout's seed if any, and those named here."""
+        """For all the heads. The plan's slots are the fields of `Tensors`, any dropout's seed, and those named."""
         seed = ("seed",) if call.dropout_p else ()
         return cls(call, card, (*Tensors._fields, *seed, *beyond_tensors), Slice(0, 0, Extent.of(call)))
 
-    def finish(self, *outputs: Layout | None, zeroed: tuple[int, ...] = ()) -> Plan:
-        return Plan(tuple(self._progress.launches), outputs, self._progress.scratch_bytes, zeroed)
+    def finish(self, *outputs: Layout | None) -> Plan:
+        return Plan(tuple(self._progress.launches), outputs, self._progress.scratch_bytes)
 
     def launch(self, program: Program, grid: int, struct: str, /, **fields: object) -> None:
         self._progress.launches.append(launch_of(program, grid, struct, **fields))

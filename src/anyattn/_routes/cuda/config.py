@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anyattn._jit.program import Program
-from anyattn._mods import Mod, cuda_source
+from anyattn._mods import Dropout, Mod, cuda_source
 from anyattn._routes.cuda import backward_tiles
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
@@ -109,7 +109,7 @@ def _variants(
 ) -> list[Variant]:
     """`mask` is transposed so that its rows are the kernel's."""
     formats = formats_for(call, card, route, precision)
-    mod_registers = max((mod.registers for mod in call.all_mods), default=0)
+    mod_registers = max((mod.registers for mod in call.mods), default=0) + Dropout.registers * bool(call.dropout_p)
     _, by_head, by_query, _ = (0, 0, 0, 0) if mask is None else byte_strides(mask)
     mask_has_rows = bool(by_query or (decoding and by_head))
     extras = tile_tables.Extras(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)
@@ -176,7 +176,9 @@ def forward(variant: Variant) -> Program:
 @functools.cache
 def backward(variant: Variant) -> Program:
     shared_bytes = backward_tiles.smem(variant.route, variant.formats, variant.tiles, variant.grads)
-    return _main_loop("mask_grad" if variant.grads is Grads.MASK else f"backward_{variant.route}", variant, shared_bytes)
+    return _main_loop(
+        "mask_grad" if variant.grads is Grads.MASK else f"backward_{variant.route}", variant, shared_bytes
+    )
 
 
 def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:

@@ -10,10 +10,10 @@ from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import Variant
 from anyattn._routes.cuda.formats import TYPE_BITS, ceil_div
 from anyattn._routes.cuda.geometry import Problem, Tiling, tiling_for
+from anyattn._routes.cuda.passes import heads_in_turn
 from anyattn._routes.cuda.steps.clear import clear
 
 _L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
-_L2_SUMS = 64 * 2**20
 
 
 class Loop(NamedTuple):
@@ -62,8 +62,9 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     if not persistent:
         return work_tiles, fields
     grid = min(ceil_div(work_tiles, pipelines), sms * variant.tiles.ctas_per_sm)
-    # With sums of dQ, the sections keep apart in time the tiles that would wait for each other.
-    if variant.grads.sums_dq or ((call.window_left is None) != (call.window_right is None) and not variant.lists):
+    if variant.grads.sums_dq:
+        fields["section_heads"] = ceil_div(heads, ceil_div(heads, heads_in_turn(call)))
+    elif (call.window_left is None) != (call.window_right is None) and not variant.lists:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
     elif variant.may_rest and (last_round := work_tiles % sms) and 2 * last_round <= sms:
         pieces, whole = min(sms // last_round, variant.tiles.block_m // 64), work_tiles - last_round
@@ -77,9 +78,6 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
 
 def _heads_in_l2(loop: Loop) -> int:
     formats, problem = loop.variant.formats, loop.problem
-    if loop.variant.grads.sums_dq:  # Q, dO and the sums of dQ, of one sequence
-        queries = problem.group * problem.keys // max(problem.span_count - 2, 1)
-        return max(_L2_SUMS // max(queries * (6 * formats.head_dim + 2 * formats.head_dim_v), 1), 1)
     k_bytes = formats.qk_row_bytes * (problem.group if formats.balances else 1)
     v_bytes = formats.f16_splits * formats.head_dim_v * TYPE_BITS[formats.pv] // 8
     return max(_L2_BYTES * problem.group // max(problem.keys * (k_bytes + v_bytes), 1), 1)

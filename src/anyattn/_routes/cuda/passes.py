@@ -5,7 +5,7 @@ from __future__ import annotations
 from anyattn._routes.cuda import config
 from anyattn._routes.cuda.arrays import byte_strides
 from anyattn._routes.cuda.builder import SCRATCH_LIMIT
-from anyattn._routes.cuda.formats import round_up
+from anyattn._routes.cuda.formats import ceil_div, round_up
 from anyattn._routes.cuda.tiles import Grads
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
@@ -13,6 +13,8 @@ from anyattn._spec.call import Call
 _Q, _K, _V = Grads.Q, Grads.K, Grads.V
 _WAYS = ((_Q | _K | _V,), (_Q, _K | _V), (_Q, _K, _V))
 """With five, seven and eight products."""
+_SECTION_BYTES = 64 * 2**20  # of Q, dO and the sums of dQ
+_LEAST_HEADS_WITH_TABLES = 8
 
 
 def backward_passes(call: Call, card: Card, route: str) -> list[config.Variant]:
@@ -24,11 +26,22 @@ def backward_passes(call: Call, card: Card, route: str) -> list[config.Variant]:
     return []
 
 
+def heads_in_turn(call: Call) -> int:
+    """The KV heads whose tiles alternate in a pass that sums dQ.
+
+    More of them keep the tiles that wait for each other further apart in time, but then fall out of L2.
+    """
+    queries = call.heads // call.key_heads * ceil_div(call.queries, call.sequences or 1)
+    return max(_SECTION_BYTES // (queries * (6 * call.head_dim + 2 * call.head_dim_v)), 1)
+
+
 def _may_sum_dq(call: Call) -> bool:
     if call.recipe == "fastvideo":  # It rounds P by a running maximum, which only the dQ pass can follow.
         return False
-    group = call.heads // call.key_heads
+    _, mask_by_head, mask_by_query, _ = byte_strides(call.mask) if call.mask else (0, 0, 0, 0)
+    # Tiles of keys that visit different queries hold each other up, and one that visits them all holds up its head.
+    if (mask_by_query or call.blocks) and heads_in_turn(call) < _LEAST_HEADS_WITH_TABLES:
+        return False
     # The heads of a group go through one launch together, and must visit the same tiles.
-    tiles_differ = (call.mask is not None and byte_strides(call.mask)[1]) or (call.blocks and call.blocks.heads > 1)
-    sums_bytes = 4 * group * call.queries * round_up(call.head_dim, 32)
-    return group == 1 or not (tiles_differ or sums_bytes > SCRATCH_LIMIT)
+    group, tiles_differ = call.heads // call.key_heads, mask_by_head or (call.blocks and call.blocks.heads > 1)
+    return group == 1 or not (tiles_differ or 4 * group * call.queries * round_up(call.head_dim, 32) > SCRATCH_LIMIT)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from anyattn._jit.launch import Device, Launch
 from anyattn._jit.program import Program
 from anyattn._spec.call import Layout
 
-LoadedPlan = Callable[[Any], Any]
-"""From a tuple of a plan's inputs to a tuple of its outputs."""
+LoadedPlan = Callable[..., Any]
+"""From a tuple of a plan's inputs to a tuple of its outputs. A second argument gives those other shapes and strides."""
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,17 @@ class Plan:
     outputs: tuple[Layout | None, ...]
     """None for an output that the call does not ask for."""
     scratch_bytes: int = 0
-    zeroed: tuple[int, ...] = ()
-    """The outputs of which the launches write only a part."""
 
     def load(self, device: Device, where: torch.device) -> LoadedPlan:
         """Compiles what is new, or raises `KernelError`."""
-        launch, scratch_bytes, zeroed = device.prepare(self.launches), self.scratch_bytes, self.zeroed
+        launch, scratch_bytes = device.prepare(self.launches), self.scratch_bytes
         layouts = [layout and layout[:3] for layout in self.outputs]
         empty, empty_strided, uint8 = torch.empty, torch.empty_strided, torch.uint8
 
-        def run(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        def run(inputs: tuple[Any, ...], layouts: Sequence[Any] = layouts) -> tuple[Any, ...]:
             outputs: tuple[Any, ...] = ()
             for each in layouts:  # Every warm call comes here, and a comprehension would cost it a frame.
                 outputs += (each and empty_strided(each[0], each[1], dtype=each[2], device=where),)
-            for index in zeroed:
-                outputs[index].zero_()
             launch(inputs + outputs + (empty(scratch_bytes, dtype=uint8, device=where) if scratch_bytes else None,))
             return outputs
 

@@ -26,9 +26,9 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
+from anyattn._mods.dropout import draw_seed
 from anyattn._routes.fallback import chunk_inputs, chunked, sdpa, sdpa_backends, sdpa_varlen
 from anyattn._routes.fallback.chunked import attend as attend_seeded
-from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
 from anyattn._routes.fallback.sdpa import is_fused
 from anyattn._spec.call import Call, Runner, Tensors, require_features

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing
+from anyattn._mods.dropout import draw_seed
 from anyattn._routes.fallback import composite, higher_order
 from anyattn._routes.fallback.chunk_inputs import chunks_of, compute_dtype
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
-from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.softmax import Chunk, dropout_scale, masked_matmul, softmax_of
 from anyattn._spec.call import Call, Result, Tensors

@@ -86,7 +86,7 @@ def vmap_by_loop(function: Any, batch_size: int, axes: Sequence[Any], arguments:
 
 def _differentiable(compute: Function, reference: Function, *inputs: Any) -> Values:
     """Runs `compute`, with the derivatives of `reference`: the same function in operations that autograd follows."""
-    if _needs_reference(inputs):
+    if needs_reference(inputs):
         return reference(*inputs)
     if not torch.is_grad_enabled() and not are_transforms_active():
         return compute(*inputs)
@@ -94,7 +94,7 @@ def _differentiable(compute: Function, reference: Function, *inputs: Any) -> Val
     return results
 
 
-def _needs_reference(inputs: Values) -> bool:
+def needs_reference(inputs: Values) -> bool:
     """Whether the upstream gradient carries a forward-mode tangent, or is batched by `is_grads_batched`."""
     tensors = [tensor for tensor in inputs[:4] if tensor is not None]
     if any(map(is_legacy_batched, tensors)):
@@ -186,7 +186,7 @@ class _Before(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, *grads: Tensor | None) -> Any:
-        if grad_output is None or not (torch.is_grad_enabled() or _needs_reference([grad_output])):
+        if grad_output is None or not (torch.is_grad_enabled() or needs_reference([grad_output])):
             return None, *grads
         wanted = ctx.needs_input_grad[1:]
 
@@ -215,7 +215,7 @@ class _After(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        return None if _needs_reference([grad_output]) else grad_output, grad_output
+        return None if needs_reference([grad_output]) else grad_output, grad_output
 
 
 def _detached(values: Values) -> Values:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyattn._routes.fallback import dropout
+from anyattn._mods import Dropout
 from anyattn._routes.fallback.block_chunks import BlockChunk
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.dense_chunks import DenseChunk
@@ -77,8 +77,8 @@ def dropout_scale(call: Call, seed: torch.Tensor, chunk: Chunk, dtype: torch.dty
     """What dropout multiplies P by: 0 for a dropped element, and 1 / (1 - dropout_p) for the others."""
     batch, heads, rows, keys = (*chunk.row_ids(seed.device), chunk.key_ids(seed.device))
     rows = (batch * call.heads + heads) * call.queries + rows
-    kept = ~dropout.dropped(seed, rows, keys, call.dropout_p)
-    return kept.to(dtype).div_(1 - call.dropout_p if call.dropout_p < 1 else 1)
+    dropout = Dropout(call.dropout_p)
+    return dropout.torch_kept(seed, rows, keys).to(dtype).mul_(dropout.keep_scale)
 
 
 def masked_matmul(p: torch.Tensor, operand: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,8 +12,7 @@ from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import Variant, program_for
 from anyattn._routes.cuda.loop import Loop
 from anyattn._routes.cuda.steps.block_lists import Chains, list_tiles
-from anyattn._routes.cuda.steps.clear import clear
-from anyattn._routes.cuda.tiles import Grads
+from anyattn._routes.cuda.tiles import SLOT_QUERIES, Grads
 
 
 class DqSums(NamedTuple):
@@ -21,22 +21,27 @@ class DqSums(NamedTuple):
     arrays: dict[str, Array | None]
     """Fields of `BwdParams`."""
     tiles_taken: Address
-    """The scheduler's counter, which is cleared with the others."""
 
 
-def reserve(b: PlanBuilder, variant: Variant, chains: Chains | None) -> DqSums:
+def reserve_counters(b: PlanBuilder) -> Address:
+    """One for each tile of dQ, and then the scheduler's. The launch for the row statistics clears them."""
+    return b.reserve(4 * math.prod(_shape(b)) + 4)
+
+
+def _shape(b: PlanBuilder) -> tuple[int, int, int]:
+    return b.part.extent.batch, b.part.extent.heads, b.problem.tile_slots(b.call.queries, SLOT_QUERIES)
+
+
+def reserve(b: PlanBuilder, variant: Variant, counters: Address, chains: Chains | None) -> DqSums:
     tiles = replace(variant.tiles, block_m=variant.tiles.block_n, block_n=variant.tiles.block_m)
     loop = Loop.of(b, replace(variant, tiles=tiles, grads=Grads.Q))
-    shape = (b.part.extent.batch, b.part.extent.heads, loop.tiling.query_tiles)
-    turns_bytes = 4 * shape[0] * shape[1] * shape[2]
-    counters = b.reserve(turns_bytes + 4)
-    clear(b, counters, turns_bytes + 4)
+    shape = _shape(b)
     arrays = {
         "dq_lists": list_tiles(b, loop, chains=chains).lists,
         "dq_turns": Array.dense(counters, *shape, 4, 0),
         "dq_sums": b.scratch(*shape, 4 * tiles.block_m * variant.formats.head_dim),
     }
-    return DqSums(loop, arrays, counters.plus(turns_bytes))
+    return DqSums(loop, arrays, counters.plus(4 * math.prod(shape)))
 
 
 def store(b: PlanBuilder, sums: DqSums, grad_query: Array) -> None:
