@@ -373,6 +373,7 @@ def deterministic_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    blocks: Blocks | None = None,
     return_lse: bool = False,
 ) -> Any:
     """For the stand-ins: `attention` with gradients that repeat bit for bit on every route.
@@ -381,9 +382,10 @@ def deterministic_attention(
     """
     own = not _is_torch_deterministic()
     offsets, longest = (packing[:2], packing[2:]) if packing else ((None, None), None)
+    lists, tiling = ((), None) if blocks is None else unpack_blocks(blocks)
     return run(
-        (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, *offsets),
-        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest, own),
+        (query, key, value, attn_mask, key_lengths, alibi_slopes, sinks, *offsets, *lists),
+        (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, tiling, return_lse, longest, own),
     )
 
 
