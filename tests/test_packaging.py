@@ -47,7 +47,9 @@ def test_one_wheel_serves_every_system(wheel):
 
 def test_it_holds_the_whole_package_and_nothing_else(wheel, project):
     files = {name for name in wheel.namelist() if not name.startswith(DIST_INFO)}
-    sources = [path for path in (project / "src/anyattn").rglob("*") if path.is_file()]
+    sources = [path for path in project.glob("src/*anyattn*/**/*") if path.is_file()]
+    sources = [path for path in sources if path.parent.suffix != ".egg-info"]
+    assert {Path(name).parts[0] for name in files} == {"anyattn", "_anyattn_site"}
     assert files == {path.relative_to(project / "src").as_posix() for path in sources}
     assert {"anyattn/py.typed", "anyattn/_kernels/forward_mma.cu", "anyattn/_kernels/ptx/ptx.cuh"} <= files
     assert {Path(name).suffix for name in files} == {".py", ".cu", ".cuh", ".js", ".md", ".typed"}

@@ -79,6 +79,8 @@ efficient_forward = find("ops.aten._efficient_attention_forward")
 efficient_backward = find("ops.aten._efficient_attention_backward")
 tensor_guards: Callable[..., Any] | None = find("_C._dynamo.guards.TensorGuards")
 register_jit_builtin: Callable[[object, str], None] = find("jit._builtins._register_builtin", lambda *_: None)
+when_cuda_starts: Callable[[Callable[[], None]], None] = find("cuda._lazy_call", lambda _: None)
+"""Calls a function once torch has initialized CUDA, or at once if it has."""
 
 
 def stream_reader() -> Callable[[int], int]:

@@ -8,11 +8,14 @@ import pkgutil
 import runpy
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
+import torch
 
-from anyattn.hosts.stand_ins import NAMES, stand_in
+from _anyattn_site import overlap
+from anyattn import _compat
+from anyattn.hosts.stand_ins import NAMES, enabled, faster_original, stand_in
 from support import standing_in, watch
 
 PROJECT = Path(__file__).parents[2]
@@ -40,7 +43,8 @@ def test_enabling_and_probing_import_no_torch():
         "import sys, importlib.metadata, importlib.util\n"
         "from anyattn.hosts.stand_ins import NAMES, stand_in\n"
         "stand_in(*NAMES)\n"
-        "assert all(importlib.util.find_spec(name) and importlib.metadata.version(name) for name in NAMES)\n"
+        "names = set(NAMES) - {'flash_attn_2'}\n"
+        "assert all(importlib.util.find_spec(name) and importlib.metadata.version(name) for name in names)\n"
         "assert 'torch' not in sys.modules"
     )
     assert (done.returncode, done.stderr) == (0, "")
@@ -53,17 +57,20 @@ def test_enabling_and_probing_import_no_torch():
         ("sageattn3", "sageattn3", "sageattn3", "1.0.0+anyattn"),
         ("xformers", "xformers", "xformers", "0.0.32.post2+anyattn"),
         ("flash_attn", "flash_attn", "flash-attn", "2.8.4+anyattn"),
+        ("flash_attn_2", "flash_attn", "flash-attn", "2.8.4+anyattn"),
         ("flash_attn", "flash_attn_interface", "flash-attn-3", "3.0.0+anyattn"),
         ("flash_attn", "flash_attn_3", "flash-attn-3", "3.0.0+anyattn"),
         ("fastvideo_kernel", "fastvideo_kernel", "fastvideo-kernel", "0.3.2+anyattn"),
         ("fastvideo_kernel", "attn_qat_infer", "fastvideo-kernel", "0.3.2+anyattn"),
+        ("spas_sage_attn", "spas_sage_attn", "spas-sage-attn", "0.1.0+anyattn"),
+        ("block_sparse_attn", "block_sparse_attn", "block-sparse-attn", "0.0.2+anyattn"),
     ],
 )
 def test_each_is_opt_in_and_answers_for_its_distribution(name, package, distribution, version):
     def ours():
         return [each.name for each in importlib.metadata.distributions(name=distribution) if "anyattn" in each.version]
 
-    stand_in(*set(NAMES) - {name})
+    stand_in(*(other for other in NAMES if not overlap(name, other)))
     assert ours() == []
     assert "anyattn" not in str(getattr(importlib.util.find_spec(package), "loader", None))
     stand_in(name, name)
@@ -77,6 +84,24 @@ def test_import_names_map_to_distributions():
     stand_in("flash_attn")
     found = importlib.metadata.packages_distributions()
     assert (found["flash_attn"][0], found["flash_attn_interface"][0]) == ("flash-attn", "flash-attn-3")
+
+
+def test_flash_attn_2_leaves_version_3_alone():
+    stand_in("flash_attn_2")
+    assert importlib.util.find_spec("flash_attn_interface") is importlib.util.find_spec("flash_attn_3") is None
+    assert not list(importlib.metadata.distributions(name="flash-attn-3"))
+    assert enabled() == ["flash_attn_2"]
+
+
+@pytest.mark.parametrize("names", [("flash_attn_2", "flash_attn"), ("flash_attn", "flash_attn_2")])
+def test_the_two_flash_stand_ins_share_version_2(names):
+    stand_in(names[0])
+    first = importlib.import_module("flash_attn")
+    stand_in(names[1])
+    assert importlib.import_module("flash_attn") is first
+    assert len(list(importlib.metadata.distributions(name="flash-attn"))) == 1
+    assert importlib.util.find_spec("flash_attn_interface")
+    assert enabled() == ["flash_attn"]
 
 
 def test_an_unknown_name_enables_nothing():
@@ -116,6 +141,59 @@ def test_it_wins_over_a_broken_original_and_leaves_it_the_other_submodules(insta
         _ = flash_attn.absent
     with pytest.raises(AttributeError, match="undefined symbol"):
         _ = flash_attn.newer
+
+
+SPARES = (
+    "flash_attn.layers.rotary:apply_rotary_emb",
+    "flash_attn.ops.triton.rotary:apply_rotary",
+    "flash_attn.bert_padding:rearrange",
+    "flash_attn.flash_attn_interface:flash_attn_gpu",
+    "flash_attn_2_cuda:fwd",
+    "xformers._cpp_lib:_register_extensions",
+    "xformers.ops.fmha:Inputs",
+)
+
+
+@pytest.mark.parametrize("original", ["absent", "working", "broken"])
+@pytest.mark.parametrize("spare", SPARES)
+def test_a_spare_serves_unless_the_original_can(install, spare, original):
+    module, name = spare.split(":")
+    if original != "absent":
+        parts = module.split(".")
+        files = {"/".join([*parts[:depth], "__init__.py"]): "" for depth in range(1, len(parts))}
+        failure = "raise OSError('undefined symbol')" if original == "broken" else ""
+        install({**files, "/".join(parts) + ".py": f"{name} = 'theirs'\n{failure}"})
+    stand_in("flash_attn_2", "xformers")
+    found = getattr(importlib.import_module(module), name)
+    if original == "working":
+        assert found == "theirs"
+    else:
+        assert inspect.getmodule(found).__name__.startswith("anyattn.")
+
+
+def test_the_probes_pass_and_their_kernels_raise():
+    stand_in("flash_attn_2", "xformers")
+    import flash_attn_2_cuda
+    from flash_attn.flash_attn_interface import flash_attn_gpu
+    from xformers import _cpp_lib, ops
+
+    _cpp_lib._register_extensions()
+    query = torch.zeros(1, 4, 8)
+    inputs = ops.fmha.Inputs(query=query, key=query, value=query, attn_bias=None)
+    assert ops.MemoryEfficientAttentionFlashAttentionOp[0].supports(inputs)
+    for name in ("fwd", "varlen_fwd", "bwd", "varlen_bwd", "fwd_kvcache"):
+        for extension in (flash_attn_2_cuda, flash_attn_gpu):
+            with pytest.raises(NotImplementedError, match=rf"flash_attn_2_cuda\.{name} .* call flash_attn\."):
+                getattr(extension, name)(query)
+    with pytest.raises(ModuleNotFoundError, match="cross_entropy"):
+        import flash_attn.ops.triton.cross_entropy  # noqa: F401
+
+
+def test_an_installed_xformers_is_not_promised_flash_kernels(install):
+    install({"xformers/__init__.py": "from flash_attn.flash_attn_interface import flash_attn_gpu"})
+    stand_in("flash_attn_2")
+    with pytest.raises(ImportError, match="flash_attn_gpu"):
+        import xformers  # noqa: F401
 
 
 def test_other_names_come_from_a_working_original(install):
@@ -198,6 +276,45 @@ def test_it_warns_when_a_host_came_first(monkeypatch):
         stand_in("xformers")
 
 
+@pytest.mark.parametrize(
+    ("major", "rocm", "original", "warns"),
+    [(10, None, True, 1), (10, None, False, 0), (9, None, True, 0), (12, None, True, 0), (10, "6.4", True, 0)],
+)
+def test_it_warns_once_where_the_original_may_be_faster(install, monkeypatch, recwarn, major, rocm, original, warns):
+    install({"flash_attn_3/__init__.py": "", "flash_attn_interface.py": ""} if original else {})
+    waiting = []
+    monkeypatch.setattr(_compat, "when_cuda_starts", waiting.append)
+    faster_original.warn_on_its_gpus.cache_clear()
+    stand_in("flash_attn")
+    for package in ("flash_attn", "flash_attn_3", "flash_attn_interface"):
+        importlib.import_module(package)
+
+    gpu = SimpleNamespace(name="B200", major=major, minor=0, multi_processor_count=148)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.version, "hip", rocm)
+    for function in waiting:
+        function()
+    said = "the installed flash-attn-3, whose kernels may be faster on B200"
+    assert sum(said in str(each.message) for each in recwarn) == warns
+
+
+@pytest.mark.gpu
+def test_the_warning_waits_for_cuda_and_does_not_start_it(tmp_path):
+    (tmp_path / "sageattention.py").touch()
+    done = watch.fresh_python(
+        f"import anyattn, sys, torch; sys.path.append({str(tmp_path)!r})\n"
+        "from anyattn._spec.archs import Card; Card.has = {'tcgen05'}\n"
+        "anyattn.stand_in('sageattention'); import sageattention\n"
+        "assert not torch.cuda.is_initialized(); torch.cuda.init()"
+    )
+    assert (done.returncode, done.stderr.count("the installed sageattention")) == (0, 1), done.stderr
+
+
+def test_torch_can_still_put_a_call_off_until_cuda_starts():
+    assert _compat.when_cuda_starts is torch.cuda._lazy_call
+
+
 def test_xformers_describes_itself(capsys):
     stand_in("xformers")
     import xformers
@@ -270,7 +387,38 @@ FASTVIDEO = {
     ".triton_kernels.index:map_to_index": "block_map",
     ".triton_kernels.vsa_tile_layout:tile_to_bhsd": "x, source_index, out, sequence, padded_sequence, heads, head_dim",
 }
+SPARGE = "q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, smooth_k=True"
+SPARGE_END = (
+    "pvthreshd=50, attention_sink=False, tensor_layout='HND', output_dtype=torch.float16, return_sparsity=False"
+)
+PACKED_HEADS = "q, k, v, cu_seqlens_q, cu_seqlens_k, head_mask_type, streaming_info"
 SIGNATURES = {
+    **{
+        f"spas_sage_attn:spas_sage{version}_attn_meansim{form}_cuda": f"{SPARGE}, {own}, {SPARGE_END}"
+        for version in ("", "2")
+        for form, own in (
+            ("", "simthreshd1=0.6, cdfthreshd=0.98"),
+            ("_topk", "simthreshd1=-0.1, cdfthreshd=None, topk=0.5"),
+        )
+    },
+    "spas_sage_attn.core:block_sparse_sage2_attn_cuda": "q, k, v, mask_id=None, dropout_p=0.0, scale=None, "
+    f"smooth_k=True, {SPARGE_END}",
+    "block_sparse_attn:block_sparse_attn_func": f"{PACKED_HEADS}, base_blockmask, max_seqlen_q_, max_seqlen_k_, "
+    "p_dropout, deterministic=False, softmax_scale=None, is_causal=False, exact_streaming=False, "
+    "return_attn_probs=False",
+    "block_sparse_attn:block_streaming_attn_func": f"{PACKED_HEADS}, max_seqlen_q_, max_seqlen_k_, p_dropout, "
+    "deterministic=False, softmax_scale=None, is_causal=True, return_attn_probs=False",
+    "block_sparse_attn:token_streaming_attn_func": f"{PACKED_HEADS}, max_seqlen_q_, max_seqlen_k_, "
+    "deterministic=False, softmax_scale=None, return_attn_probs=False",
+    "flash_attn.ops.triton.rotary:apply_rotary": "x, cos, sin, seqlen_offsets=0, cu_seqlens=None, max_seqlen=None, "
+    "interleaved=False, inplace=False, conjugate=False",
+    "flash_attn.layers.rotary:apply_rotary_emb": "x, cos, sin, interleaved=False, inplace=False, seqlen_offsets=0, "
+    "cu_seqlens=None, max_seqlen=None",
+    "flash_attn.layers.rotary:apply_rotary_emb_qkv_": "qkv, cos, sin, cos_k=None, sin_k=None, interleaved=False, "
+    "seqlen_offsets=0, num_heads_q=None",
+    "flash_attn.layers.rotary:apply_rotary_emb_kv_": "kv, cos, sin, interleaved=False, seqlen_offsets=0",
+    "flash_attn.layers.rotary:RotaryEmbedding.forward": "self, qkv, kv=None, seqlen_offset=0, max_seqlen=None, "
+    "num_heads_q=None",
     **{f"fastvideo_kernel{name}": signature for name, signature in FASTVIDEO.items()},
     "attn_qat_infer:sageattn_blackwell": "q, k, v, attn_mask=None, is_causal=False, per_block_mean=True, "
     "single_level_p_quant=True, sm_scale=None, **kwargs",

@@ -18,6 +18,9 @@ PACKAGES = (
     "flash_attn_interface",
     "fastvideo_kernel",
     "attn_qat_infer",
+    "flash_attn_2_cuda",
+    "spas_sage_attn",
+    "block_sparse_attn",
 )
 
 

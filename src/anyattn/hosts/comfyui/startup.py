@@ -7,6 +7,7 @@ import logging
 import os
 from argparse import Namespace
 
+from _anyattn_site import is_installed
 from anyattn._spec.settings import check_one_of
 from anyattn.hosts import stand_ins
 
@@ -17,16 +18,10 @@ _FLAGS = {"use_sage_attention": "sageattention", "use_flash_attention": "flash_a
 def enable_stand_ins(arguments: Namespace) -> None:
     """`arguments` is ComfyUI's command line."""
     for flag, name in _FLAGS.items():
-        if getattr(arguments, flag, False) and not _is_installed(name):
+        if getattr(arguments, flag, False) and not is_installed(importlib.util.find_spec(name)):
             stand_ins.stand_in(name)
     for name in os.environ.get("ANYATTN_STAND_IN", "").replace(",", " ").split():
         check_one_of("a name in ANYATTN_STAND_IN", name, stand_ins.NAMES)
         stand_ins.stand_in(name)
     if names := stand_ins.enabled():
         logging.info("anyattn stands in for %s", ", ".join(names))
-
-
-def _is_installed(name: str) -> bool:
-    spec = importlib.util.find_spec(name)
-    # A folder with no `__init__.py` is what an uninstall leaves behind.
-    return spec is not None and spec.origin is not None

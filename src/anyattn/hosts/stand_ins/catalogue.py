@@ -1,22 +1,11 @@
-"""What each stand-in consists of. A new one is an entry here and the adapters that it names."""
+"""What each stand-in consists of. A new one is an entry here, a row of `PROJECTS` and the adapters that it names."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-
-class Project(NamedTuple):
-    """A distribution, as `importlib.metadata` reports it."""
-
-    name: str
-    release: str
-    """The original's release whose interface is followed. Hosts compare it with their minimum."""
-    packages: tuple[str, ...]
-
-    @property
-    def version(self) -> str:
-        return f"{self.release}+anyattn"
+from _anyattn_site.projects import PROJECTS, Project
 
 
 class Entry(NamedTuple):
@@ -28,6 +17,12 @@ class Entry(NamedTuple):
     """Modules that look for the package once, when they are imported."""
     programs: Mapping[str, str] = {}
     """Modules that run with `python -m`, and the adapter that each is."""
+    spare_modules: Mapping[str, tuple[str, ...]] = {}
+    """As `modules`, but an installed original's module comes first. These serve if it is missing or fails to import."""
+    spare_names: Mapping[str, Mapping[str, str]] = {}
+    """The same for single names in `modules`, each with its adapter."""
+    includes: tuple[str, ...] = ()
+    """Other stand-ins that this one turns on."""
 
     @property
     def packages(self) -> dict[str, Project]:
@@ -48,17 +43,17 @@ _VSA_UTILS = ("fastvideo_layout:build_vsa_metadata", "fastvideo_layout:VSA_TILE_
 
 CATALOGUE = {
     "sageattention": Entry(
-        (Project("sageattention", "2.2.0", ("sageattention",)),),
+        PROJECTS["sageattention"],
         {"sageattention": ("sage",), "sageattention.core": ("sage",)},
         hosts=("diffusers", _COMFYUI),
     ),
     "sageattn3": Entry(
-        (Project("sageattn3", "1.0.0", ("sageattn3",)),),
+        PROJECTS["sageattn3"],
         {"sageattn3": ("sage:sageattn3_blackwell",), "sageattn3.api": ("sage:sageattn3_blackwell",)},
         hosts=(_COMFYUI,),
     ),
     "xformers": Entry(
-        (Project("xformers", "0.0.32.post2", ("xformers",)),),
+        PROJECTS["xformers"],
         {
             "xformers": ("xformers_operators:_has_cpp_library",),
             "xformers.version": (),
@@ -72,24 +67,42 @@ CATALOGUE = {
         },
         hosts=("diffusers", _COMFYUI),
         programs={"xformers.info": "xformers_info"},
+        spare_modules={"xformers._cpp_lib": ("xformers_extension",)},
+        spare_names={"xformers.ops.fmha": {"Inputs": "xformers_operators"}},
     ),
-    "flash_attn": Entry(
-        (
-            Project("flash-attn", "2.8.4", ("flash_attn",)),
-            Project("flash-attn-3", "3.0.0", ("flash_attn_3", "flash_attn_interface")),
-        ),
+    "flash_attn_2": Entry(
+        PROJECTS["flash_attn_2"],
         {
             "flash_attn": ("flash2",),
             "flash_attn.bert_padding": ("flash_padding",),
             "flash_attn.flash_attn_interface": ("flash2", "flash2_passes"),
+        },
+        hosts=("diffusers", "transformers", _COMFYUI),
+        spare_modules={
+            "flash_attn.layers": (),
+            "flash_attn.layers.rotary": ("flash_rotary_layers",),
+            "flash_attn.ops": (),
+            "flash_attn.ops.triton": (),
+            "flash_attn.ops.triton.rotary": ("flash_rotary",),
+            "flash_attn_2_cuda": ("flash_extension",),
+        },
+        spare_names={
+            "flash_attn.bert_padding": {"rearrange": "rearranging"},
+            "flash_attn.flash_attn_interface": {"flash_attn_gpu": "flash_extension"},
+        },
+    ),
+    "flash_attn": Entry(
+        PROJECTS["flash_attn"][1:],
+        {
             "flash_attn_3": (),
             "flash_attn_3.flash_attn_interface": ("flash3",),
             "flash_attn_interface": ("flash3",),
         },
         hosts=("diffusers", "transformers", _COMFYUI),
+        includes=("flash_attn_2",),
     ),
     "fastvideo_kernel": Entry(
-        (Project("fastvideo-kernel", "0.3.2", ("fastvideo_kernel", "attn_qat_infer")),),
+        PROJECTS["fastvideo_kernel"],
         {
             "fastvideo_kernel": ("fastvideo_ops", *_TILES_OF_64, *_VSA_UTILS),
             "fastvideo_kernel.ops": ("fastvideo_ops",),
@@ -119,5 +132,13 @@ CATALOGUE = {
             "attn_qat_infer.api": ("fastvideo_qat:sageattn_blackwell",),
         },
         hosts=("fastvideo",),
+    ),
+    "spas_sage_attn": Entry(
+        PROJECTS["spas_sage_attn"], {"spas_sage_attn": ("sparge",), "spas_sage_attn.core": ("sparge",)}, hosts=()
+    ),
+    "block_sparse_attn": Entry(
+        PROJECTS["block_sparse_attn"],
+        {"block_sparse_attn": ("block_sparse",), "block_sparse_attn.block_sparse_attn_interface": ("block_sparse",)},
+        hosts=(),
     ),
 }

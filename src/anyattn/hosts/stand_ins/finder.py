@@ -11,28 +11,36 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from _anyattn_site import is_installed
+from anyattn.hosts.stand_ins import adapters
 from anyattn.hosts.stand_ins.catalogue import Entry
 from anyattn.hosts.stand_ins.original import Original
+from anyattn.hosts.stand_ins.spares import SpareModule
 
 
 class Finder:
     """Finds, loads and lists the modules of an entry. Any other submodule is found in the original's folder."""
 
+    is_stand_in = True
+
     def __init__(self, name: str, entry: Entry) -> None:
         self.name = name
-        self._entry = entry
+        self.entry = entry
         self._displaced: dict[str, ModuleType | None] = {}
 
     def install(self) -> None:
-        self._displaced = {name: sys.modules.pop(name, None) for name in (*self._entry.modules, *self._entry.programs)}
+        self._displaced = {name: sys.modules.pop(name, None) for name in (*self.entry.modules, *self.entry.programs)}
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in self._entry.programs:
+        if name in self.entry.programs:
             return importlib.util.spec_from_file_location(
-                name, Path(__file__).with_name(f"{self._entry.programs[name]}.py")
+                name, Path(__file__).with_name(f"{self.entry.programs[name]}.py")
             )
-        if name not in self._entry.modules:
+        if name in self.entry.spare_modules:
+            is_package = any(module.startswith(f"{name}.") for module in self.entry.spare_modules)
+            return SpareModule(self.entry.spare_modules[name], self._original_spec(name, path)).spec(name, is_package)
+        if name not in self.entry.modules:
             return None
         original = Original(self._original_spec(name, path), self._displaced.get(name))
         spec = ModuleSpec(name, self, origin=__file__, loader_state=original)  # type: ignore[arg-type]
@@ -51,21 +59,24 @@ class Finder:
         for child in self._children(name):
             importlib.import_module(child)
         names = vars(module)
-        for source in self._entry.modules[name]:
-            adapter_name, _, one = source.partition(":")
-            adapter = importlib.import_module(f"{__package__}.{adapter_name}")
-            names.update({each: getattr(adapter, each) for each in ([one] if one else adapter.__all__)})
-        names["__version__"] = self._entry.packages[name.partition(".")[0]].version
-        module.__spec__.loader_state.install_as_fallback(module)
+        names.update(adapters.names_from(self.entry.modules[name]))
+        names["__version__"] = self.entry.packages[name.partition(".")[0]].version
+        original: Original = module.__spec__.loader_state
+        original.install_as_fallback(module, self.entry.spare_names.get(name, {}))
+        if name in self.entry.packages and is_installed(original.spec):
+            # Imported late, since it imports torch.
+            from anyattn.hosts.stand_ins.faster_original import warn_on_its_gpus
+
+            warn_on_its_gpus(self.entry.packages[name].name)
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         # Imported late: `importlib.metadata` takes longer to load than everything else that a stand-in needs.
-        from anyattn.hosts.stand_ins.metadata import distributions
+        from _anyattn_site.metadata import distributions
 
-        return distributions(self._entry.projects, getattr(context, "name", None))
+        return distributions(self.entry.projects, getattr(context, "name", None))
 
     def _children(self, name: str) -> list[str]:
-        return [module for module in self._entry.modules if module.rpartition(".")[0] == name]
+        return [module for module in self.entry.modules if module.rpartition(".")[0] == name]
 
     def _original_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         # Ask only the finders after this one. An earlier one may have called this one, and would recurse.

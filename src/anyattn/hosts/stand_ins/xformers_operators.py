@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
 __all__ = [
     "AttentionOp",
     "AttentionOpBase",
@@ -12,6 +18,20 @@ __all__ = [
 
 # ComfyUI ignores xformers if this is False.
 _has_cpp_library = True
+
+
+@dataclass
+class Inputs:
+    """The arguments of a call, which programs gather to ask an operator whether it `supports` them."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_bias: Any = None
+    p: float = 0.0
+    scale: float | None = None
+    output_dtype: torch.dtype | None = None
+    is_partial: bool = False
 
 
 class AttentionOpBase:

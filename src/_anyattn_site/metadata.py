@@ -8,7 +8,7 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from anyattn.hosts.stand_ins.catalogue import Project
+from _anyattn_site.projects import Project
 
 
 def distributions(projects: Iterable[Project], wanted: str | None) -> Iterator[Distribution]:
