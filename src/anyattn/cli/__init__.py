@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported only now, so that help and usage errors do not wait for torch.
-        command = importlib.import_module(f"anyattn.cli.{arguments.command}")
+        command = importlib.import_module(f"anyattn.cli.{arguments.command.replace('-', '_')}")
         status: int = command.run(arguments)
     except UsageError as error:
         parser.exit(2, f"{parser.prog} {arguments.command}: error: {error}\n")

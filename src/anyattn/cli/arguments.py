@@ -52,7 +52,28 @@ def make_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
     )
+    _add_stand_in_flags(
+        commands.add_parser(
+            "stand-in",
+            help="list, install or remove the stand-ins that last in this environment",
+            description="Use this to make stand-ins last in this environment. With no flag, it lists them.",
+            allow_abbrev=False,
+        )
+    )
     return parser
+
+
+def _add_stand_in_flags(parser: argparse.ArgumentParser) -> None:
+    change = parser.add_mutually_exclusive_group()
+    for flag, count, summary in (
+        ("--install", "+", f"serve these in every Python process of this environment: {', '.join(STAND_INS)}"),
+        ("--remove", "*", "undo --install for these (default: for all)"),
+    ):
+        change.add_argument(
+            flag, type=str.lower, choices=STAND_INS, nargs=count, action="extend", metavar="NAME", help=summary
+        )
+    parser.add_argument("--force", action="store_true", help="with --install: serve even if an original is installed")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the list")
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:

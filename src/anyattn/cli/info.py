@@ -14,7 +14,7 @@ import torch
 from anyattn._jit import cache, nvrtc
 from anyattn._spec.archs import dotted
 from anyattn._spec.precisions import PRECISIONS
-from anyattn.cli import coverage, display, machine
+from anyattn.cli import coverage, display, lasting, machine
 
 Facts = dict[str, Any]
 
@@ -28,6 +28,7 @@ def run(arguments: Namespace) -> int:
         "nvrtc": _compiler(),
         "cache": _cache(),
         "tuning": machine.tuning(card),
+        "stand_ins": lasting.describe(),
         "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith("ANYATTN_")},
         "no_kernels": machine.why_no_kernels(card),
     }
@@ -102,6 +103,7 @@ def _print_facts(facts: Facts) -> None:
         folder = stored["folder"] or "a home folder"
         lines.append(("cache", f"in memory, as {folder} cannot be written: set ANYATTN_CACHE_DIR to keep kernels"))
     lines.append(("tuning", facts["tuning"]))
+    lines += [("stand-in", "{name}: {state}".format(**each)) for each in facts["stand_ins"]]
     lines += [("setting", f"{name}={value}") for name, value in facts["environment"].items()]
     for label, text in lines:
         print(f"{label:<9}{text}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+import _anyattn_site
 from anyattn.cli.inputs import Inputs
 
 
@@ -76,6 +78,9 @@ def load(name: str) -> Attend | None:
     """A rival's call, or None if it is not installed. One that is installed but broken raises."""
     if name == "torch-flash":
         return torch_flash_attention
+    # A lasting stand-in would be timed under its original's name.
+    for hook in _anyattn_site.hooks():
+        sys.meta_path.remove(hook)
     module, attend = LIBRARIES[name]
     package = module.partition(".")[0]
     try:
