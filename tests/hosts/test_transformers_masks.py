@@ -161,9 +161,7 @@ def with_a_full_mask(model):
         layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-@pytest.mark.parametrize(
-    ("family", "prepare"), [("llama", None), ("mistral", None), ("mistral", with_a_full_mask)], ids=str
-)
+@pytest.mark.parametrize(("family", "prepare"), [("llama", None), ("mistral", None), ("mistral", with_a_full_mask)])
 def test_offsets_alone_keep_sequences_apart(family, prepare):
     """Rotary embeddings see only differences of positions, so these need not restart."""
     calls = check(family, offsets(7, 1, 12, 11, 9), PACKED, prepare or (lambda model: None))

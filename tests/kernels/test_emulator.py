@@ -216,6 +216,26 @@ def test_a_deadlock_or_a_broken_collective_is_an_error(hopper, mistake, message)
     run(hopper, ORDER, mistake, blocks=2)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("proxy_fence", "written with no fence_async_proxy since"),
+        ("source_reuse", "shared memory changed while a bulk_store read it"),
+        ("early_release", "bulk_store races with that of thread 0"),
+        ("wrong_turn", "in acquire_when, for a counter of 0 to be 1"),
+        ("store_at_exit", "the block exits with a bulk_store in flight"),
+    ],
+)
+def test_a_bulk_store_out_of_order_is_an_error(hopper, mistake, message):
+    def copy(faulty):
+        fields = {"in": torch.ones(2, 128), "turns": torch.zeros(1, dtype=torch.int32), "out": torch.zeros(128)}
+        SmallKernel("bulk_copies", 64, 2048).run(hopper, operation=mistake, faulty=faulty, **fields)
+
+    with pytest.raises(EmulationError, match=message):
+        copy(faulty=True)
+    copy(faulty=False)
+
+
 # Cards
 
 

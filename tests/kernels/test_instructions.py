@@ -26,6 +26,7 @@ THREADS = SmallKernel("threads", 384, 2048)
 MOVES = SmallKernel("moves", 64, 64 * 48)
 ATOMICS = SmallKernel("atomics", 64)
 TMA_LOADS = SmallKernel("tma_loads", 128, BOX_ROOM + 8, f"constexpr int WORDS = {BOX_ROOM // 4};")
+BULK_COPIES = SmallKernel("bulk_copies", 64, 2048)
 ONE_MMA = SmallKernel("one_mma", 32, 0, "constexpr bool HAS_SCALED = false;")
 BLACKWELL = SmallKernel("blackwell", 32)
 WGMMA_CHAINS = {
@@ -208,6 +209,14 @@ def test_atomics_lose_and_repeat_nothing(judge, operation, step):
 def test_atomic_max_keeps_the_largest_as_an_unsigned_number(judge):
     fields = {"out": torch.zeros(257, dtype=torch.int64), "step": 2**24 - 1, "operation": "max"}
     judge.check(lambda device: ATOMICS.run(device, blocks=4, **fields)[:1], torch.tensor([256 * (2**24 - 1)]))
+
+
+def test_bulk_copies_of_transposed_matrices_add_up_in_turn(judge):
+    """The magnitudes differ so widely that any other order would round otherwise."""
+    halves = (torch.randn(16, 4, 8, 8) * 2.0 ** torch.randint(-9, 9, (16, 1, 1, 1))).bfloat16()
+    terms = halves.mT.contiguous().view(torch.float32).flatten(1)
+    fields = {"in": halves, "turns": torch.zeros(1, dtype=torch.int32), "out": torch.full((128,), math.nan)}
+    judge.check(lambda device: BULK_COPIES.run(device, blocks=8, **fields), sum(terms[1:], terms[0]))
 
 
 def test_cp_async_fills_the_rest_with_zeros(judge):

@@ -1,10 +1,13 @@
 """The persistent scheduler visits every work tile, whatever the sections and rounds come to."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
 
 from anyattn._core import choice, estimates, runner_cache
+from anyattn._jit import devices
+from anyattn._routes.cuda import loop
 from support import limits, targets
 from support.targets import on
 
@@ -43,3 +46,30 @@ def test_the_height_of_its_tile_changes_no_bit_of_a_row(target, size):
     assert ["BLOCK_M = 128;" in program.config for program in target.programs] == [False, True]
     target.judge(shorter, *inputs)
     limits.assert_same_bits(shorter, usual)
+
+
+@on([*WGMMA, *targets.EMULATED_90.targets("fp8-bf16"), *targets.GPU_WGMMA.targets("fp8-bf16")])
+@pytest.mark.parametrize("pieces", [2, 3])
+def test_cutting_the_last_round_changes_no_bit(target, pieces):
+    device = devices.device_for(target.device)
+    inputs = target.inputs(500, 650, batch=1, heads=3)  # Nine work tiles, of which the last of a head is short.
+    inputs[1][:, 0, 400] *= 1 if target.lossy else 50  # Some rows overflow their fixed maximum.
+    results = []
+    for sms in (9, 7, 9 * pieces):
+        runner_cache.clear()
+        with (
+            mock.patch.object(device, "card", dataclasses.replace(device.card, multiprocessors=sms)),
+            mock.patch("anyattn._routes.cuda.loop.pieces_for", wraps=loop.pieces_for) as cut,
+        ):
+            results.append(target.attention(*inputs))
+        assert (loop.pieces_for(*cut.call_args.args) > 1) == (sms != 9)
+        limits.assert_same_bits(results[-1], results[0])
+    target.judge(results[0], *inputs)
+
+
+@on(WGMMA)
+@pytest.mark.parametrize("queries", [63, 64, 65, 192, 193])
+def test_a_warpgroup_rests_only_where_it_sees_no_key(target, queries):
+    inputs = target.inputs(queries, 400, batch=1, heads=9)
+    for right in (0, 1, 63, 64, 65, 128, 129):
+        target.check(*inputs, window=(None, right), align="top_left")

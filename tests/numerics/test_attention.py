@@ -173,5 +173,5 @@ def test_a_forced_route_refuses_what_it_cannot_run(target):
     with pytest.raises(ValueError, match="384"):
         target.attention(*target.inputs(size=384))
     with pytest.raises(ValueError, match="dropout"):
-        target.attention(*target.inputs(), dropout_p=0.1)
+        anyattn.attention(*target.inputs(), dropout_p=0.1, precision="fp8")
     assert not target.programs

@@ -91,11 +91,13 @@ def test_each_head_of_a_group_has_its_own_tiles_of_the_mask(target):
 
 def variants(target):
     """The emulator builds three kernels for each, so there the two dtypes share the four kinds between them."""
-    for index in range(4 if target.place.on_gpu else 2):
+    for index in range(8 if target.place.on_gpu else 2):
         draw = random.Random(f"{SEED} gradients {target.name} {index}")
         variant = draw_variant(draw, largest_size=256)
-        sizes = tuple((size - 1) % 128 + 1 for size in variant.padded_sizes)
-        turn = (2 * (target.dtype == torch.float16) + index) % 4
+        sizes = variant.padded_sizes
+        if index % 2:  # Most training has these, and on Hopper they take five products.
+            sizes = tuple((size - 1) % 128 + 1 for size in sizes)
+        turn = (2 * (target.dtype == torch.float16) + index + index // 4) % 4
         fixed = [
             {"packed": True, "mask": None, "block_size": None, "alibi": True},
             {"packed": False, "mask": "bool", "block_size": draw.choice([64, 128])},
@@ -117,6 +119,10 @@ def test_drawn_gradients(target):
                 draw = random.Random(f"{SEED} gradients {target.name} {name}")
                 target.generator.manual_seed(draw.getrandbits(32))
                 arguments, keywords = draw_case(draw, target, variant)
+                if variant_index % 3 == 0:
+                    keywords["dropout_p"] = draw.choice([0.1, 0.5])
+                if variant.mask in ("additive", "fp32") and keywords["attn_mask"].numel() >= limits.POOLED_ROWS:
+                    keywords["attn_mask"].requires_grad_()
                 of_output, of_lse = gradients.upstream_for(target, arguments, keywords.pop("return_lse"))
                 in_four = of_output.view(math.prod(of_output.shape[:-3]), *of_output.shape[-3:])
                 of_output = laid_out(in_four, draw.choice(LAYOUTS)).view(of_output.shape)

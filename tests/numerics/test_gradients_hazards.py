@@ -64,7 +64,7 @@ def assert_padding_is_ignored(target, arguments, keywords, of_queries, of_keys):
 
     clean = ours(*filled(0))
     gradients.judge(clean, *filled(0))
-    for name, gradient, where in zip(gradients.NAMES, clean, padding, strict=False):
+    for name, gradient, where in zip(gradients.names_of({}), clean, padding, strict=False):
         limits.assert_nowhere(where & (gradient != 0), gradient, f"the gradient of the {name}'s padding is not 0")
     for filler in (math.nan, math.inf):
         # Adding 0 drops the sign of a zero.

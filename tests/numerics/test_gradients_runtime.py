@@ -26,7 +26,7 @@ needs_nvrtc = pytest.mark.skipif(not nvrtc.find(), reason="a verdict is keyed on
 WRONG = {
     "query": Fault("attention/grad.cuh", "fwd.scale_log2 * LN_2)", "fwd.scale_log2 * (TRANSPOSED ? LN_2 : 0.7f))"),
     "key": Fault("attention/bwd_tiles.cuh", "member + 1 < params.problem.group", "member + 2 < params.problem.group"),
-    "value": Fault("attention/grad.cuh", "acc_dv, 1.f)", "acc_dv, 1.02f)"),
+    "value": Fault("attention/grad.cuh", "acc_dv, kept.scale(fwd))", "acc_dv, 1.02f)"),
 }
 WINDOW = {"window": (50, 20), "align": "top_left"}
 
@@ -176,6 +176,24 @@ def test_right_backward_kernels_pass_with_room_to_spare(machine, monkeypatch, ki
 
 
 @needs_nvrtc
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("output", Fault("attention/weight_mod.cuh", "first + i + lane)", "first + lane)")),
+        ("mask's gradient", Fault("mask_grad.cu", "sums[i] += acc_dp", "sums[i] = acc_dp")),
+        (None, None),
+    ],
+)
+def test_the_check_covers_dropout_and_the_masks_gradient(machine, name, fault):
+    machine.restart(fault=fault)
+    target = machine.caller()
+    case = case_for(target, **WINDOW, dropout_p=0.1, attn_mask=target.randn(100, 130).requires_grad_())
+    with one_warning(f"the {name}") if fault else contextlib.nullcontext():
+        gradients.judge(through(anyattn.attention, *case), *case)
+    assert kinds_run(machine).count("backward") == (1 if fault else 2)
+
+
+@needs_nvrtc
 @pytest.mark.parametrize("saving", [*SAVINGS, "compiled"])
 def test_the_check_may_fall_due_inside_a_checkpoint_or_a_compiled_graph(machine, saving):
     case = case_for(machine.caller(), **WINDOW)
@@ -251,14 +269,14 @@ def test_an_lse_that_torch_did_not_give_is_never_read(checked):
 
 @emulated_only
 @pytest.mark.parametrize("route", ["auto", "mma"])
-def test_a_mask_that_learns_inside_a_compiled_graph_takes_torch(checked, route):
+def test_slopes_that_learn_inside_a_compiled_graph_take_torch(checked, route):
     target = checked.caller()
-    inputs, table = target.inputs(20, 30), target.randn(20, 30).requires_grad_()
+    inputs, table = target.inputs(20, 30), target.floats(0, 0.1, 3).requires_grad_()
 
     def attend(table):
-        return anyattn.attention(*inputs, 2 * table, **WINDOW).sum()
+        return anyattn.attention(*inputs, alibi_slopes=2 * table, **WINDOW).sum()
 
-    refused = pytest.raises(ValueError, match="no gradients for a mask") if route == "mma" else contextlib.nullcontext()
+    refused = pytest.raises(ValueError, match="no gradients for slopes") if route == "mma" else contextlib.nullcontext()
     with anyattn.settings(route=route), refused:
         got, want = (torch.autograd.grad(function(table), table) for function in (compiled(attend)[0], attend))
         torch.testing.assert_close(got, want)

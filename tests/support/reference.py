@@ -77,9 +77,13 @@ def attention(
     sinks=None,
     blocks=None,
     rows=None,
+    factors=None,
     arithmetic=in_float64,
 ):
-    """The output and the LSE for (batch, heads, tokens, size) inputs; with `rows`, for those queries only."""
+    """The output and the LSE for (batch, heads, tokens, size) inputs; with `rows`, for those queries only.
+
+    `factors` multiply the weights, as dropout does. Only the arithmetics of `gradients.py` take them.
+    """
     batch, heads, queries, size = query.shape
     keys, device = key.shape[2], query.device
     if enable_gqa:
@@ -130,6 +134,7 @@ def attention(
             bias=bias,
             visible=visible,
             sinks=sinks,
+            **({} if factors is None else {"factors": factors[:, :, some_rows]}),
         )
         outputs.append(output)
         lses.append(lse)
@@ -147,6 +152,7 @@ def varlen_attention(
     *,
     key_lengths=None,
     alibi_slopes=None,
+    factors=None,
     attention=attention,
     **keywords,
 ):
@@ -161,6 +167,8 @@ def varlen_attention(
         rows, columns = slice(*query_span), slice(*key_span)
         if rows.start == rows.stop:
             continue
+        if factors is not None:
+            keywords["factors"] = factors[:, :, rows, columns]
         its_output, its_lse = attention(
             *(x.transpose(0, 1)[None] for x in (query[rows], key[columns], value[columns])),
             key_lengths=None if key_lengths is None else key_lengths[index : index + 1],

@@ -168,8 +168,10 @@ def every_case(cards):
         if not cards or family[0] in cards:
             case = Case(*family, *arithmetic, *sizes, Features(*features))
             yield case
-            if case.precision == "exact" and case.dtype != F32 and max(sizes) <= 128:
-                yield case._replace(features=case.features._replace(gradients=True))
+            if case.precision == "exact" and case.dtype != F32:
+                learns = bool(case.features.mask) and case.features.mask[1] != "bool"
+                training = case.features._replace(gradients=True, learnt_mask=learns)
+                yield from (case._replace(features=training._replace(dropout=on)) for on in (False, True))
             if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
                 yield case._replace(precision="fp4")
             if not case.features.decoding:
@@ -243,6 +245,10 @@ def backward_cases():
         (BF16, 128, 128, Features(block=128)),
         (BF16, 64, 64, heavy._replace(mask=("rows", "float"))),
         (F16, 96, 128, Features(("keys", "bool"), odd_size=True)),
+        (BF16, 256, 256, plain),
+        (BF16, 128, 128, Features(dropout=True)),
+        (BF16, 128, 128, Features(softcap=True)),
+        (F16, 64, 64, Features(("rows", "input"), dropout=True, learnt_mask=True)),
     ]
     for family, kinds in {
         ("9.0", "wgmma"): usual + others,
@@ -267,6 +273,9 @@ def arithmetic_cases():
         yield Case(*family, "fp8", BF16, 128, 128, Features())
         yield Case(*family, "fp16", F32, 64, 64, Features(decoding=True))
         yield Case(*family, "exact", F16, 64, 64, heavy._replace(gradients=True))
+        yield Case(
+            *family, "exact", BF16, 64, 64, Features(("rows", "input"), gradients=True, dropout=True, learnt_mask=True)
+        )
         yield Case(*family, "exact", BF16, 64, 64, Features(recipe=RECIPES[0]))
     yield Case("8.9", "mma", "exact", BF16, 64, 64, Features(tolerance=True))
 

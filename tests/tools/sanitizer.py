@@ -85,7 +85,10 @@ def training(target):
         *(target.attention(*inputs, blocks=target.blocks(QUERIES, KEYS, size, (1, 2))) for size in (64, 128)),
         *(anyattn.qat_attention(*inputs, recipe=recipe) for recipe in ("nvfp4-v1", "fastvideo")),
     ]
-    torch.stack(outputs).square().sum().backward()
+    bias = target.randn(1, KEYS).requires_grad_()
+    outputs.append(target.attention(*inputs, bias, 0.1, is_causal=True, key_lengths=target.integers([KEYS - 70])))
+    wide = [operand.requires_grad_() for operand in target.inputs(QUERIES, KEYS, batch=1, heads=1, size=256)]
+    (torch.stack(outputs).square().sum() + target.attention(*wide).square().sum()).backward()
 
 
 def make_calls(target):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from anyattn._routes import cuda
 from anyattn._routes.cuda.formats import ceil_div, round_up
+from anyattn._routes.cuda.loop import pieces_for
 from anyattn._routes.cuda.tiles import Tiles
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
@@ -16,6 +17,8 @@ _FIXED_MAX_GAINS = {64: 1.12, 128: 1.05}
 _START_AS_KEYS, _CONVERSION_AS_KEYS = 48, 600
 # A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
 _ONE_SIDED_REUSE = 1.6
+# By the pieces that a tile is cut into. Fewer warpgroups hide less of each other's softmax.
+_TIME_OF_A_PIECE = {1: 1.0, 2: 0.78, 3: 0.6}
 
 
 def lengths(call: Call) -> tuple[int, int]:
@@ -64,8 +67,12 @@ def speedup(call: Call, card: Card, precision: str) -> float:
     if precision == "exact" and not variant.fixed_max:
         gain /= fixed_max_gain(call)
     shorter = shorter_tiles(call, card, precision)
-    ours = _cost_of_shorter(call, card, variant) if shorter else _rows_in_turn(call, card, variant.tiles.block_m)
-    return gain * _rows_in_turn(call, card, _TORCHS_ROWS) / ours
+    ours = (
+        _cost_of_shorter(call, card, variant)
+        if shorter
+        else _rows_in_turn(call, card, variant.tiles.block_m, variant.may_rest)
+    )
+    return gain * _rows_in_turn(call, card, _TORCHS_ROWS, cuts=False) / ours
 
 
 def fixed_max_gain(call: Call) -> float:
@@ -83,7 +90,7 @@ def shorter_tiles(call: Call, card: Card, precision: str) -> Tiles | None:
     usual, *others = cuda.candidates(call, card, card.arch.routes[0], precision)
     if usual.tiles.block_m <= _SHORTER_ROWS:
         return None
-    pays = _cost_of_shorter(call, card, usual) < _rows_in_turn(call, card, usual.tiles.block_m)
+    pays = _cost_of_shorter(call, card, usual) < _rows_in_turn(call, card, usual.tiles.block_m, usual.may_rest)
     shape = (_SHORTER_ROWS, usual.tiles.block_n)
     return next((each.tiles for each in others if pays and (each.tiles.block_m, each.tiles.block_n) == shape), None)
 
@@ -92,13 +99,17 @@ def _cost_of_shorter(call: Call, card: Card, usual: cuda.Variant) -> float:
     """In rows of the usual tiles. Two warpgroups hide less of the softmax, which matters most where it is long."""
     long_softmax = usual.formats.quantizes_qk or usual.formats.head_dim <= 64
     return (
-        _rows_in_turn(call, card, _SHORTER_ROWS) * (1.18 if long_softmax else 1.05) * (1 + _START_AS_KEYS / call.keys)
+        _rows_in_turn(call, card, _SHORTER_ROWS, usual.may_rest)
+        * (1.18 if long_softmax else 1.05)
+        * (1 + _START_AS_KEYS / call.keys)
     )
 
 
-def _rows_in_turn(call: Call, card: Card, rows: int) -> float:
-    """The rows that the busiest SM takes, in tiles of `rows`."""
+def _rows_in_turn(call: Call, card: Card, rows: int, cuts: bool) -> float:
+    """The rows that the busiest SM takes, in tiles of `rows`. `cuts` says that the last round's may be cut."""
     if (call.window_left is None) != (call.window_right is None):
         # Tiles of all lengths share out evenly, but the longest is twice the average.
         return max(call.batch * call.heads * call.queries / card.multiprocessors, 2 * rows)
-    return ceil_div(call.batch * call.heads * ceil_div(call.queries, rows), card.multiprocessors) * rows
+    rounds, last_round = divmod(call.batch * call.heads * ceil_div(call.queries, rows), card.multiprocessors)
+    pieces = pieces_for(last_round, card.multiprocessors, rows) if cuts else 1
+    return (rounds + bool(last_round) * _TIME_OF_A_PIECE[pieces]) * rows

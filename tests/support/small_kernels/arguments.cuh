@@ -35,6 +35,13 @@ struct TmaLoads {
   int place, bytes;    // of the box in shared memory
 };
 
+struct BulkCopies {
+  const u8* in;  // a tile for each warp
+  u32* turns;
+  float* out;
+  int operation, faulty;
+};
+
 struct OneMma {
   const u32 *a, *b;
   u32* out;  // the accumulator, before and after

@@ -66,14 +66,18 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, heads_in_turn(call)))
     elif (call.window_left is None) != (call.window_right is None) and not variant.lists:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
-    elif variant.may_rest and (last_round := work_tiles % sms) and 2 * last_round <= sms:
-        pieces, whole = min(sms // last_round, variant.tiles.block_m // 64), work_tiles - last_round
-        fields |= {"whole_tiles": whole, "pieces": pieces, "work_tiles": whole + pieces * last_round}
-        grid = min(whole + pieces * last_round, sms)
+    elif variant.may_rest and (pieces := pieces_for(work_tiles % sms, sms, variant.tiles.block_m)) > 1:
+        whole, in_all = work_tiles - work_tiles % sms, work_tiles + (pieces - 1) * (work_tiles % sms)
+        grid, fields = min(in_all, sms), fields | {"whole_tiles": whole, "pieces": pieces, "work_tiles": in_all}
     elif variant.lists and work_tiles > grid * pipelines:
         fields["tiles_taken"] = counter = b.reserve(4)
         clear(b, counter, 4)
     return grid, fields
+
+
+def pieces_for(last_round: int, sms: int, block_m: int) -> int:
+    """Into how many pieces each tile of the last round is cut. A piece has at least one warpgroup."""
+    return min(sms // last_round, block_m // 64) if last_round else 1
 
 
 def _heads_in_l2(loop: Loop) -> int:
