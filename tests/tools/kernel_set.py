@@ -30,6 +30,7 @@ FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", 
 ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), ("fp16", F32)]
 RECIPES = ("nvfp4-v1", "fastvideo")
 SIZES = range(32, 257, 32)
+PAGE_SIZES = (1, 16, 48, 256)
 MASKS = [None, *itertools.product(("keys", "rows"), ("bool", "input", "float"))]
 
 OLD_NVRTC = "_ANYATTN_OLD_NVRTC"
@@ -48,6 +49,7 @@ class Features(NamedTuple):
     recipe: str | None = None
     tolerance: bool = False
     """With every method that the call could get."""
+    page_size: int | None = None
 
 
 class Case(NamedTuple):
@@ -76,7 +78,7 @@ class Case(NamedTuple):
         if features.mask:
             dtype = {"bool": torch.bool, "input": self.dtype, "float": F32}[features.mask[1]]
             mask = _dense((2, 4, queries, keys) if features.mask[0] == "rows" else (2, 1, 1, keys), dtype)
-        return Call(
+        call = Call(
             torch.device("cuda"),
             _dense((2, 4, queries, size), self.dtype),
             _dense((2, 4, keys, size), self.dtype),
@@ -88,6 +90,11 @@ class Case(NamedTuple):
             needs_grad=features.gradients,
             recipe=features.recipe,
         )
+        if features.page_size is None:
+            return call
+        key, value = (_dense((64, 4, features.page_size, each), self.dtype) for each in (size, value_size))
+        query, table = _dense((1, 4, queries, size), self.dtype), _dense((2, 32), torch.int32)
+        return dataclasses.replace(call, query=query, key=key, value=value, page_table=table, sequences=2)
 
     def variant(self, version=(13, 0)):
         return cuda.variant_for(self.call(), self.card_with(version), self.route, self.precision)
@@ -166,6 +173,8 @@ def every_case(cards):
             yield case
             if case.precision == "exact" and case.dtype != F32 and max(sizes) <= 128:
                 yield case._replace(features=case.features._replace(gradients=True))
+            if case.precision == "exact" and case.dtype != F32 and features[0] is None and not any(features[4:]):
+                yield from (case._replace(features=case.features._replace(page_size=size)) for size in PAGE_SIZES)
             if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
                 yield case._replace(precision="fp4")
             if not case.features.decoding:
@@ -209,6 +218,18 @@ def covering_cases():
     yield from backward_cases()
     yield from fp4_cases(light, heavy)
     yield from tolerance_cases()
+    yield from paged_cases()
+
+
+def paged_cases():
+    """Each way to look pages up, in the kernels that have the fewest registers for it."""
+    for family in (("9.0", "wgmma"), ("8.9", "mma")):
+        for decoding, page_size in itertools.product((False, True), (16, 256)):
+            yield Case(*family, "exact", BF16, 128, 128, Features(decoding=decoding, page_size=page_size))
+        yield Case(*family, "exact", F16, 256, 256, Features(softcap=True, slopes=True, page_size=48))
+    yield Case("9.0", "wgmma", "exact", BF16, 96, 96, Features(page_size=1))
+    for card in ("8.0", "9.0", "12.0"):
+        yield Case(card, "mma", "exact", BF16, 128, 128, Features(page_size=1))
 
 
 def tolerance_cases():

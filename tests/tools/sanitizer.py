@@ -21,7 +21,7 @@ import anyattn
 from anyattn._jit import devices
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support import tolerances
+from support import paging, tolerances
 from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_89, POSED_120
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -77,6 +77,15 @@ def within_a_tolerance(target):
     target.varlen_attention(*target.packed_inputs([700, 0, 129], [700, 5, 70], heads=2), is_causal=True, tolerance=0.3)
 
 
+def paged(target):
+    """Decoding and prefill. The first sequence has a bad page before its window, and the last has one within it."""
+    for queries, page_size in itertools.product(([1, 0, 3, 1], [300, 0, 1, 70]), (16, 256, 3)):
+        packed = target.packed_inputs(queries, [2 * KEYS, 5, KEYS, 70], heads=4, key_heads=2, size=128, spare=2)
+        cache = paging.in_pages(packed, page_size)
+        cache.table[0, : (KEYS - queries[0]) // page_size] = cache.table[3, 0] = len(cache.key)
+        paging.attend(target, packed, cache, window=(KEYS, 0), align="bottom_right", enable_gqa=True)
+
+
 def training(target):
     inputs = [operand.requires_grad_() for operand in target.inputs(QUERIES, KEYS, batch=1, heads=2, size=128)]
     outputs = [
@@ -99,6 +108,7 @@ def make_calls(target):
         within_a_tolerance(target)
     if not target.lossy and target.dtype != torch.float32:
         training(target)
+        paged(target)
 
 
 def run_under(tool, name):

@@ -46,6 +46,7 @@ class _BatchedKeywords(_SharedKeywords, total=False):
 class _PackedKeywords(_SharedKeywords, total=False):
     dropout_p: float
     is_causal: bool
+    page_table: Tensor | None
 
 
 @overload
@@ -175,7 +176,7 @@ def varlen_attention(
     key: Tensor,
     value: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -188,7 +189,7 @@ def varlen_attention(
     key: Tensor,
     value: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -201,7 +202,7 @@ def varlen_attention(
     key: Tensor,
     value: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -213,7 +214,7 @@ def varlen_attention(
     key: Tensor,
     value: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -230,6 +231,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     tolerance: float | None = None,
+    page_table: Tensor | None = None,
 ) -> Any:
     """Attention within each of several sequences that are packed end to end. The keywords are `attention`'s.
 
@@ -245,6 +247,10 @@ def varlen_attention(
         cu_seqlens_k: The same for key and value.
         max_seqlen_q: The most queries in a sequence. It is a hint for speed; no result depends on it.
         max_seqlen_k: The same for keys.
+        page_table: (sequences, columns) integers on the device, for a paged KV cache. Key and value are then pools,
+            (pages, page size, heads, head dim), and key j of sequence i is in page `page_table[i, j // page size]`.
+            `key_lengths` gives the lengths, and `cu_seqlens_k` may be None; without `key_lengths`, its differences
+            do. A sequence that sees a page outside the pool is NaN. The call runs exact, with no gradients or dropout.
 
     Returns:
         (query tokens, heads, value head dim); with `return_lse`, that and the LSE, (heads, query tokens).
@@ -261,8 +267,9 @@ def varlen_attention(
     """
     longest = (max_seqlen_q, max_seqlen_k)
     keywords = (window, dropout_p, is_causal, scale, enable_gqa, precision, align, softcap, None, return_lse, longest)
+    given = (query, key, value, None, key_lengths, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k)
     return run(
-        (query, key, value, None, key_lengths, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k),
+        given if page_table is None else (*given, None, None, None, None, None, page_table),
         keywords if tolerance is None else (*keywords, False, tolerance),
     )
 

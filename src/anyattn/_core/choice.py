@@ -101,7 +101,7 @@ def choose(call: Call, card: Card | None, precision: str, route: str | None, tab
     if route is not None:
         found = kernels_unless(cuda.refusal(call, card, route, precision), card, route, precision)
     else:
-        found = _fastest(call, card, "exact" if call.needs_grad else precision, case)
+        found = _fastest(call, card, "exact" if call.needs_grad or call.page_table else precision, case)
         if found.route != "torch" and card.target is None:
             return kernels_unless(None, card, None, "exact")
     if (timed := lookup.timed(case, call, card, found.route, found.precision)) is None:
@@ -119,6 +119,8 @@ def _fastest(call: Call, card: Card, precision: str, case: Case | None) -> Decis
     precision = precisions.finest_alike(precision, card.has | {route})
     if why := cuda.refusal(call, card, route, precision):
         return to_torch(why)
+    if call.page_table is not None:
+        return Decision(cuda.route_for_pages(call, card), precision, "it is the fastest for pages of this size")
     # torch's memory-efficient kernel takes about twice as long as its others, and is all that it has on Windows.
     outpaced = call.torch_kernel == EFFICIENT and call.dtype.itemsize == 2 and _outpaces_efficient(call, card)
     direct = fallback.is_fused(call)

@@ -41,7 +41,8 @@ def for_plain_operations(tensors: Tensors, options: Options) -> Call:
     """What the call computes, without what only a choice of route needs."""
     query, key, value = (_operand_layout(operand, tensors.sources) for operand in tensors[:3])
     queries, head_dim, keys = query.shape[2], query.shape[3], key.shape[2]
-    offsets = tensors.cu_seqlens_q
+    offsets, page_table = tensors.cu_seqlens_q, None if tensors.page_table is None else _layout(tensors.page_table)
+    keys *= 1 if page_table is None else page_table.shape[1]
     longest = (_at_most(options.max_seqlen_q, queries), _at_most(options.max_seqlen_k, keys))
     return Call(
         device=tensors.query.device,
@@ -62,6 +63,7 @@ def for_plain_operations(tensors: Tensors, options: Options) -> Call:
         return_lse=options.return_lse,
         blocks=_block_shape(tensors, options.block_size),
         gathered=tensors.sources is not None,
+        page_table=page_table,
         recipe=options.recipe,
     )
 

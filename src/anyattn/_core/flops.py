@@ -25,7 +25,7 @@ def define(operator: Any, names: Sequence[str], formula: Callable[..., int]) -> 
 
 def names_in(arguments: str) -> list[str]:
     """Of the arguments in a schema."""
-    return [argument.split()[1] for argument in arguments.split(",")]
+    return [argument.split()[1].partition("=")[0] for argument in arguments.split(",")]
 
 
 @constant_when_compiled
@@ -58,10 +58,17 @@ def _scores(
     block_indices: Tensor | None = None,
     block_counts: Tensor | None = None,
     block_size: int | None = None,
+    key_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
     **others: Any,
 ) -> int:
-    """Offsets and counts are read if they hold data. Otherwise sequences count as alike, and lists as full."""
+    """Offsets and counts are read if they hold data. Otherwise sequences count as alike, and tables as full."""
     batch, heads, queries, _ = query.shape
+    if cu_seqlens_q is not None and page_table is not None:
+        if not _holds_data(cu_seqlens_q):
+            return heads * queries * page_table.shape[1] * key.shape[2]
+        if key_lengths is not None:
+            return heads * int((cu_seqlens_q.diff().long() * key_lengths).sum())
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         if _holds_data(cu_seqlens_q):
             return heads * int((cu_seqlens_q.diff().long() * cu_seqlens_k.diff()).sum())

@@ -10,6 +10,7 @@ import torch
 from anyattn._compat import is_traced, is_transformed, needs_grad
 from anyattn._core import describe, replay, runner_cache
 from anyattn._core.args import normalize, sdpa_forms
+from anyattn._core.args.paged import check_inference
 from anyattn._core.args.scalars import Keywords, Options, check_flag, check_options
 from anyattn._core.args.tensors import BroadcastShape, check_blocks, check_four_dimensions, check_tensors
 from anyattn._core.library import attention as attention_library
@@ -80,6 +81,8 @@ def _check(given: Tensors, keywords: Keywords, settings: Settings) -> tuple[Broa
     options = check_options(keywords, broadcast.queries, broadcast.keys, given.alibi_slopes is not None, settings)
     if options.block_size is not None:
         check_blocks(given, broadcast, options.block_size, keywords.tiling[1])
+    if broadcast.paged:
+        check_inference(given, options.dropout_p)
     return broadcast, options
 
 

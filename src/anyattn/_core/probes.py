@@ -58,6 +58,8 @@ class Probe:
 
 def attention_probe(like: Call, variant: Variant, queries: int = 171) -> tuple[Call, Tensors]:
     """It has several tiles and a tail, grouped heads, a causal diagonal, padded keys and sinks."""
+    if like.page_table is not None:
+        return paged_probe(like, variant)
     packed = like.sequences is not None
     queries, keys = (13, 1110) if variant.decoding else (queries, 406)
     queries = keys if like.gathered else queries
@@ -101,6 +103,26 @@ def attention_probe(like: Call, variant: Variant, queries: int = 171) -> tuple[C
         return_lse=True,
     )
     return call, tensors
+
+
+def paged_probe(like: Call, variant: Variant) -> tuple[Call, Tensors]:
+    """Likewise, with the pages of two sequences in turn and backwards."""
+    assert like.page_table is not None
+    queries, keys = (13, 1110) if variant.decoding else (171, 406)
+    size = like.key.shape[2] if like.page_table.shape[1] > 1 else keys
+    columns = tiles_in(keys, size)
+    heads, key_heads = (count * -(-8 // like.head_dim_v) for count in (_HEADS, _KEY_HEADS))
+    make = Probe(like, heads)
+    query = make.operand(like.query, 1, heads, _BATCH * queries)
+    key, value = (make.operand(layout, _BATCH * columns, key_heads, size) for layout in (like.key, like.value))
+    mods = tuple(mod.probe(make) for mod in like.mods)
+    table = make.integers(*reversed(range(_BATCH * columns))).view(columns, _BATCH).T.contiguous()
+    lengths, offsets = make.integers(keys, keys - 37), make.integers(0, queries - 9, _BATCH * queries)
+    tables = {"sinks": make.gaussian(heads), "cu_seqlens_q": offsets, "page_table": table, **make.tables}
+    tensors = Tensors(query, key, value, key_lengths=lengths, **tables)
+    features: dict[str, Any] = {"has_key_lengths": True, "has_sinks": True, "return_lse": True, "mods": mods}
+    features |= {"window_left": None, "window_right": 0, "bottom_right": True, "scale": like.head_dim**-0.5}
+    return replace(_on(like, tensors), page_table=Layout.of(table), sequences=_BATCH, **features), tensors
 
 
 def clustered_probe(like: Call) -> tuple[Call, Tensors]:

@@ -24,13 +24,14 @@
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS, FIXED_MAX
 //   formats    Input, ElementQK, ElementV, AccPV, F16_SPLITS, QUANTIZED_V, UNIT_SCALED_MMA, Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO, PAGE_SIZE
 #include <attention/epilogue.cuh>
 #include <mma/copy.cuh>
 #include <mma/quantized_pv.cuh>
 
 static_assert((STAGES == 1 || STAGES == 2) && KV_TILES_PER_STEP == 1 && PIPELINES == 1 && !ROW_SUM_BY_GEMM,
               "this schedule is for forward_wgmma");
+static_assert(!PAGED || !(USE_TMA || QUANTIZED_QK), "pages are read in place, by cp.async");
 
 using QTile = SharedTile<with_block_scales(BLOCK_M), QK_ROW_BYTES>;
 using KTile = SharedTile<with_block_scales(BLOCK_N), QK_ROW_BYTES>;
@@ -59,6 +60,8 @@ INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage
     issue_from_warp(source.smem, 0, [&](const WorkTile& work, u32 barrier) {
       tma_load_k(k_tile(source, stage), tma.key, work.seq, k_head(work), tile, barrier);
     });
+  } else if constexpr (PAGED) {
+    cp_async_tile(k_tile(source, stage), source.paged_k_tile(tma, tile));
   } else {
     cp_async_tile(k_tile(source, stage), source.k_tile(tma.fwd, tile));
   }
@@ -70,6 +73,8 @@ INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage
       const int first_slot = first_kv_slot(tma.fwd.problem, work.seq);
       tma_load_v(v_tile(source, stage), tma.value, work.seq, v_head(work), first_slot, tile, barrier);
     });
+  } else if constexpr (PAGED) {
+    cp_async_tile(v_tile(source, stage), source.paged_v_tile(tma, tile));
   } else {
     cp_async_tile(v_tile(source, stage), source.v_tile(tma.fwd, tile));
   }
@@ -189,7 +194,7 @@ extern "C" KERNEL(forward_mma, THREADS, CTAS_PER_SM, FwdTmaParams) {
 
   // The work tile and the source go to shared memory and are read back at each use, which frees their registers.
   const u32 smem = ptx::shared_start();
-  FwdKvSource source = FwdKvSource::of(params.fwd, work);
+  FwdKvSource source = FwdKvSource::of(params, work);
   if (ptx::thread_index() == 0) {
     ptx::store_shared(smem + WORK_AT, work);
     ptx::store_shared(smem + SOURCE_AT, source);

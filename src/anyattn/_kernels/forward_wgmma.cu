@@ -27,7 +27,7 @@
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
 //   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, PINGPONG, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
 //   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, Output, WIDE_STORES
-//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
+//   features   ScoreMods, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO, PAGE_SIZE
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
 #include <common/shared_tile.cuh>
@@ -35,6 +35,7 @@
 #include <wgmma/pipeline.cuh>
 
 static_assert(!FP4, "only the `mma` family has NVFP4");
+static_assert(!PAGED || !QUANTIZED_QK, "pages are read in place");
 
 static_assert(!PINGPONG || WARPGROUPS > 1, "it takes two to take turns");
 // A narrow head's QK is short beside its softmax, so the next warpgroup's may queue behind it at once.
@@ -162,6 +163,16 @@ struct Producer {
       tma_load_v(smem.v(step_index, t), tma.value, seq, v_head(work), first_slot, info.uniform.tile[t], v_full);
   }
 
+  INLINE void load_paged_step(KvIterator& tiles, const WorkTile& work) {
+    const StageInfo info = next_step(tiles, nullptr);
+    const PagedTmaTile tile(tma.page_table, work.seq, info.uniform.tile[0]);
+    const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
+    ptx::store_shared(smem.info(step_index), info);
+    tile.load(KTile{smem.k(step_index).base}, tma.key, tma.page_table, work.key_head, k_full);
+    const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
+    tile.load(smem.v(step_index, 0), tma.value, tma.page_table, work.key_head, v_full);
+  }
+
   INLINE void load_work_tile(const WorkTile& work, Command command, u32 q_full) {
     ptx::store_shared(smem.work(work_index++), work);
     KvIterator tiles(tma.fwd, work);
@@ -169,7 +180,7 @@ struct Producer {
     ptx::store_shared<int>(smem.command(), command);
     const int token = work.seq.first_query + work.first_query;
     tma_load_tile<ElementQK, BLOCK_M>(smem.q(), tma.query, token, work.first_head, work.seq.batch, 0, q_full);
-    for (; !tiles.done(); ++step_index) load_step(tiles, work);
+    for (; !tiles.done(); ++step_index) PAGED ? load_paged_step(tiles, work) : load_step(tiles, work);
   }
 
   // Waits for Q's stage, to fill it for work tile `number`. The consumers have then finished the tile before the last,

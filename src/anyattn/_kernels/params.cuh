@@ -29,8 +29,8 @@ struct Problem {
 };
 
 // How queries and heads map to the BLOCK_M rows of a tile. Row r is query `r % 2^query_bits` of head
-// `r >> query_bits`, both counted from the tile's first. Only decoding packs several heads of a group into a tile, and
-// only decoding splits the keys.
+// `r >> query_bits`, both counted from the tile's first. Only decoding and paged calls pack several heads of a group
+// into a tile, and only decoding splits the keys. Paged calls divide by `tile_queries`, and have no `query_bits`.
 struct Tiling {
   int query_tiles, query_bits, tile_queries;
   int group_tiles, tile_heads;  // tiles across the heads of a group, and heads in a tile
@@ -74,9 +74,17 @@ struct FwdParams {
   int first_pooled_tile;   // REGROUPED: from here on the keys are pooled, and `mask` has a row for each query tile
 };
 
+// A paged call's page numbers, with a row for each sequence.
+struct PageTable {
+  const int* numbers;
+  i64 stride;  // between rows, in elements
+  int pages;   // in each pool
+};
+
 struct FwdTmaParams {
   TensorMap query, key, value;
   FwdParams fwd;
+  PageTable page_table;
 };
 
 // The names are those of the dQ pass, which keeps Q and dO in shared memory and streams K and V past them. The dK/dV
@@ -104,6 +112,15 @@ struct IndexSequencesParams {
   const int* key_lengths;
   Span* spans;
   int sequences, queries, keys;
+};
+
+struct IndexPagesParams {
+  Problem problem;  // its `keys` are all that a row of the table holds
+  PageTable table;
+  const int* query_offsets;
+  const int* key_offsets;  // their differences are the lengths, unless `problem` has `key_lengths`
+  Span* spans;
+  int page_size;
 };
 
 struct ClearParams {

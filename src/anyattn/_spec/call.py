@@ -65,6 +65,8 @@ class Tensors(NamedTuple):
     query_sizes: torch.Tensor | None = None
     sources: torch.Tensor | None = None
     """Contiguous int32, (slots,): the token of query, key and value in each slot, or -1 for zeros."""
+    page_table: torch.Tensor | None = None
+    """int32 (sequences, columns), with dense rows. Key and value are then (pages, heads, page size, head dim)."""
 
 
 class BlockShape(NamedTuple):
@@ -117,6 +119,8 @@ class Call:
     blocks: BlockShape | None = None
     gathered: bool = False
     """Tokens come through `sources`. The layouts then count slots, with the real strides; the output is in slots."""
+    page_table: Layout | None = None
+    """With one, `key` and `value` are the pools' layouts, and the queries are packed."""
     recipe: str | None = None
     """For `qat_attention`: how it rounds. Its only features are causality, a scale, blocks and grouped heads."""
     torch_kernel: str | None = "FlashAttention"
@@ -135,6 +139,7 @@ class Call:
             "packed": self.sequences is not None,
             "blocks": self.blocks is not None,
             "gathered": self.gathered,
+            "paged": self.page_table is not None,
             "key_lengths": self.has_key_lengths,
             "sinks": self.has_sinks,
             "dropout": self.dropout_p > 0,
@@ -173,7 +178,8 @@ class Call:
 
     @property
     def keys(self) -> int:
-        return self.key.shape[2]
+        """In a paged call, the most that one sequence can have."""
+        return self.key.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
 
     @property
     def head_dim(self) -> int:
@@ -194,7 +200,7 @@ class Call:
 
     @property
     def has_no_scores(self) -> bool:
-        return self.empty or self.sequences == 0
+        return self.empty or self.sequences == 0 or self.keys == 0
 
     @property
     def as_in_training(self) -> bool:

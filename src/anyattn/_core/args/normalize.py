@@ -136,6 +136,10 @@ def _operand(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _with_one_batch_dimension(_with_rank(tensor, max(broadcast.rank, 4)), broadcast)
 
 
+def _key_or_value(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    return _autocast(tensor, broadcast).transpose(1, 2) if broadcast.paged else _operand(tensor, broadcast)
+
+
 def _query(query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     query = _operand(query, broadcast)
     return query if query.shape[1] == broadcast.heads else query.expand(-1, broadcast.heads, -1, -1)
@@ -178,6 +182,11 @@ def _counts(counts: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _with_rank(_int32(counts), 3).contiguous()
 
 
+def _page_table(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    table = _int32(table)
+    return table if table.stride(1) == 1 else table.contiguous()
+
+
 def _slopes(slopes: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _with_rank(slopes, 2).flatten(0, -2).to(torch.float32).contiguous()
 
@@ -188,7 +197,7 @@ def _sinks(sinks: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
 
 CONVERSIONS: tuple[Callable[[torch.Tensor, BroadcastShape], torch.Tensor], ...]
 CONVERSIONS = (
-    *(_query, _operand, _operand, _mask, _integers, _slopes, _sinks, _integers, _integers),
-    *(_indices, _counts, _integers, _integers, _integers),
+    *(_query, _key_or_value, _key_or_value, _mask, _integers, _slopes, _sinks, _integers, _integers),
+    *(_indices, _counts, _integers, _integers, _integers, _page_table),
 )
 """One for each field of `Tensors`."""

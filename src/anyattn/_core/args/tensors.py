@@ -12,7 +12,8 @@ from anyattn._spec.call import Tensors
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _OPERANDS, _OFFSETS = ("query", "key", "value"), ("cu_seqlens_q", "cu_seqlens_k")
 _LISTS = ("blocks.indices", "blocks.counts", "blocks.key_sizes", "blocks.query_sizes")
-_NAMES = (*_OPERANDS, "attn_mask", "key_lengths", "alibi_slopes", "sinks", *_OFFSETS, *_LISTS)
+_TABLES = ("key_lengths", "alibi_slopes", "sinks")
+_NAMES = (*_OPERANDS, "attn_mask", *_TABLES, *_OFFSETS, *_LISTS, "sources", "page_table")
 
 
 class BroadcastShape(NamedTuple):
@@ -26,6 +27,7 @@ class BroadcastShape(NamedTuple):
     rank: int
     packed: bool
     autocast: torch.dtype | None
+    paged: bool = False
 
 
 def check_tensors(given: Tensors, packed: bool, enable_gqa: bool) -> BroadcastShape:
@@ -92,7 +94,7 @@ def _autocast_dtype(query: torch.Tensor) -> torch.dtype | None:
 
 def _check_kinds(given: Tensors, packed: bool) -> None:
     for name, tensor in zip(_NAMES, given):  # noqa: B905 (torch 2.7 cannot trace `strict`)
-        required = name in _OPERANDS or (packed and name in _OFFSETS)
+        required = name in _OPERANDS or (packed and name in _OFFSETS[: 2 if given.page_table is None else 1])
         if tensor is None and not required:
             continue
         if not isinstance(tensor, torch.Tensor):
@@ -114,10 +116,13 @@ def _check_dtypes(given: Tensors, autocast: torch.dtype | None) -> None:
 
 
 def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torch.dtype | None) -> BroadcastShape:
-    rank = max(given.query.dim(), given.key.dim(), given.value.dim())
+    paged = given.page_table is not None
+    rank = 3 if paged else max(given.query.dim(), given.key.dim(), given.value.dim())
     query = _padded_shape("query", given.query, rank, packed)
-    key = _padded_shape("key", given.key, rank, packed)
-    value = _padded_shape("value", given.value, rank, packed)
+    if paged:
+        key, value = _paged_shapes(given)
+    else:
+        key, value = _padded_shape("key", given.key, rank, packed), _padded_shape("value", given.value, rank, packed)
     if key[-1] != query[-1]:
         raise ValueError(f"key has head size {key[-1]}; it must have the query's, {query[-1]}")
     if value[-2] != key[-2]:
@@ -130,7 +135,23 @@ def _check_shapes(given: Tensors, packed: bool, enable_gqa: bool, autocast: torc
             heads = shape[-3]
         _check_heads(name, shape[-3], heads, enable_gqa)
     queries, keys = (query[-2], key[-2]) if given.sources is None else (given.sources.shape[0],) * 2
-    return BroadcastShape(batch_shape, heads, queries, keys, rank, packed, autocast)
+    return BroadcastShape(batch_shape, heads, queries, keys, rank, packed, autocast, paged)
+
+
+def _paged_shapes(given: Tensors) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """(heads, tokens, head dim) of key and value, with the tokens that a row of the table holds."""
+    assert given.page_table is not None
+    table, key, value = tuple(given.page_table.shape), tuple(given.key.shape), tuple(given.value.shape)
+    if len(table) != 2:
+        raise ValueError(f"page_table has shape {table}; it must be (sequences, columns)")
+    for name, shape in (("key", key), ("value", value)):
+        if len(shape) != 4:
+            raise ValueError(f"{name} has shape {shape}; with page_table it must be (pages, page size, heads, size)")
+    if value[0] != key[0] or value[1] != key[1]:
+        raise ValueError(f"value has {value[0]} pages of {value[1]} tokens; it must have key's, {key[0]} of {key[1]}")
+    if given.key_lengths is None and given.cu_seqlens_k is None:
+        raise ValueError("key_lengths and cu_seqlens_k are None; with page_table one must give the sequences' lengths")
+    return (key[2], table[1] * key[1], key[3]), (value[2], table[1] * key[1], value[3])
 
 
 def _padded_shape(name: str, tensor: torch.Tensor, rank: int, packed: bool) -> tuple[int, ...]:
@@ -180,13 +201,17 @@ def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def _check_metadata(given: Tensors, broadcast: BroadcastShape) -> None:
     entries = broadcast.batch_shape
-    if given.cu_seqlens_q is not None and given.cu_seqlens_k is not None:
+    if given.cu_seqlens_q is not None:
         offsets = tuple(given.cu_seqlens_q.shape)
         if len(offsets) != 1 or offsets[0] == 0:
             raise ValueError(f"cu_seqlens_q has shape {offsets}; it must be (sequences + 1,)")
         _check_table("cu_seqlens_q", given.cu_seqlens_q, INTEGERS, [offsets], "(sequences + 1,)")
-        _check_table("cu_seqlens_k", given.cu_seqlens_k, INTEGERS, [offsets], "that of cu_seqlens_q")
+        if given.cu_seqlens_k is not None:
+            _check_table("cu_seqlens_k", given.cu_seqlens_k, INTEGERS, [offsets], "that of cu_seqlens_q")
         entries = (offsets[0] - 1,)
+    if given.page_table is not None:
+        rows = (*entries, given.page_table.shape[1])
+        _check_table("page_table", given.page_table, INTEGERS, [rows], "a row for each sequence")
     entry = "sequence" if broadcast.packed else "batch entry"
     if given.key_lengths is not None:
         if len(entries) == 0:

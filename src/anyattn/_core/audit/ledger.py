@@ -10,7 +10,7 @@ from anyattn._spec.call import Call
 from anyattn._spec.choice import Choice
 
 # The features that a report shows, in its order.
-_BEFORE_MODS = ("mask", "causal", "window", "packed", "blocks", "key_lengths")
+_BEFORE_MODS = ("mask", "causal", "window", "packed", "paged", "blocks", "key_lengths")
 _AFTER_MODS = ("sinks", "dropout", "gradients")
 
 

@@ -12,7 +12,7 @@ import torch
 from anyattn._compat import is_transformed
 from anyattn._core.audit.ledger import Findings
 from anyattn._core.observe import ReportingRunner
-from anyattn._routes.fallback import block_chunks, in_slots
+from anyattn._routes.fallback import block_chunks, in_slots, paged
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange, key_range_of
 from anyattn._routes.fallback.softmax import Chunk, masked_matmul, softmax_of
@@ -96,6 +96,8 @@ class Measurement:
 def _are_finite(tensors: Tensors, output: torch.Tensor) -> dict[str, torch.Tensor]:
     """By reductions, since `isfinite` would allocate a flag for each element."""
     whole = {"output": output, "query": tensors.query, "key": tensors.key, "value": tensors.value}
+    if tensors.page_table is not None:  # A pool is far more than the call reads, and its free pages hold anything.
+        del whole["key"], whole["value"]
     whole |= {} if tensors.alibi_slopes is None else {"alibi_slopes": tensors.alibi_slopes}
     largest = {name: torch.linalg.vector_norm(tensor, math.inf) for name, tensor in whole.items()}
     # In these two, -inf is an ordinary value.
@@ -108,12 +110,16 @@ def _are_finite(tensors: Tensors, output: torch.Tensor) -> dict[str, torch.Tenso
 def _sampled_error(call: Call, tensors: Tensors, output: torch.Tensor) -> torch.Tensor:
     """Relative L2, on evenly spaced rows of evenly spaced heads."""
     dtype = torch.float32 if call.dtype.itemsize == 2 or call.device.type == "mps" else torch.float64
-    key_range = key_range_of(call, tensors)
     found, expected = [], []
-    for chunk, query, key, value in _samples(call, tensors, key_range, dtype):
-        softmax = softmax_of(call, tensors, key_range, chunk, query, key)
-        expected.append(masked_matmul(softmax.p, value, softmax.hidden) / softmax.row_sum)
-        found.append(output[chunk.row_index()])
+    if call.page_table is not None:
+        rows = torch.arange(0, call.queries, -(-call.queries // _SAMPLED_ROWS), device=output.device)
+        found, expected = [output[0, :, rows].transpose(0, 1)], [paged.some_rows(call, tensors, rows, dtype)]
+    else:
+        key_range = key_range_of(call, tensors)
+        for chunk, query, key, value in _samples(call, tensors, key_range, dtype):
+            softmax = softmax_of(call, tensors, key_range, chunk, query, key)
+            expected.append(masked_matmul(softmax.p, value, softmax.hidden) / softmax.row_sum)
+            found.append(output[chunk.row_index()])
     exact = torch.cat(expected)
     error: torch.Tensor = torch.dist(torch.cat(found).to(dtype), exact) / exact.norm().clamp(torch.finfo(dtype).tiny)
     return error

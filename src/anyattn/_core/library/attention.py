@@ -15,6 +15,7 @@ import torch
 from anyattn._compat import below_autograd, constant_when_compiled, is_forward_mode, is_transformed, needs_grad
 from anyattn._core import describe, flops, runner_cache
 from anyattn._core.args import normalize
+from anyattn._core.args.paged import check_inference
 from anyattn._core.args.scalars import Options, given_beyond, require_in_schema
 from anyattn._core.dispatch import warn_once
 from anyattn._core.library import gradients as op_gradients
@@ -29,7 +30,7 @@ from anyattn._spec.precisions import in_effect
 from anyattn._spec.settings import Settings
 from anyattn._spec.settings import read as read_settings
 
-# The fields of `Tensors` but `sources`, the seed of dropout, and the fields of `Options` before `deterministic`.
+# The fields of `Tensors` before `sources`, the seed of dropout, and the fields of `Options` before `deterministic`.
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? key_lengths, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_indices, Tensor? block_counts, Tensor? key_sizes, "
@@ -43,16 +44,17 @@ _END_OF_OPTIONS = _SEED + 1 + _OPTIONS
 _IN_SCHEMA = Options._fields[: Options._fields.index("recipe")]
 _IN_TORCHS_DROPOUT = ("scale", "window_right", "bottom_right", "dropout_p", "precision", "tolerance", "dense_tokens")
 _BEFORE_ARGUMENTS = "Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, bool[] wanted"
+_AFTER_ARGUMENTS = (
+    "bool needs_grad, bool needs_torchs_grad, bool deterministic=False, float? tolerance=None, "
+    "SymInt[]? dense_tokens=None, Tensor? page_table=None"
+)
+_PAGE_TABLE = flops.names_in(f"{_ARGUMENTS}, {_AFTER_ARGUMENTS}").index("page_table")
 _DROPOUT_CHOICE = Choice("torch", "exact", "the kernels have no dropout; it runs in chunks")
 
 # The output's strides follow the query's, so a compiler must not reorder those.
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
 _library = torch.library.Library("anyattn", "DEF")
-_library.define(
-    f"attention_v1({_ARGUMENTS}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False, "
-    "float? tolerance=None, SymInt[]? dense_tokens=None) -> (Tensor, Tensor)",
-    tags=_TAGS,
-)
+_library.define(f"attention_v1({_ARGUMENTS}, {_AFTER_ARGUMENTS}) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(
     f"attention_backward_v1({_BEFORE_ARGUMENTS}, {_ARGUMENTS}, bool deterministic=False) -> Tensor[]", tags=_TAGS
 )
@@ -78,7 +80,7 @@ def attend(tensors: Tensors, options: Options, settings: Settings) -> Result:
     # torch 2.7 cannot trace a slice of a named tuple.
     arguments = (*list(tensors)[:_SEED], seed, *list(options)[:_OPTIONS])
     last = (options.deterministic, options.tolerance, options.dense_tokens)
-    output, lse = _attention(*arguments, False, is_forward_mode(), *last)
+    output, lse = _attention(*arguments, False, is_forward_mode(), *last, tensors.page_table)
     return output, lse if options.return_lse else None
 
 
@@ -107,7 +109,8 @@ def _parse(arguments: Sequence[Any], last: Sequence[Any] = ()) -> tuple[Tensors,
     """`last` are the options from `deterministic` on. The dispatcher leaves out those that have their defaults."""
     options: list[Any] = [*arguments[_SEED + 1 : _END_OF_OPTIONS]]
     options += [tuple(option) if isinstance(option, list) else option for option in last]
-    return Tensors(*arguments[:_SEED]), arguments[_SEED], Options(*options)
+    page_table = arguments[_PAGE_TABLE] if len(arguments) > _PAGE_TABLE else None
+    return Tensors(*arguments[:_SEED], None, page_table), arguments[_SEED], Options(*options)
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,7 +119,7 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         # The casts were traced, and the result's dtype with them.
         with torch.autocast(query.device.type, enabled=False):
             return _forward(*arguments)
-    tensors, seed, options = _parse(arguments, arguments[_END_OF_OPTIONS + 2 :])
+    tensors, seed, options = _parse(arguments, arguments[_END_OF_OPTIONS + 2 : _PAGE_TABLE])
     with_grad, needs_torchs_grad = arguments[_END_OF_OPTIONS : _END_OF_OPTIONS + 2]
     settings = read_settings()
     key = runner_cache.key_of(tensors, ("op", with_grad, needs_torchs_grad, *options), settings)
@@ -156,7 +159,7 @@ def _backward(*given: Any) -> list[torch.Tensor]:
     tensors, seed, options = _parse(arguments, arguments[_END_OF_OPTIONS:])
     upstream = (grad_output, grad_lse)
     with torch.autocast(output.device.type, enabled=False):
-        gradients = op_gradients.gradients(tensors, seed, options, [*wanted, False], (output, lse), upstream)
+        gradients = op_gradients.gradients(tensors, seed, options, [*wanted, False, False], (output, lse), upstream)
     return [_like(tensors[slot], gradient) for slot, gradient in enumerate(gradients) if gradient is not None]
 
 
@@ -205,6 +208,8 @@ class _Differentiable(torch.autograd.Function):
 def _autograd(*arguments: Any) -> Any:
     flops.register()
     tensors, seed, options = _parse(arguments)
+    if tensors.page_table is not None:
+        check_inference(tensors, options.dropout_p)
     # `needs_grad` is set here and not while tracing, so that a program exported with gradients enabled still gets
     # the inference kernels when it runs without them.
     with_grad = needs_grad(*tensors)
@@ -225,7 +230,7 @@ torch.library.impl("anyattn::attention_v1", "Autograd", _autograd, lib=_library)
 torch.library.register_fake("anyattn::attention_v1", _forward_fake, lib=_library)
 torch.library.impl("anyattn::attention_backward_v1", "CompositeExplicitAutograd", _backward, lib=_library)
 torch.library.register_fake("anyattn::attention_backward_v1", _backward_fake, lib=_library)
-flops.define(torch.ops.anyattn.attention_v1, flops.names_in(_ARGUMENTS), flops.forward)
+flops.define(torch.ops.anyattn.attention_v1, flops.names_in(f"{_ARGUMENTS}, {_AFTER_ARGUMENTS}"), flops.forward)
 flops.define(
     torch.ops.anyattn.attention_backward_v1, flops.names_in(f"{_BEFORE_ARGUMENTS}, {_ARGUMENTS}"), flops.backward
 )

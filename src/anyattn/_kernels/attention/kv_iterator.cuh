@@ -1,11 +1,13 @@
 // The KV tiles that a work tile visits, in ascending order, and the masking that each needs. Dense, causal, windowed,
 // packed, masked and block-sparse attention all run the same main loops, and differ in what this yields.
 #pragma once
+#include <attention/tile_rows.cuh>
 #include <attention/tile_tables.cuh>
 #include <tolerance/sample_pass.cuh>
 #include <config.cuh>
 
 constexpr bool HAS_MASK = !SAME<Mask, void>;
+constexpr int LEAST_SPLIT_KEYS = 256;  // in paged decoding
 
 enum TileFlag {
   EDGE = 1,    // the window, the end of the sequence or a block's padding hides part of the tile
@@ -49,7 +51,7 @@ class KvIterator {
       TileList* list = tile_list_of(params.tile_lists, work);
       position = 0, end = ptx::load(&list->count), ends = list->ends();
     } else {
-      const int split_start = HAS_TOLERANCE ? 0 : work.split * params.tiling.split_keys;
+      const int split_start = HAS_TOLERANCE || PAGE_SIZE ? 0 : work.split * params.tiling.split_keys;
       const int begin_key = max_of(seq.key_begin(params.problem, first), split_start);
       const int end_key = min_of(seq.key_end(params.problem, last), split_start + params.tiling.split_keys);
       position = begin_key / BLOCK_N;
@@ -57,6 +59,10 @@ class KvIterator {
     }
     if (samples_of(params)) {  // Its splits share the tiles evenly, whichever those are.
       const int share = ceil_div<u32>(max_of(end - position, 0), params.tiling.splits);
+      position += work.split * share, end = min_of(end, position + share);
+    }
+    if constexpr (PAGE_SIZE && DECODING) {  // So do these, since the table's width says little of a sequence's length.
+      const int share = max_of<int>(ceil_div<u32>(end - position, params.tiling.splits), LEAST_SPLIT_KEYS / BLOCK_N);
       position += work.split * share, end = min_of(end, position + share);
     }
     first_inner = ceil_div(seq.key_begin(params.problem, last), BLOCK_N);

@@ -2,9 +2,9 @@
 // main loops.
 //
 // K and V are stored by token, unless they are NVFP4, or V is transposed. Those, like the tables beside them, have a
-// slot for each tile (see `first_tile_slot`).
+// slot for each tile (see `first_tile_slot`). In a paged call they are stored by page (see pages.cuh).
 #pragma once
-#include <attention/kv_iterator.cuh>
+#include <attention/pages.cuh>
 #include <common/tma.cuh>
 #include <formats/operands.cuh>
 
@@ -55,6 +55,44 @@ INLINE void tma_load_v(Tile to, const TensorMap& map, const SeqlenInfo& seq, int
   else tma_load_tokens<ElementV>(to, map, seq, head, tile, barrier);
 }
 
+// A tile of paged K and V, as a box for each piece. The maps are those of `tma_load_tokens` with a page for a batch
+// entry, and a piece for the window. Construct it before waiting for a stage, so that the wait hides the look-ups.
+class PagedTmaTile {
+  static constexpr bool HOLDS_PAGES = PIECES <= 8;  // The producer has no registers for more.
+  SequencePages pages;
+  int first_key;
+  u32 held[HOLDS_PAGES ? PIECES : 1];
+
+ public:
+  INLINE PagedTmaTile(const PageTable& table, const SeqlenInfo& seq, KvTile tile)
+      : pages(SequencePages::of(table, seq)), first_key(tile.index * BLOCK_N) {
+    UNROLL for (int i = 0; i < PIECES * HOLDS_PAGES; ++i) held[i] = pages.page_of(first_key + i * PIECE_ROWS);
+    ptx::prefetch(pages.entry_of(first_key + 2 * BLOCK_N - 1));
+  }
+
+  // It counts as one arrival on `barrier`.
+  template <class Tile>
+  INLINE void load(Tile to, const TensorMap& map, const PageTable& table, int head, u32 barrier) const {
+    static_assert(PIECE_ROWS * Tile::WIDTH % 128 == 0, "a box must start at a multiple of 128 bytes");
+    const auto load_piece = [&](int i, u32 page, int count) {
+      const int end = pages.row_of(first_key + i * PIECE_ROWS) + count;
+      UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
+        ptx::tma_load(to.base + panel * Tile::PANEL_BYTES + i * PIECE_ROWS * Tile::WIDTH, map, panel * Tile::WIDTH / 2,
+                      PIECE_ROWS - count, end, head, min_of<u32>(page, table.pages), barrier);
+    };
+    ptx::mbarrier_expect_tx(barrier, BLOCK_N * Tile::ROW_BYTES);
+    // One thread issues every box, so a whole tile gets an unrolled loop with no lengths to work out.
+    if (HOLDS_PAGES && first_key + BLOCK_N <= pages.keys) {
+      UNROLL for (int i = 0; i < PIECES * HOLDS_PAGES; ++i) load_piece(i, held[i], PIECE_ROWS);
+    } else {
+      NO_UNROLL for (int i = 0; i < PIECES; ++i) {
+        const int key = first_key + i * PIECE_ROWS;
+        load_piece(i, pages.page_of(key), clamp(pages.keys - key, 0, PIECE_ROWS));
+      }
+    }
+  }
+};
+
 // ---- By address, for cp.async
 
 // A tile in global memory: `rows` rows of `row_bytes` valid bytes, `stride` bytes apart.
@@ -62,6 +100,23 @@ struct GlobalTile {
   const u8* data;
   i64 stride;
   int rows, row_bytes;
+};
+
+// A tile of one head of a pool.
+struct PagedTile {
+  const u8* head;
+  const Array& pool;
+  SequencePages pages;
+  int pool_pages, first_key, row_bytes;
+
+  // The rows from `row` to the end of its piece, of which there are none past the sequence or in a bad page.
+  INLINE GlobalTile from(int row) const {
+    const int key = first_key + row;
+    const u32 page = pages.page_of(key);
+    const bool exists = page < u32(pool_pages);
+    return {head + (exists ? page : 0) * pool.batch + pages.row_of(key) * pool.token, pool.token,
+            exists ? pages.keys - key : 0, row_bytes};
+  }
 };
 
 // The valid bytes in a row of Q or K. The caller's own rows are not padded to HEAD_DIM.
@@ -74,16 +129,27 @@ INLINE int qk_row_bytes(const FwdParams& params) { return QUANTIZED_QK ? QK_ROW_
 // One KV head of one sequence.
 struct alignas(16) FwdKvSource {
   const u8 *k, *v;
-  const TileScales* scales;
+  const void* table;  // the TileScales, or if PAGED the page numbers
   int keys;
   u32 smem;  // the start of the CTA's shared memory
 
-  static INLINE FwdKvSource of(const FwdParams& params, const WorkTile& work) {
+  static INLINE FwdKvSource of(const FwdTmaParams& tma, const WorkTile& work) {
+    const FwdParams& params = tma.fwd;
     const SeqlenInfo& seq = work.seq;
     const int first_slot = first_kv_slot(params.problem, seq);
+    const void* pages = SequencePages::of(tma.page_table, seq).numbers;
     return {at(params.key, seq.batch, k_head(work), FP4 ? first_slot : seq.first_key),
             at(params.value, seq.batch, v_head(work), V_TRANSPOSED ? first_slot : seq.first_key),
-            tile_scales_of(params, seq, k_head(work), first_slot), seq.keys, ptx::shared_start()};
+            PAGED ? pages : tile_scales_of(params, seq, k_head(work), first_slot), seq.keys, ptx::shared_start()};
+  }
+  INLINE const TileScales* scales() const { return static_cast<const TileScales*>(table); }
+  INLINE SequencePages pages() const { return {static_cast<const int*>(table), keys}; }
+
+  INLINE PagedTile paged_k_tile(const FwdTmaParams& tma, KvTile tile) const {
+    return {k, tma.fwd.key, pages(), tma.page_table.pages, tile.index * BLOCK_N, 2 * tma.fwd.problem.head_dim};
+  }
+  INLINE PagedTile paged_v_tile(const FwdTmaParams& tma, KvTile tile) const {
+    return {v, tma.fwd.value, pages(), tma.page_table.pages, tile.index * BLOCK_N, 2 * tma.fwd.problem.head_dim_v};
   }
 
   INLINE GlobalTile k_tile(const FwdParams& params, KvTile tile) const {
@@ -98,9 +164,9 @@ struct alignas(16) FwdKvSource {
   }
 
   INLINE float k_scale(KvTile tile) const {
-    return QUANTIZED_QK ? ptx::load(scales[tile.index].k + lane_index() % 4) : 1.f;
+    return QUANTIZED_QK ? ptx::load(scales()[tile.index].k + lane_index() % 4) : 1.f;
   }
-  INLINE float v_scale(KvTile tile) const { return QUANTIZED_V ? ptx::load(&scales[tile.index].v) : 1.f; }
+  INLINE float v_scale(KvTile tile) const { return QUANTIZED_V ? ptx::load(&scales()[tile.index].v) : 1.f; }
 };
 
 // The streamed tensors of a backward pass, for one sequence, from one head on. `member` counts the heads from there.

@@ -10,10 +10,17 @@
 // A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
 // together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
 // then never jump, and the shortest come last.
+//
+// Paged decoding reads each key once, and a token's heads are neighbours in DRAM, so there the head varies fastest.
 INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
   const int tiles = params.tiling.query_tiles, heads = params.section_heads;
   int tile;
-  if (!HAS_BLOCK_LISTS && heads) {
+  if constexpr (PAGE_SIZE && DECODING) {
+    const int splits = params.tiling.splits;
+    const int head_tile = pop_coordinate(number, params.problem.key_heads * params.tiling.group_tiles);
+    tile = number;
+    number = head_tile * splits + pop_coordinate(tile, splits);
+  } else if (!HAS_BLOCK_LISTS && heads) {
     int rank = pop_coordinate(number, heads * tiles);
     const int first_head = number * heads, heads_left = u32(params.work_tiles) / u32(tiles) - first_head;
     const bool goes_up = u32(heads_left - 1) / u32(heads) % 2;

@@ -14,12 +14,8 @@ struct alignas(16) WorkTile {
   int valid_rows;                        // `queries`, less the padding at the end of a sparse block
   int split;
 
-  // `index` counts from 0 to BLOCK_M.
-  INLINE Row row(const Tiling& tiling, int index) const {
-    const int head = index >> tiling.query_bits, query = index - (head << tiling.query_bits);
-    return {first_head + min_of(head, heads - 1), first_query + min_of(query, queries - 1),
-            head < heads && query < queries};
-  }
+  // `index` counts from 0 to BLOCK_M. It is defined in tile_rows.cuh, since it needs a main loop's constants.
+  INLINE Row row(const Tiling& tiling, int index) const;
 };
 
 // In `index` the split varies fastest, then the head tile, then the batch entry. In a sample pass, each sequence has

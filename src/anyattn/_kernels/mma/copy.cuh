@@ -21,6 +21,28 @@ template <class Tile> INLINE void cp_async_tile(Tile to, GlobalTile from) {
   else copy(false);
 }
 
+// The same from pages. The loops have no registers to hold page numbers, so the next tile's are prefetched into L1.
+template <class Tile> INLINE void cp_async_tile(Tile to, const PagedTile& from) {
+  ptx::prefetch(from.pages.entry_of(from.first_key + BLOCK_N + ptx::thread_index() % BLOCK_N));
+  if constexpr (PIECES == 1) {
+    cp_async_tile(to, from.from(0));
+  } else {
+    constexpr int CHUNKS = Tile::WIDTH / 16, ROWS_AT_ONCE = THREADS / CHUNKS;
+    const int thread = ptx::opaque(ptx::thread_index()), row = thread / CHUNKS, byte = thread % CHUNKS * 16;
+    // Every look-up comes before the first copy, so that they overlap.
+    GlobalTile rows[ceil_div(Tile::ROWS, ROWS_AT_ONCE)];
+    UNROLL for (int down = 0; down < Tile::ROWS; down += ROWS_AT_ONCE)
+      rows[down / ROWS_AT_ONCE] = from.from(row + down);
+    UNROLL for (int down = 0; down < Tile::ROWS; down += ROWS_AT_ONCE) {
+      if (down + ROWS_AT_ONCE > Tile::ROWS && row + down >= Tile::ROWS) break;
+      const GlobalTile own = rows[down / ROWS_AT_ONCE];
+      UNROLL for (int across = 0; across < Tile::ROW_BYTES; across += Tile::WIDTH)
+        ptx::cp_async(to.address(Tile::swizzle(row, byte), down, across), own.data + byte + across,
+                      own.rows > 0 ? clamp(own.row_bytes - byte - across, 0, 16) : 0);
+    }
+  }
+}
+
 // The same for the work tile's own rows (Q or dO), which in decoding belong to several heads.
 template <class Tile>
 INLINE void cp_async_rows(const FwdParams& params, const WorkTile& work, const Array& tensor, int row_bytes, Tile to) {

@@ -6,6 +6,7 @@
 
 from anyattn._routes.cuda.autograd import backward_runner, plans_for, runner_for
 from anyattn._routes.cuda.config import Variant, candidates, is_decoding, variant_for
+from anyattn._routes.cuda.pages import route_for_pages
 from anyattn._routes.cuda.plan import Plan, programs_of
 from anyattn._routes.cuda.qat import qat_passes, qat_plans
 from anyattn._routes.cuda.support import MAX_HEAD_DIM, refusal
@@ -22,6 +23,7 @@ __all__ = [
     "qat_passes",
     "qat_plans",
     "refusal",
+    "route_for_pages",
     "runner_for",
     "variant_for",
 ]

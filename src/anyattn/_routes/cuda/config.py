@@ -12,6 +12,7 @@ from pathlib import Path
 
 from anyattn._jit.program import Program
 from anyattn._mods import Mod, cuda_source
+from anyattn._routes.cuda import pages
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
 from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
@@ -24,6 +25,8 @@ MOST_DECODING_QUERIES = 16
 
 
 def is_decoding(call: Call) -> bool:
+    if call.page_table is not None:  # By the average, since no result may depend on `max_seqlen_q`.
+        return call.queries <= MOST_DECODING_QUERIES * call.page_table.shape[0]
     return call.queries <= MOST_DECODING_QUERIES and call.sequences is None and call.blocks is None
 
 
@@ -51,6 +54,8 @@ class Variant:
     """Whether it serves only some heads, and can run a sample pass."""
     regrouped: bool = False
     """Whether its tokens are in an order of their own, with pooled keys after them."""
+    page_size: int = 0
+    """0 unless K and V are paged."""
 
     @property
     def fixed_max(self) -> bool:
@@ -76,7 +81,8 @@ def candidates(call: Call, card: Card, route: str, precision: str) -> list[Varia
     decoding = is_decoding(call) and not formats_for(call, card, route, precision).fp4 and call.recipe is None
     wide_stores = call.head_dim_v % 4 == 0 and (decoding or call.output.strides[3] == 1)
     choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding, masked=call.mask is not None)
-    return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+    found = _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+    return found if call.page_table is None else pages.variants_from(found, call, card)
 
 
 def backward_variant(call: Call, card: Card, route: str, transposed: bool) -> Variant:
@@ -194,6 +200,8 @@ def _main_loop(direction: str, variant: Variant, shared_bytes: int, transposed: 
         HAS_BLOCK_LISTS=variant.lists,
         HAS_TOLERANCE=variant.has_tolerance,
         REGROUPED=variant.regrouped,
+        PAGE_SIZE=variant.page_size,
+        DECODING=variant.decoding,
         SCHED_BARRIERS=tiles.sched_barriers,
         Output=variant.output,
         WIDE_STORES=variant.wide_stores,

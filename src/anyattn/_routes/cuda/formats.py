@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -83,7 +83,11 @@ def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
     flags = card.has | {route, *["fp32_input"] * (call.dtype == torch.float32)}
     arithmetic = PRECISIONS[precision].arithmetic(flags)
     assert arithmetic is not None
-    return _formats(call, PRECISIONS[precision], arithmetic)
+    formats = _formats(call, PRECISIONS[precision], arithmetic)
+    # A TMA copy starts at a multiple of 128 bytes. One of fewer than four tokens does so only in panels that wide.
+    if route == "wgmma" and call.page_table is not None and call.page_table.shape[1] > 1 and call.key.shape[2] % 4:
+        return replace(formats, head_dim=round_up(call.head_dim, 64), head_dim_v=round_up(call.head_dim_v, 64))
+    return formats
 
 
 def qat_formats(call: Call) -> Formats:

@@ -16,7 +16,7 @@ from anyattn._routes.cuda.steps.align import aligned
 from anyattn._routes.cuda.steps.block_lists import list_tiles
 from anyattn._routes.cuda.steps.mask_tiles import classify_mask_tiles
 from anyattn._routes.cuda.steps.quantize import quantize
-from anyattn._routes.cuda.steps.varlen import index_sequences
+from anyattn._routes.cuda.steps.varlen import index_sequences, page_table_of
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call, Layout
 
@@ -75,8 +75,12 @@ def main_loop(b: PlanBuilder, loop: Loop, **arrays: Any) -> None:
     if call.window_left is None and call.window_right is not None and not by_query_tile:
         loop = loop.with_short_tile_first()
     grid, fields = schedule(b, loop)
-    maps = tma.forward_maps(loop, arrays["query"], arrays["key"], arrays["value"]) if loop.variant.tiles.tma else {}
-    b.launch(config.forward(loop.variant), grid, "FwdTmaParams", **maps, fwd=fields | arrays | {"filter": b.filter})
+    pool = call.key if call.page_table else None
+    maps = (
+        tma.forward_maps(loop, arrays["query"], arrays["key"], arrays["value"], pool) if loop.variant.tiles.tma else {}
+    )
+    fields |= arrays | {"filter": b.filter}
+    b.launch(config.forward(loop.variant), grid, "FwdTmaParams", **maps, fwd=fields, page_table=page_table_of(b))
 
 
 def _split_kv(b: PlanBuilder, loop: Loop, inputs: dict[str, Any], results: dict[str, Any]) -> None:

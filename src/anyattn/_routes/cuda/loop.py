@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from anyattn._mods.base import LOG2_E
+from anyattn._routes.cuda import pages
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import Variant
@@ -24,6 +25,8 @@ class Loop(NamedTuple):
     def of(cls, b: PlanBuilder, variant: Variant, *, transposed: bool = False) -> Loop:
         """The dK/dV loop is `transposed`: its rows are keys, and it iterates over queries."""
         problem = b.problem.swapped() if transposed else b.problem
+        if variant.page_size:
+            return cls(variant, problem, pages.tiling_for(problem, variant, b.call, b.card))
         tiling = tiling_for(problem, variant.tiles.block_m, variant.decoding, not variant.formats.balances)
         return cls(variant, problem, tiling)
 

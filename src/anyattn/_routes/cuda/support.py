@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyattn._routes.cuda import pages
 from anyattn._routes.cuda.formats import TYPE_NAMES
 from anyattn._spec.archs import Card, capabilities_where, dotted
 from anyattn._spec.call import Call
@@ -11,7 +12,7 @@ _QAT = frozenset({"qat", "causal", "blocks", "gradients"})
 _WITH_GRADIENTS = frozenset(
     {"mask", "causal", "window", "packed", "blocks", "key_lengths", "sinks", "return_lse", "gradients", "deterministic"}
 )
-_FORWARD_ONLY = frozenset({"gathered"})
+_FORWARD_ONLY = frozenset({"gathered", "paged"})
 
 MAX_HEAD_DIM, _MAX_BACKWARD_HEAD_DIM = 256, 128
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
@@ -27,6 +28,7 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         or (_qat_refusal(call) if call.recipe else _gradient_refusal(call, precision))
         or _feature_refusal(call)
         or _operand_refusal(call)
+        or pages.refusal(call, precision)
     )
 
 

@@ -123,6 +123,10 @@ def backward_tiles(
     return tuple(filter(fits, _backward_wgmma(extras, transposed) if route == "wgmma" else _backward_mma(extras, card)))
 
 
+def fits_forward(route: str, formats: Formats, tiles: Tiles, card: Card) -> bool:
+    return _fits(tiles, forward_smem(route, formats, tiles), card, None)
+
+
 def _fits(tiles: Tiles, smem: int, card: Card, block_size: int | None) -> bool:
     within_block = block_size is None or block_size % tiles.block_m == block_size % tiles.block_n == 0
     return within_block and tiles.ctas_per_sm * (smem + _DRIVER_SMEM) <= card.shared_bytes + _DRIVER_SMEM

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from anyattn._jit.launch import TensorMap
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.formats import TYPE_BITS
 from anyattn._routes.cuda.loop import Loop
+from anyattn._spec.call import Layout
 
 
 class Operand(NamedTuple):
@@ -24,19 +26,24 @@ class Operand(NamedTuple):
         return min(self.smem_row_bytes & -self.smem_row_bytes, 128) // self.item_bytes
 
 
-def forward_maps(loop: Loop, query: Array, key: Array, value: Array) -> dict[str, TensorMap]:
+def forward_maps(
+    loop: Loop, query: Array, key: Array, value: Array, pool: Layout | None = None
+) -> dict[str, TensorMap]:
+    """`pool` is K's layout in a paged call."""
     problem, formats = loop.problem, loop.variant.formats
     heads, item_bytes = problem.key_heads * problem.group, TYPE_BITS[formats.qk] // 8
     k_heads, v_heads = (heads if own else problem.key_heads for own in (formats.balances, loop.variant.v_by_query_head))
     channels = formats.qk_row_bytes // item_bytes if formats.quantizes_qk else problem.head_dim
-    maps = {"key": _streamed(loop, Operand(key, k_heads, item_bytes, channels, formats.qk_row_bytes))}
+    maps = {"key": _streamed(loop, Operand(key, k_heads, item_bytes, channels, formats.qk_row_bytes), pool)}
     if loop.variant.route == "wgmma":  # The `mma` loop loads Q by `cp.async`.
         maps["query"] = _resident(loop, Operand(query, heads, item_bytes, channels, formats.qk_row_bytes))
     rows, row_bytes = formats.v_tile(loop.variant.tiles.block_n)
     if formats.transposes_v:
         return maps | {"value": _whole_tiles(loop, value, v_heads, rows)}
     channels = row_bytes // 2 if formats.quantizes_v else problem.head_dim_v
-    return maps | {"value": _streamed(loop, Operand(value, v_heads, 2, channels, row_bytes // formats.f16_splits))}
+    return maps | {
+        "value": _streamed(loop, Operand(value, v_heads, 2, channels, row_bytes // formats.f16_splits), pool)
+    }
 
 
 def backward_maps(
@@ -61,14 +68,17 @@ def _resident(loop: Loop, operand: Operand) -> TensorMap:
     return TensorMap(array.data, operand.item_bytes, shape, (array.token, array.head, array.batch, 0), box)
 
 
-def _streamed(loop: Loop, operand: Operand) -> TensorMap:
+def _streamed(loop: Loop, operand: Operand, pool: Layout | None = None) -> TensorMap:
     """BLOCK_N rows, addressed by the token at which they end and by a row within them.
 
     Two dimensions have the token's stride. A copy that starts at a later row then runs off the first of them, where TMA
     fills in zeros, so a sequence's last tile never loads the padding or the next sequence.
     """
     array, block_n = operand.array, loop.variant.tiles.block_n
-    shape = (operand.channels, block_n, loop.problem.keys + 1, operand.heads, loop.problem.batch)
+    tokens, batch = loop.problem.keys, loop.problem.batch
+    if pool:  # A page takes the place of a batch entry, and a copy moves a piece of a tile that lies in one page.
+        block_n, tokens, batch = math.gcd(block_n, loop.variant.page_size), pool.shape[2], pool.shape[0]
+    shape = (operand.channels, block_n, tokens + 1, operand.heads, batch)
     strides, box = (array.token, array.token, array.head, array.batch), (operand.swizzle_width, block_n, 1, 1, 1)
     return TensorMap(array.data.plus(-block_n * array.token), operand.item_bytes, shape, strides, box)
 

@@ -8,7 +8,7 @@
    forward and backward passes, then read `softmax.py`. `dense_chunks.py` and `block_chunks.py` cut the chunks.
 
 `composite.py` and `higher_order.py` add forward-mode and higher derivatives. `qat.py` and `nvfp4.py` are
-`qat_attention`, and `ring_backward.py` is one step of ring attention's backward pass.
+`qat_attention`, and `ring_backward.py` is one step of ring attention's backward pass. `paged.py` reads a paged cache.
 
 Names follow FlashAttention: `s` is the scores, `p` their softmax, and `dp` and `ds` the gradients of those. A score is
 `hidden` if a mask, window, length or block list removes it, and a row is `empty` if all its scores are hidden. A `band`
@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
-from anyattn._routes.fallback import chunk_inputs, chunked, sdpa, sdpa_backends
+from anyattn._routes.fallback import chunk_inputs, chunked, paged, sdpa, sdpa_backends
 from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
@@ -46,6 +46,8 @@ __all__ = [
 
 
 def plan(call: Call) -> Runner:
+    if call.page_table is not None:
+        return paged.plan(call)
     require_features(call.built_in_features, chunk_inputs.FEATURES)
     if call.gathered:
         return lambda tensors: chunked.attend(call, in_slots(tensors))
@@ -81,7 +83,7 @@ def in_slots(tensors: Tensors) -> Tensors:
         return tensors
     tokens, unused = tensors.sources.clamp(min=0), tensors.sources[:, None] < 0
     fields: list[Any] = list(tensors)
-    return Tensors(*[operand.index_select(2, tokens).masked_fill_(unused, 0) for operand in fields[:3]], *fields[3:-1])
+    return Tensors(*[operand.index_select(2, tokens).masked_fill_(unused, 0) for operand in fields[:3]], *fields[3:-2])
 
 
 def gradients(
