@@ -278,7 +278,7 @@ def test_the_schemas_that_exported_programs_store():
     assert {str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("anyattn::")} == {
         (
             f"anyattn::attention_v1({shared}, bool needs_grad, bool needs_torchs_grad, bool deterministic=False, "
-            "float? tolerance=None, SymInt[]? dense_tokens=None) -> (Tensor, Tensor)"
+            "float? tolerance=None, SymInt[]? dense_tokens=None, Tensor? page_table=None) -> (Tensor, Tensor)"
         ),
         (
             "anyattn::attention_backward_v1(Tensor grad_output, Tensor? grad_lse, Tensor output, Tensor lse, "

@@ -75,7 +75,7 @@ def test_torchs_fused_kernels_refuse_it():
     [
         fallback.plan,
         lambda call: fallback.attend_seeded(call, Tensors(X, X, X), None),
-        lambda call: fallback.gradients(call, Tensors(X, X, X), None, [True] * 3 + [False] * 11, X, None),
+        lambda call: fallback.gradients(call, Tensors(X, X, X), None, [True] * 3 + [False] * 12, X, None),
         lambda call: composite.attend(call, Tensors(X, X, X), None),
         lambda call: qat_by_torch.passes(dataclasses.replace(call, recipe="nvfp4-v1")),
     ],
@@ -85,6 +85,13 @@ def test_the_torch_route_raises(use):
     use(SMALL)
     with pytest.raises(NotImplementedError, match="made_up"):
         use(made_up(SMALL))
+
+
+def test_the_torch_route_for_pages_raises():
+    paged = dataclasses.replace(SMALL, sequences=8, page_table=ASKING["page_table"])
+    fallback.plan(paged)
+    with pytest.raises(NotImplementedError, match="made_up"):
+        fallback.plan(made_up(paged))
 
 
 def test_a_tuning_table_says_nothing_of_it():
@@ -134,6 +141,7 @@ ASKING = {
     "deterministic": True,
     "blocks": BlockShape(64, 1, 1, 1, False, False),
     "gathered": True,
+    "page_table": Layout.of(X[0, 0].int()),
     "recipe": "nvfp4-v1",
 }
 IN_EVERY_CALL = {"device", "query", "key", "value", "scale", "torch_kernel"}

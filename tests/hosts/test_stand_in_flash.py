@@ -108,6 +108,49 @@ def test_version_3_leaves_out_unused_tokens():
     assert_close(flash_attn_varlen_func(*tensors, *PACKING, offsets(2, 4), offsets(4, 2)), want)
 
 
+@pytest.mark.parametrize("used_keys", [None, offsets(4, 6)])
+def test_version_3_aligns_the_diagonal_to_the_last_used_query(used_keys):
+    from flash_attn_interface import flash_attn_varlen_func
+
+    leaves = [tensor[0].requires_grad_() for tensor in inputs()]
+    used, want = [0, 1, 3, 4, 5, 6], torch.zeros(9, 4, 16, dtype=torch.float64)
+    packing = (offsets(0, 2, 6), *PACKING[1:])
+    want[used] = expected_packed(leaves[0][used], *leaves[1:], packing=packing, key_lengths=used_keys, **MEANING)[0]
+    got = flash_attn_varlen_func(*leaves, *PACKING, offsets(2, 4), used_keys, **OPTIONS)
+    assert_close(got, want)
+    assert_same_gradients(got, want, leaves)
+
+
+@pytest.mark.parametrize("device", watch.DEVICES)
+def test_version_3_takes_e4m3_with_descales(device):
+    import flash_attn_interface as flash
+
+    narrow = [tensor.to(torch.float8_e4m3fn) for tensor in inputs(9, 9, key_heads=2, device=device)]
+    descales = {f"{name}_descale": 0.25 + 2 * torch.rand(2, 2, device=device) for name in "qkv"}
+    real = [
+        tensor.double() * descale.repeat_interleave(tensor.shape[2] // 2, 1)[:, None, :, None]
+        for tensor, descale in zip(narrow, descales.values(), strict=True)
+    ]
+    want, ends = expected(*real, **MEANING)[0], offsets(0, 9, 18).to(device)
+    cache = [torch.zeros_like(tensor) for tensor in narrow[1:]]
+    pools = [torch.zeros_like(tensor).view(6, 3, 2, 16) for tensor in narrow[1:]]
+    table, options = offsets(4, 0, 2, 5, 3, 1).view(2, 3).to(device), OPTIONS | descales
+    for got in (
+        flash.flash_attn_func(*narrow, **options),
+        flash.flash_attn_qkvpacked_func(torch.cat(narrow, 2), num_heads_q=4, **options),
+        flash.flash_attn_varlen_func(*(tensor.flatten(0, 1) for tensor in narrow), ends, ends, 9, 9, **options),
+        flash.flash_attn_with_kvcache(narrow[0], *cache, *narrow[1:], cache_seqlens=0, **options),
+        flash.flash_attn_with_kvcache(narrow[0], *pools, *narrow[1:], cache_seqlens=0, page_table=table, **options),
+    ):
+        assert got.dtype == torch.bfloat16
+        assert_close(got.view(want.shape), want, 6e-3)
+    assert_close(flash.flash_attn_func(*narrow), expected(*(tensor.double() for tensor in narrow))[0], 4e-3)
+    with pytest.raises(TypeError, match="all or none"):
+        flash.flash_attn_func(narrow[0].bfloat16(), *narrow[1:])
+    with pytest.raises(ValueError, match=r"^v_descale has shape"):
+        flash.flash_attn_func(*narrow, v_descale=torch.ones(2, 4, device=device))
+
+
 def test_parts_of_the_keys_combine_forwards_and_backwards():
     """As ring attention does: each part's backward pass gets the output and the LSE of the whole."""
     from flash_attn.flash_attn_interface import _wrapped_flash_attn_backward, _wrapped_flash_attn_forward
@@ -313,16 +356,15 @@ TABLE = offsets(0, 1)
     ("name", "keywords"),
     [
         ("flash_attn:flash_attn_func", {"dropout_p": 0.1, "return_attn_probs": True}),
-        ("flash_attn:flash_attn_varlen_func", {"block_table": TABLE}),
         ("flash_attn:flash_attn_with_kvcache", {"block_table": TABLE}),
         ("flash_attn:flash_attn_with_kvcache", {"rotary_cos": TABLE, "rotary_sin": TABLE}),
         ("flash_attn:flash_attn_with_kvcache", {"cache_seqlens": offsets(1, 2, 3)}),
         ("flash_attn_interface:flash_attn_func", {"qv": TABLE}),
         ("flash_attn_interface:flash_attn_func", {"k_descale": TABLE}),
         ("flash_attn_interface:flash_attn_varlen_func", {"attention_chunk": 4}),
-        ("flash_attn_interface:flash_attn_varlen_func", {"seqused_q": TABLE, "causal": True}),
+        ("flash_attn_interface:flash_attn_varlen_func", {"seqused_q": offsets(1, 2, 3)}),
         ("flash_attn_interface:flash_attn_with_kvcache", {"page_table": TABLE}),
-        ("flash_attn_interface:flash_attn_with_kvcache", {"cu_seqlens_q": TABLE}),
+        ("flash_attn_interface:flash_attn_with_kvcache", {"cu_seqlens_k_new": offsets(0, 1, 2)}),
     ],
 )
 def test_what_it_cannot_honour_it_refuses(name, keywords):

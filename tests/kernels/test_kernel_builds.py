@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from anyattn._routes import page_append
 from tools import kernel_set
 
 CASES = list(kernel_set.covering_cases())
@@ -46,6 +47,6 @@ def test_the_oldest_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
 
 
 @pytest.mark.parametrize("found", OLDEST, ids=name)
-def test_the_oldest_nvrtc_compiles_the_steps_around_sparse_attention(found):
-    for program in kernel_set.sparse_programs(torch.bfloat16, aligned=True):
+def test_the_oldest_nvrtc_compiles_the_steps_around_sparse_and_paged_attention(found):
+    for program in (*kernel_set.sparse_programs(torch.bfloat16, aligned=True), page_append.PROGRAM):
         assert kernel_set.report(program, "sm_89", found).spill_bytes == 0, program

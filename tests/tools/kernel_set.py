@@ -230,6 +230,7 @@ def paged_cases():
     yield Case("9.0", "wgmma", "exact", BF16, 96, 96, Features(page_size=1))
     for card in ("8.0", "9.0", "12.0"):
         yield Case(card, "mma", "exact", BF16, 128, 128, Features(page_size=1))
+    yield Case("8.0", "mma", "exact", BF16, 64, 64, Features(page_size=16))
 
 
 def tolerance_cases():
@@ -283,6 +284,7 @@ def arithmetic_cases():
     for family in (("9.0", "wgmma"), ("8.9", "mma")):
         yield Case(*family, "fp8", BF16, 128, 128, Features())
         yield Case(*family, "fp16", F32, 64, 64, Features(decoding=True))
+        yield Case(*family, "exact", F16, 64, 64, Features(decoding=True, page_size=16))
         yield Case(*family, "exact", F16, 64, 64, heavy._replace(gradients=True))
         yield Case(*family, "exact", BF16, 64, 64, Features(recipe=RECIPES[0]))
     yield Case("8.9", "mma", "exact", BF16, 64, 64, Features(tolerance=True))

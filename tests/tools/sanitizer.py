@@ -18,7 +18,9 @@ from pathlib import Path
 import torch
 
 import anyattn
+from anyattn._core.ops.page_append import append
 from anyattn._jit import devices
+from anyattn._routes.page_append import Appending
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import paging, tolerances
@@ -84,6 +86,11 @@ def paged(target):
         cache = paging.in_pages(packed, page_size)
         cache.table[0, : (KEYS - queries[0]) // page_size] = cache.table[3, 0] = len(cache.key)
         paging.attend(target, packed, cache, window=(KEYS, 0), align="bottom_right", enable_gqa=True)
+        append(
+            Appending(
+                *cache[:2], *(x[:78] for x in packed[1:3]), cache.table, cache.lengths - 4, packed[3].clamp(max=78)
+            )
+        )
 
 
 def training(target):

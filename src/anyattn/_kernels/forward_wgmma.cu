@@ -196,6 +196,7 @@ struct Producer {
   }
 
   INLINE void run() {
+    if (PAGED && !ptx::elect()) return;  // Small pages take 32 TMA loads a step.
     const FwdParams& params = tma.fwd;
     int next = first_work_number(smem.pipeline), retry = -1;
     do {

@@ -123,6 +123,22 @@ struct IndexPagesParams {
   int page_size;
 };
 
+// New tokens of K or of V, and the pool that they go to, whose `batch` is the page.
+struct NewTokens {
+  Array tokens, pool;
+  int heads, chunks;  // a row is `chunks` times 16 bytes
+};
+
+struct AppendToPagesParams {
+  NewTokens key, value;
+  PageTable table;
+  const int* offsets;  // of each sequence's new tokens
+  const int* lengths;
+  int* new_lengths;
+  int tokens, sequences, page_size;
+  int capacity;  // the tokens that a row of the table holds
+};
+
 struct ClearParams {
   u32* words;
   i64 count;

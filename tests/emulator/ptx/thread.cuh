@@ -21,6 +21,7 @@ template <class T> WRAPPER T shuffle(T x, int lane) {
 }
 template <class T> WRAPPER T shuffle_xor(T x, int lanes) { return shuffle(x, thread_index() ^ lanes); }
 WRAPPER int uniform(int x) { return x; }
+WRAPPER bool elect() { return true; }
 WRAPPER bool any(bool x) { return emulator::any(x); }
 
 template <int COUNT> WRAPPER void setmaxnreg_dec() { emulator::setmaxnreg(COUNT); }

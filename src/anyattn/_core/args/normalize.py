@@ -163,27 +163,27 @@ def _with_four_dimensions(tensor: torch.Tensor, broadcast: BroadcastShape) -> to
     return _with_one_batch_dimension(tensor, broadcast)
 
 
-def _int32(table: torch.Tensor) -> torch.Tensor:
+def as_int32(table: torch.Tensor) -> torch.Tensor:
     # What is out of range must stay so, and not wrap around into it.
     return table if table.dtype == torch.int32 else table.to(torch.int64).clamp(-1, _INT32_MAX).to(torch.int32)
 
 
 def _integers(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    return _int32(table).flatten().contiguous()
+    return as_int32(table).flatten().contiguous()
 
 
 def _indices(indices: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    return _with_four_dimensions(_int32(indices), broadcast).contiguous()
+    return _with_four_dimensions(as_int32(indices), broadcast).contiguous()
 
 
 def _counts(counts: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     if broadcast.rank > 4:
         return _indices(counts[..., None], broadcast)[..., 0]
-    return _with_rank(_int32(counts), 3).contiguous()
+    return _with_rank(as_int32(counts), 3).contiguous()
 
 
 def _page_table(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    table = _int32(table)
+    table = as_int32(table)
     return table if table.stride(1) == 1 else table.contiguous()
 
 

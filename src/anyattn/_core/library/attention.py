@@ -110,7 +110,8 @@ def _parse(arguments: Sequence[Any], last: Sequence[Any] = ()) -> tuple[Tensors,
     options: list[Any] = [*arguments[_SEED + 1 : _END_OF_OPTIONS]]
     options += [tuple(option) if isinstance(option, list) else option for option in last]
     page_table = arguments[_PAGE_TABLE] if len(arguments) > _PAGE_TABLE else None
-    return Tensors(*arguments[:_SEED], None, page_table), arguments[_SEED], Options(*options)
+    fields = [*arguments[:_SEED], None, page_table]
+    return Tensors(*fields), arguments[_SEED], Options(*options)
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:

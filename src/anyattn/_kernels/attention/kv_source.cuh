@@ -58,15 +58,21 @@ INLINE void tma_load_v(Tile to, const TensorMap& map, const SeqlenInfo& seq, int
 // A tile of paged K and V, as a box for each piece. The maps are those of `tma_load_tokens` with a page for a batch
 // entry, and a piece for the window. Construct it before waiting for a stage, so that the wait hides the look-ups.
 class PagedTmaTile {
-  static constexpr bool HOLDS_PAGES = PIECES <= 8;  // The producer has no registers for more.
+  static constexpr int HELD = min_of(PIECES, 8);  // The producer has no registers for more.
   SequencePages pages;
   int first_key;
-  u32 held[HOLDS_PAGES ? PIECES : 1];
+  u32 held[HELD] = {};
+
+  INLINE bool holds_pages() const { return HELD == PIECES && first_key + BLOCK_N <= pages.keys; }
 
  public:
   INLINE PagedTmaTile(const PageTable& table, const SeqlenInfo& seq, KvTile tile)
       : pages(SequencePages::of(table, seq)), first_key(tile.index * BLOCK_N) {
-    UNROLL for (int i = 0; i < PIECES * HOLDS_PAGES; ++i) held[i] = pages.page_of(first_key + i * PIECE_ROWS);
+    if (holds_pages()) {
+      const int* first = pages.numbers + first_key / pages.SIZE;
+      UNROLL for (int i = 0; i < HELD; ++i)
+        held[i] = ptx::load(first + (pages.row_of(first_key) + i * PIECE_ROWS) / pages.SIZE);
+    }
     ptx::prefetch(pages.entry_of(first_key + 2 * BLOCK_N - 1));
   }
 
@@ -82,8 +88,8 @@ class PagedTmaTile {
     };
     ptx::mbarrier_expect_tx(barrier, BLOCK_N * Tile::ROW_BYTES);
     // One thread issues every box, so a whole tile gets an unrolled loop with no lengths to work out.
-    if (HOLDS_PAGES && first_key + BLOCK_N <= pages.keys) {
-      UNROLL for (int i = 0; i < PIECES * HOLDS_PAGES; ++i) load_piece(i, held[i], PIECE_ROWS);
+    if (holds_pages()) {
+      UNROLL for (int i = 0; i < HELD; ++i) load_piece(i, held[i], PIECE_ROWS);
     } else {
       NO_UNROLL for (int i = 0; i < PIECES; ++i) {
         const int key = first_key + i * PIECE_ROWS;

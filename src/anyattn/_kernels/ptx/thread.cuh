@@ -29,6 +29,12 @@ template <class T> INLINE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, 
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 // For a lane 0 that runs alone. It lets ptxas keep what follows from x in uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(1, x, 0); }
+// Likewise, and always true. Where it guards TMA loads, ptxas leaves out the loop over active lanes around each.
+INLINE bool elect() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 INLINE bool any(bool x) { return __any_sync(~0u, x); }
 
 // A whole warpgroup gives registers back, or waits until it can have more.

@@ -39,7 +39,8 @@ def route_for_pages(call: Call, card: Card) -> str:
 
 def variants_from(unpaged: list[Variant], call: Call, card: Card) -> list[Variant]:
     """The likely fastest first."""
-    usual = [each for each in unpaged if each.route == "wgmma" or not each.tiles.tma]
+    # `mma` reads pages by cp.async, and with three CTAs on an SM lacks the registers to look them up.
+    usual = [each for each in unpaged if each.route == "wgmma" or (not each.tiles.tma and each.tiles.ctas_per_sm < 3)]
     # With two CTAs on an SM, one's loads fill the other's start and end, and two producers share the copies.
     doubled = [
         replace(each, tiles=replace(each.tiles, stages=stages, ctas_per_sm=2))

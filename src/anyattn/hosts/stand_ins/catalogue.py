@@ -64,7 +64,7 @@ CATALOGUE = {
             "xformers.version": (),
             "xformers.ops": (*_FMHA, "xformers_layers"),
             "xformers.ops.fmha": (*_FMHA, "xformers_bias:BlockDiagonalMask"),
-            "xformers.ops.fmha.attn_bias": ("xformers_bias",),
+            "xformers.ops.fmha.attn_bias": ("xformers_bias", "xformers_paged"),
             "xformers.ops.fmha.cutlass": _OPERATOR,
             "xformers.ops.fmha.flash": _OPERATOR,
             # Listed so that it is imported early. A later import would replace the function `ops.unbind` by the module.

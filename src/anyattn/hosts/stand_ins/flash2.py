@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from anyattn.hosts.stand_ins import flash_cache
-from anyattn.hosts.stand_ins.calls import refuse, to_python
+from anyattn.hosts.stand_ins import flash_cache, flash_pages
+from anyattn.hosts.stand_ins.calls import to_python
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
 
 __all__ = [
@@ -89,9 +89,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    refuse("flash_attn_varlen_func", flash_cache.UNPAGED, block_table=block_table)
     varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
+    if block_table is not None:  # `deterministic` concerns only gradients, which a paged call lacks.
+        options = {**options, "page_table": block_table, "deterministic": False}
     return _attend((q, k, v), varlen_args, dropout_p, alibi_slopes, options)
 
 
@@ -155,11 +156,19 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    refuse("flash_attn_with_kvcache", flash_cache.UNPAGED, block_table=block_table)
-    options = keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    options = {
+        **keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse),
+        "alibi_slopes": alibi_slopes,
+    }
     cache = flash_cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad)
     rotary = flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, None)
-    return flash_cache.decode(q, k, v, cache, rotary, {**options, "alibi_slopes": alibi_slopes})
+    if block_table is None:
+        output, lse = flash_cache.decode(q, k, v, cache, rotary, options)
+    else:
+        output, lse = flash_pages.decode(
+            q, k, v, cache, rotary, flash_pages.Paging(block_table, "block_table"), options
+        )
+    return output if lse is None else (output, lse)
 
 
 def _attend(

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn.hosts.stand_ins import flash_cache
-from anyattn.hosts.stand_ins.calls import refuse
+from anyattn.hosts.stand_ins import flash_cache, flash_pages
+from anyattn.hosts.stand_ins.calls import Result, refuse
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
+from anyattn.hosts.stand_ins.flash_fp8 import Descales, widened, with_descales
 
 __all__ = [
     "flash_attn_combine",
@@ -42,10 +43,9 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_extras(qv, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    output, lse = attend((q, k, v), (), options)
-    return output if lse is None else (output, lse)
+    return _attend((q, k, v), (), Descales(q_descale, k_descale, v_descale), options)
 
 
 def flash_attn_qkvpacked_func(
@@ -72,10 +72,9 @@ def flash_attn_qkvpacked_func(
         )
     else:
         q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, 2)
-    _refuse_extras(None, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_extras(None, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    output, lse = attend((q, k, v), (), options)
-    return output if lse is None else (output, lse)
+    return _attend((q, k, v), (), Descales(q_descale, k_descale, v_descale), options)
 
 
 def flash_attn_varlen_func(
@@ -103,19 +102,13 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_extras(qv, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    # The original leaves the rows past `seqused_q` undefined, so `seqused_q` matters only where it moves the diagonal.
-    if options["is_causal"] or options["window"] is not None:
-        refuse("flash_attn_varlen_func", "with causal or window_size, pack only the used queries", seqused_q=seqused_q)
-    varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    output, lse = attend((q, k, v), varlen_args, {**options, "key_lengths": seqused_k})
+    descales, offsets = Descales(q_descale, k_descale, v_descale), (cu_seqlens_q, cu_seqlens_k)
     if seqused_q is not None:
-        # Zero the unused rows, so that whatever their upstream gradient holds cannot reach dK and dV.
-        places = torch.arange(q.shape[0], device=q.device)
-        sequence = torch.bucketize(places, cu_seqlens_q[1:-1].long(), right=True)
-        output = output.masked_fill((places - cu_seqlens_q[sequence] >= seqused_q[sequence])[:, None, None], 0)
-    return output if lse is None else (output, lse)
+        offsets, seqused_k = _unused_queries_apart(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    varlen_args = (*offsets, max_seqlen_q, max_seqlen_k)
+    return _attend((q, k, v), varlen_args, descales, {**options, "key_lengths": seqused_k}, cu_seqlens_q)
 
 
 def flash_attn_with_kvcache(
@@ -150,18 +143,19 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
-    name = "flash_attn_with_kvcache"
-    refuse(name, flash_cache.UNPAGED, page_table=page_table)
-    refuse(name, "pass the new tokens as a batch", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
-    return flash_cache.decode(
-        q,
-        k,
-        v,
-        flash_cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad),
-        flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
-        keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse),
-    )
+    _refuse_extras(qv, attention_chunk)
+    options = keywords(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    cache = flash_cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad)
+    rotary = flash_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
+
+    def decode(query: Tensor) -> Result:
+        if page_table is None and cu_seqlens_q is None and cu_seqlens_k_new is None:
+            return flash_cache.decode(query, k, v, cache, rotary, options)
+        paging = flash_pages.Paging(page_table, "page_table", cu_seqlens_q, cu_seqlens_k_new)
+        return flash_pages.decode(query, k, v, cache, rotary, paging, options)
+
+    output, lse = with_descales(decode, (q, k_cache, v_cache), Descales(q_descale, k_descale, v_descale), cu_seqlens_q)
+    return output if lse is None else (output, lse)
 
 
 def flash_attn_combine(
@@ -189,11 +183,40 @@ def get_scheduler_metadata(
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
-def _refuse_extras(
-    qv: Tensor | None, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None, chunk: int
-) -> None:
+def _attend(
+    tensors: Sequence[Tensor],
+    varlen_args: Sequence[Any],
+    descales: Descales,
+    options: dict[str, Any],
+    query_offsets: Tensor | None = None,
+) -> Any:
+    def run(query: Tensor) -> Result:
+        return attend((query, widened(tensors[1]), widened(tensors[2])), varlen_args, options)
+
+    output, lse = with_descales(run, tensors, descales, query_offsets)
+    return output if lse is None else (output, lse)
+
+
+def _unused_queries_apart(
+    query_offsets: Tensor, key_offsets: Tensor, used_queries: Tensor, used_keys: Tensor | None
+) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
+    """Offsets and key lengths in which each sequence's unused queries follow it as a sequence with no keys.
+
+    The diagonal then ends at the last used query, and the unused rows are 0 and pass no gradient on.
+    """
+    if tuple(used_queries.shape) != (query_offsets.shape[0] - 1,):
+        raise ValueError(f"seqused_q has shape {tuple(used_queries.shape)}; it must be ({len(query_offsets) - 1},)")
+
+    def in_turn(first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack([first, second.to(first.dtype)], 1).flatten()
+
+    used_ends = query_offsets[:-1] + torch.minimum(used_queries.clamp(min=0), query_offsets.diff())
+    queries = torch.cat([in_turn(query_offsets[:-1], used_ends), query_offsets[-1:]])
+    keys = in_turn(key_offsets, key_offsets)[1:]
+    return (queries, keys), None if used_keys is None else in_turn(used_keys, torch.zeros_like(used_keys))
+
+
+def _refuse_extras(qv: Tensor | None, chunk: int) -> None:
     name = "flash_attn_interface"
     refuse(name, "join qv to q and v to k along the head size", qv=qv)
-    remedy = 'pass 16-bit inputs, and set the precision to "fp8"'
-    refuse(name, remedy, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     refuse(name, "pass each chunk as a packed sequence", attention_chunk=chunk or None)

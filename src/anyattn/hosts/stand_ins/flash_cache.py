@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyattn.hosts.stand_ins.calls import to_python
+from anyattn.hosts.stand_ins.calls import Result, to_python
 from anyattn.hosts.stand_ins.flash_calls import attend
+from anyattn.hosts.stand_ins.flash_fp8 import widened
 
-UNPAGED = "gather the pages into a (batch, tokens, heads, size) cache"
+UNPAGED = "call flash_attn_varlen_func, which takes it"
 
 
 class Cache(NamedTuple):
@@ -33,7 +34,7 @@ class Rotary(NamedTuple):
 
 def decode(
     query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary, options: dict[str, Any]
-) -> Any:
+) -> Result:
     if not isinstance(cache.lengths, Tensor) or cache.lengths.dim() == 0:
         cache = cache._replace(lengths=to_python("cache_seqlens", cache.lengths))
     _check(query, key, value, cache, rotary)
@@ -45,8 +46,8 @@ def decode(
                 first = starts if rotary.starts is None else rotary.starts
                 # Unless the call is causal or windowed, the original rotates every query by the first new position.
                 ordered = options["is_causal"] or options["window"] is not None
-                query = _rotated(query, _positions(first, query.shape[1] if ordered else 1), rotary)
-                key = _rotated(key, _positions(first, key.shape[1]), rotary)
+                query = rotated(query, _positions(first, query.shape[1] if ordered else 1), rotary)
+                key = rotated(key, _positions(first, key.shape[1]), rotary)
             _append(cache, key, value, starts)
             lengths = lengths + key.shape[1]
 
@@ -57,12 +58,10 @@ def decode(
         if cache.left_padding is not None:
             visible = torch.arange(keys.shape[1], device=keys.device) >= cache.left_padding[:, None]
             options = {**options, "attn_mask": visible[:, None, None]}
-        output, lse = attend((query, keys, values), (), options)
-    return output if lse is None else (output, lse)
+        return attend((query, widened(keys), widened(values)), (), options)
 
 
-def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
-    """Runs before the cache is written, so that a refused call leaves it unchanged."""
+def check_new_tokens(key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
     if (key is None) != (value is None):
         raise ValueError("only one of k and v is given; pass both or neither")
     if (rotary.cos is None) != (rotary.sin is None):
@@ -73,6 +72,11 @@ def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache
         raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
     if isinstance(cache.lengths, (tuple, float)):
         raise TypeError(f"cache_seqlens is {cache.lengths}; it must be an integer, or a tensor on the cache's device")
+
+
+def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
+    """Runs before the cache is written, so that a refused call leaves it unchanged."""
+    check_new_tokens(key, value, cache, rotary)
     batch = query.shape[0]
     if cache.slots is None and cache.keys.shape[0] < batch:
         raise ValueError(f"k_cache has {cache.keys.shape[0]} rows; it must have one for each of {batch} sequences")
@@ -102,14 +106,14 @@ def _append(cache: Cache, key: Tensor, value: Tensor, starts: Tensor) -> None:
     cache.values[rows[:, None], places] = value
 
 
-def _rotated(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+def rotated(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     assert rotary.cos is not None
     assert rotary.sin is not None
     cos, sin = rotary.cos[positions][:, :, None].float(), rotary.sin[positions][:, :, None].float()
     pairs = cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
-    result = tokens.clone()
+    result, tokens = tokens.clone(), widened(tokens)
     result[..., first] = tokens[..., first] * cos - tokens[..., second] * sin
     result[..., second] = tokens[..., first] * sin + tokens[..., second] * cos
     return result

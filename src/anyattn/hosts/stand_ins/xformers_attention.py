@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyattn.hosts.stand_ins import calls, replay
 from anyattn.hosts.stand_ins.xformers_bias import AttentionBias, LowerTriangularMaskWithTensorBias, Packed
+from anyattn.hosts.stand_ins.xformers_paged import Paged
 
 __all__ = [
     "memory_efficient_attention",
@@ -99,6 +100,10 @@ def _attend(
 
     if isinstance(bias, Packed):
         output, lse = _attend_varlen(query, key, value, bias, keywords)
+    elif isinstance(bias, Paged):
+        if query.shape[0] != 1:
+            raise ValueError(f"query has shape {tuple(query.shape)}; for a paged mask its batch must be 1")
+        output, lse = bias._attend(_one_head_axis(query)[0], _shared_once(key)[0], _shared_once(value)[0], keywords)
     else:
         output, lse = calls.tokens_first(_one_head_axis(query), _shared_once(key), _shared_once(value), **keywords)
     output = output.reshape(*query.shape[:-1], value.shape[-1]).contiguous()

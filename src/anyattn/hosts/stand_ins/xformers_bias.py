@@ -159,7 +159,7 @@ class BlockDiagonalMask(Packed):
         queries = Sequences.from_seqlens(q_seqlen, device=device)
         if kv_seqlen is None:
             return cls(queries, queries)
-        _check_counts(q_seqlen, kv_seqlen)
+        check_counts(q_seqlen, kv_seqlen)
         return cls(queries, Sequences.from_seqlens(kv_seqlen, device=device))
 
     @classmethod
@@ -238,7 +238,7 @@ class BlockDiagonalPaddedKeysMask(Packed):
         *,
         device: Device | None = None,
     ) -> BlockDiagonalPaddedKeysMask:
-        _check_counts(q_seqlen, kv_seqlen)
+        check_counts(q_seqlen, kv_seqlen)
         keys = Sequences.from_seqlens(kv_seqlen, device=device, slot=kv_padding)
         return cls(Sequences.from_seqlens(q_seqlen, device=device), keys)
 
@@ -248,7 +248,7 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
         return Band(left=None, right=0, align="bottom_right")
 
 
-def _check_counts(q_seqlen: Sequence[int], kv_seqlen: Sequence[int]) -> None:
+def check_counts(q_seqlen: Sequence[int], kv_seqlen: Sequence[int]) -> None:
     if len(kv_seqlen) != len(q_seqlen):
         raise ValueError(f"kv_seqlen has {len(kv_seqlen)} sequences; it must have as many as q_seqlen, {len(q_seqlen)}")
 
