@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +64,13 @@ def test_compare(printed_by, monkeypatch, tmp_path):
     for complaint in ("failed", "differ", "no attention reached"):
         assert complaint not in printed
     assert (tmp_path / "compare.png").stat().st_size > 0
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_paged_calls_at_a_toy_size():
+    script = Path(__file__).parents[1] / "benchmarks/paged.py"
+    done = subprocess.run([sys.executable, script, "--cpu", "--rounds=1"], capture_output=True, text=True, check=False)
+    assert "0 of 6 failed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -152,6 +152,12 @@ def test_version_2_prefills_from_pages():
     options = {"causal": True, "alibi_slopes": slopes, "deterministic": True, "block_table": cache.table}
     want = reference.varlen_attention(*packed, **CAUSAL, alibi_slopes=slopes, enable_gqa=True)[0]
     assert_close(flash_attn_varlen_func(packed[0], *cache[:2], *packed[3:], **options), want)
+    output, _, _ = flash_attn_varlen_func(
+        packed[0].requires_grad_(), *cache[:2], *packed[3:], **options, return_attn_probs=True
+    )
+    assert_close(output, want)
+    with pytest.raises(RuntimeError, match="block_table has no gradients"):
+        output.sum().backward()
 
 
 @each_version

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyattn.hosts.stand_ins import flash_cache, flash_pages
@@ -91,9 +92,14 @@ def flash_attn_varlen_func(
 ) -> Any:
     varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    if block_table is not None:  # `deterministic` concerns only gradients, which a paged call lacks.
-        options = {**options, "page_table": block_table, "deterministic": False}
-    return _attend((q, k, v), varlen_args, dropout_p, alibi_slopes, options)
+    if block_table is None:
+        return _attend((q, k, v), varlen_args, dropout_p, alibi_slopes, options)
+    options = {**options, "page_table": block_table, "deterministic": False}  # That concerns only gradients.
+    with torch.no_grad():
+        result = _attend((q, k, v), varlen_args, dropout_p, alibi_slopes, options)
+    if options["return_lse"]:
+        return flash_pages.with_no_backward(result[0], q, k, v), *result[1:]
+    return flash_pages.with_no_backward(result, q, k, v)
 
 
 def flash_attn_varlen_qkvpacked_func(

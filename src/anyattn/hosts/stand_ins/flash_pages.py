@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn._compat import needs_grad
 from anyattn._core.ops.page_append import append
 from anyattn._routes.page_append import Appending
 from anyattn._spec.blocks import INTEGERS
@@ -62,6 +63,21 @@ def decode(
         return output, lse
     batched_lse = None if lse is None else lse.unflatten(1, query.shape[:2]).transpose(0, 1).contiguous()
     return output.unflatten(0, query.shape[:2]), batched_lse
+
+
+def with_no_backward(output: Tensor, *inputs: Tensor) -> Tensor:
+    """The original takes inputs that need gradients, so it is the backward pass that must refuse."""
+    return _NoBackward.apply(output, *inputs) if needs_grad(*inputs) else output  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *inputs: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        raise RuntimeError("a call with block_table has no gradients; to train, pass packed keys and values")
 
 
 def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, paging: Paging) -> int:
