@@ -146,7 +146,7 @@ def test_version_3_takes_e4m3_with_descales(device):
         assert_close(got.view(want.shape), want, 6e-3)
     assert_close(flash.flash_attn_func(*narrow), expected(*(tensor.double() for tensor in narrow))[0], 4e-3)
     with pytest.raises(TypeError, match="all or none"):
-        flash.flash_attn_func(narrow[0].bfloat16(), *narrow[1:])
+        flash.flash_attn_func(*narrow[:2], narrow[2].bfloat16())
     with pytest.raises(ValueError, match=r"^v_descale has shape"):
         flash.flash_attn_func(*narrow, v_descale=torch.ones(2, 4, device=device))
 

@@ -110,7 +110,7 @@ def _parse(arguments: Sequence[Any], last: Sequence[Any] = ()) -> tuple[Tensors,
     options: list[Any] = [*arguments[_SEED + 1 : _END_OF_OPTIONS]]
     options += [tuple(option) if isinstance(option, list) else option for option in last]
     page_table = arguments[_PAGE_TABLE] if len(arguments) > _PAGE_TABLE else None
-    fields = [*arguments[:_SEED], None, page_table]
+    fields: list[Any] = [*arguments[:_SEED], None, page_table]
     return Tensors(*fields), arguments[_SEED], Options(*options)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from anyattn.hosts.stand_ins import flash_cache, flash_pages
 from anyattn.hosts.stand_ins.calls import Result, refuse
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords, unpack
-from anyattn.hosts.stand_ins.flash_fp8 import Descales, widened, with_descales
+from anyattn.hosts.stand_ins.flash_fp8 import E4M3, Descales, widened, with_descales
 
 __all__ = [
     "flash_attn_combine",
@@ -45,7 +45,7 @@ def flash_attn_func(
 ) -> Any:
     _refuse_extras(qv, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    return _attend((q, k, v), (), Descales(q_descale, k_descale, v_descale), options)
+    return _attend((q, k, v), (), (q_descale, k_descale, v_descale), options)
 
 
 def flash_attn_qkvpacked_func(
@@ -74,7 +74,7 @@ def flash_attn_qkvpacked_func(
         q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, 2)
     _refuse_extras(None, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    return _attend((q, k, v), (), Descales(q_descale, k_descale, v_descale), options)
+    return _attend((q, k, v), (), (q_descale, k_descale, v_descale), options)
 
 
 def flash_attn_varlen_func(
@@ -104,7 +104,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     _refuse_extras(qv, attention_chunk)
     options = keywords(softmax_scale, causal, window_size, softcap, return_attn_probs, deterministic)
-    descales, offsets = Descales(q_descale, k_descale, v_descale), (cu_seqlens_q, cu_seqlens_k)
+    descales, offsets = (q_descale, k_descale, v_descale), (cu_seqlens_q, cu_seqlens_k)
     if seqused_q is not None:
         offsets, seqused_k = _unused_queries_apart(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     varlen_args = (*offsets, max_seqlen_q, max_seqlen_k)
@@ -154,7 +154,7 @@ def flash_attn_with_kvcache(
         paging = flash_pages.Paging(page_table, "page_table", cu_seqlens_q, cu_seqlens_k_new)
         return flash_pages.decode(query, k, v, cache, rotary, paging, options)
 
-    output, lse = with_descales(decode, (q, k_cache, v_cache), Descales(q_descale, k_descale, v_descale), cu_seqlens_q)
+    output, lse = with_descales(decode, (q, k_cache, v_cache), (q_descale, k_descale, v_descale), cu_seqlens_q)
     return output if lse is None else (output, lse)
 
 
@@ -190,10 +190,13 @@ def _attend(
     options: dict[str, Any],
     query_offsets: Tensor | None = None,
 ) -> Any:
-    def run(query: Tensor) -> Result:
-        return attend((query, widened(tensors[1]), widened(tensors[2])), varlen_args, options)
-
-    output, lse = with_descales(run, tensors, descales, query_offsets)
+    if tensors[0].dtype != E4M3 and descales[0] is descales[1] is descales[2] is None:
+        output, lse = attend(tensors, varlen_args, options)
+    else:
+        key, value = widened(tensors[1]), widened(tensors[2])
+        output, lse = with_descales(
+            lambda query: attend((query, key, value), varlen_args, options), tensors, descales, query_offsets
+        )
     return output if lse is None else (output, lse)
 
 

@@ -6,7 +6,6 @@ The descales of Q and K both go to the query, and that of V to the output, so a 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +15,8 @@ from anyattn.hosts.stand_ins.pages import sequence_of_each
 
 E4M3 = torch.float8_e4m3fn
 
-
-class Descales(NamedTuple):
-    """Each is (sequences, key heads), or None for ones."""
-
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""Of Q, K and V. Each is (sequences, key heads), or None for ones."""
 
 
 def with_descales(
@@ -30,19 +24,18 @@ def with_descales(
 ) -> Result:
     """`attend` takes the query to use, and must convert K and V to its dtype. `offsets` are those of packed queries."""
     query, key, value = tensors
+    named = {"q_descale": descales[0], "k_descale": descales[1], "v_descale": descales[2]}
     if not query.dtype == key.dtype == value.dtype == E4M3:
         if E4M3 in (query.dtype, key.dtype, value.dtype):
             raise TypeError(f"q, k and v are {query.dtype}, {key.dtype} and {value.dtype}; all or none must be {E4M3}")
-        if descales[0] is not None or descales[1] is not None or descales[2] is not None:
-            named = {"q_descale": descales[0], "k_descale": descales[1], "v_descale": descales[2]}
-            refuse("flash_attn_interface", f"descales go with inputs of {E4M3}", **named)
+        refuse("flash_attn_interface", "descales go with inputs of float8_e4m3fn", **named)
         return attend(query)
 
     shape = (query.shape[0] if offsets is None else offsets.shape[0] - 1, key.shape[-2])
     if query.dim() != (4 if offsets is None else 3) or query.shape[-2] % shape[1]:
         layout = "(batch, tokens, heads, size)" if offsets is None else "(tokens, heads, size)"
         raise ValueError(f"q has shape {tuple(query.shape)}; it must be {layout}, with a multiple of {shape[1]} heads")
-    for name, descale in (("q_descale", descales[0]), ("k_descale", descales[1]), ("v_descale", descales[2])):
+    for name, descale in named.items():
         if descale is not None and tuple(descale.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(descale.shape)}; it must be {shape}: (sequences, key heads)")
     rows = (slice(None), None) if offsets is None else sequence_of_each(query, offsets)
@@ -53,8 +46,8 @@ def with_descales(
                 tensor = tensor.float() * factor.repeat_interleave(query.shape[-2] // shape[1], 1)[rows][..., None]
         return tensor.bfloat16()
 
-    output, lse = attend(scaled(query, descales.q_descale, descales.k_descale))
-    return scaled(output, descales.v_descale), lse
+    output, lse = attend(scaled(query, *descales[:2]))
+    return scaled(output, descales[2]), lse
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def decode(
 
 def with_no_backward(output: Tensor, *inputs: Tensor) -> Tensor:
     """The original takes inputs that need gradients, so it is the backward pass that must refuse."""
-    return _NoBackward.apply(output, *inputs) if needs_grad(*inputs) else output  # type: ignore[no-untyped-call,no-any-return]
+    return _NoBackward.apply(output, *inputs) if needs_grad(*inputs) else output  # type: ignore[no-untyped-call]
 
 
 class _NoBackward(torch.autograd.Function):
