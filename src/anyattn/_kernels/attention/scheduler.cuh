@@ -9,7 +9,7 @@
 //
 // A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
 // together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
-// then never jump, and the shortest come last.
+// then never jump, and the shortest come last. With SUMS_DQ every section's tiles ascend.
 //
 // Paged decoding reads each key once, and a token's heads are neighbours in DRAM, so there the head varies fastest.
 INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
@@ -20,43 +20,58 @@ INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
     const int head_tile = pop_coordinate(number, params.problem.key_heads * params.tiling.group_tiles);
     tile = number;
     number = head_tile * splits + pop_coordinate(tile, splits);
-  } else if (!HAS_BLOCK_LISTS && heads) {
+  } else if (SUMS_DQ || (!HAS_BLOCK_LISTS && heads)) {
     int rank = pop_coordinate(number, heads * tiles);
     const int first_head = number * heads, heads_left = u32(params.work_tiles) / u32(tiles) - first_head;
     const bool goes_up = u32(heads_left - 1) / u32(heads) % 2;
     const bool last_is_longest = params.problem.window_left > params.problem.window_right;
     number = first_head + pop_coordinate(rank, min_of(heads, heads_left));
-    tile = goes_up == last_is_longest ? rank : tiles - 1 - rank;
+    tile = SUMS_DQ || goes_up == last_is_longest ? rank : tiles - 1 - rank;
   } else {
     tile = tiles - 1 - pop_coordinate(number, tiles);
   }
   return work_tile_at(params.problem, params.tiling, tile, number, samples_of(params));
 }
 
+// Where the last round would leave most SMs idle, each of its tiles is cut into pieces of whole warpgroups. Their other
+// warpgroups rest, so they end sooner. No bit of a row depends on that.
+INLINE WorkTile work_tile_or_piece(const FwdParams& params, int number) {
+  int start = 0, rows = BLOCK_M;
+  if (int cut = number - params.whole_tiles; MAY_REST && params.pieces && cut >= 0) {
+    rows = params.pieces == BLOCK_M / 64 ? 64 : 128;
+    start = rows * pop_coordinate(cut, params.pieces), number = params.whole_tiles + cut;
+  }
+  WorkTile work = numbered_work_tile(params, number);
+  if constexpr (MAY_REST) work.first_query += start, work.valid_rows = work.queries = min_of(work.queries - start, rows);
+  return work;
+}
+
 // The same, with what its head's Verdict and the tile's block list say of its rows.
 INLINE WorkTile get_work_tile(const FwdParams& params, int number) {
-  WorkTile work = numbered_work_tile(params, number);
+  WorkTile work = work_tile_or_piece(params, number);
   if constexpr (HAS_TOLERANCE) {
     if (!serves(params.filter, work.seq.index, work.first_head)) work.queries = 0;
     if (HAS_BLOCK_LISTS && !REGROUPED) work.query_tile = u32(position_of(params, work, work.first_query)) / BLOCK_M;
   }
-  if constexpr (HAS_BLOCK_LISTS) {
-    const TileList list = ptx::load(tile_list_of(params.tile_lists, work));
-    work.seq.invalid |= list.count < 0;
-    work.valid_rows = list.valid_rows;
-  }
+  if constexpr (HAS_BLOCK_LISTS) follow_list(params.tile_lists, work);
   return work;
 }
 
 // The persistent scheduler, for one of a CTA's PIPELINES. The work tiles are dealt in rounds, forwards and backwards in
 // turn, so that who gets the longest of one round gets the shortest of the next. Or, after the first round, each
 // pipeline takes the next from a counter. A launch with a pipeline for each work tile has one round.
-INLINE int first_work_number(int pipeline) { return ptx::block_index() * PIPELINES + pipeline; }
+//
+// With SUMS_DQ a tile waits for those before it, so even the first round comes from the counter: a CTA that is not
+// running then holds no tile.
+INLINE int take_work_number(const FwdParams& params) { return ptx::uniform(ptx::atomic_add(params.tiles_taken, 1)); }
+INLINE int first_work_number(const FwdParams& params, int pipeline) {
+  return SUMS_DQ ? take_work_number(params) : ptx::block_index() * PIPELINES + pipeline;
+}
 INLINE int next_work_number(const FwdParams& params, u32 number) {
+  if constexpr (SUMS_DQ) return take_work_number(params);
   const u32 round = ptx::block_count() * PIPELINES;
   const bool counted = HAS_BLOCK_LISTS && params.tiles_taken;
-  return min_of<u32>(counted ? round + ptx::uniform(ptx::atomic_add(params.tiles_taken, 1))
-                             : number + 2 * (round - number % round) - 1,
+  return min_of<u32>(counted ? round + take_work_number(params) : number + 2 * (round - number % round) - 1,
                      params.work_tiles);
 }
 

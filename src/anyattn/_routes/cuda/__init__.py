@@ -4,7 +4,7 @@
 `backward.py` and `qat.py` which launches a call needs. Planning touches neither a tensor nor the GPU.
 """
 
-from anyattn._routes.cuda.autograd import backward_runner, plans_for, runner_for
+from anyattn._routes.cuda.autograd import backward_runner, plans_for, runner_for, seeded_runner
 from anyattn._routes.cuda.config import Variant, candidates, is_decoding, variant_for
 from anyattn._routes.cuda.pages import route_for_pages
 from anyattn._routes.cuda.plan import Plan, programs_of
@@ -25,5 +25,6 @@ __all__ = [
     "refusal",
     "route_for_pages",
     "runner_for",
+    "seeded_runner",
     "variant_for",
 ]

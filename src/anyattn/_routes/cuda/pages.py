@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from anyattn._routes.cuda.arrays import is_16b_aligned
 from anyattn._routes.cuda.formats import ceil_div
 from anyattn._routes.cuda.geometry import Extent, Problem, Tiling
-from anyattn._routes.cuda.tiles import fits_forward
+from anyattn._routes.cuda.tiles import fits_gpu, forward_smem
 from anyattn._spec.archs import Card
 from anyattn._spec.call import Call
 
@@ -48,7 +48,9 @@ def variants_from(unpaged: list[Variant], call: Call, card: Card) -> list[Varian
         if each.route == "wgmma" and each.decoding and each.tiles.block_n == 64 and each.formats.head_dim_v <= 128
         for stages in (4, 3, 2)
     ]
-    fitting = [each for each in doubled if fits_forward(each.route, each.formats, each.tiles, card)]
+    fitting = [
+        each for each in doubled if fits_gpu(each.tiles, forward_smem(each.route, each.formats, each.tiles), card, None)
+    ]
     return [replace(each, page_size=_page_size(call)) for each in dict.fromkeys((*fitting, *usual))]
 
 
