@@ -27,11 +27,10 @@ import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
 from anyattn._routes.fallback import chunk_inputs, chunked, paged, sdpa, sdpa_backends, sdpa_varlen
-from anyattn._routes.fallback.chunked import attend as attend_seeded
 from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
 from anyattn._routes.fallback.sdpa import is_fused
-from anyattn._spec.call import Call, Runner, Tensors, require_features
+from anyattn._spec.call import Call, Result, Runner, Tensors, require_features
 
 __all__ = [
     "attend_seeded",
@@ -56,6 +55,11 @@ def plan(call: Call) -> Runner:
     if _is_varlen(call):
         return partial(sdpa_varlen.attend, call)
     return sdpa.plan(call, _in_chunks) if sdpa.can_adapt(call) else _in_chunks(call)
+
+
+def attend_seeded(call: Call, tensors: Tensors, seed: torch.Tensor | None = None) -> Result:
+    """Always in chunks, so that `seed` fixes what is dropped."""
+    return chunked.attend(call, tensors, seed) if call.page_table is None else paged.plan(call)(tensors)
 
 
 def _in_chunks(call: Call) -> Runner:
