@@ -64,6 +64,9 @@ INLINE float p_shift(float v_scale_log2_ratio, int t) {
   return KV_TILES_PER_STEP == 1 ? 0.f : ptx::max(t ? -v_scale_log2_ratio : v_scale_log2_ratio, 0.f);
 }
 
+// Whether `last` below is only 0 or 1, which saves a register where no warpgroup rests.
+constexpr bool LAST_IS_FLAG = PAGED;
+
 // What the producer tells the consumers about a step. It shares the stage and the barriers of the step's K.
 struct alignas(16) StageInfo {
   AlignedArray<float, 4> k_scales[KV_TILES_PER_STEP];  // a lane reads only its own
@@ -142,7 +145,7 @@ struct Producer {
         tiles.advance();
       }
     }
-    info.uniform.last = tiles.done() ? WARPGROUPS : 0;
+    info.uniform.last = LAST_IS_FLAG ? tiles.done() : tiles.done() ? WARPGROUPS : 0;
     return info;
   }
 
@@ -309,7 +312,7 @@ struct Consumer {
     fence_operands(acc_s);
     if constexpr (!PASSES_EARLY) pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);
-    ends_work_tile = info.last == WARPGROUPS;
+    ends_work_tile = LAST_IS_FLAG ? info.last : info.last == WARPGROUPS;
     if (ends_work_tile) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
 
@@ -351,7 +354,7 @@ struct Consumer {
     ++step_index;
     // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The
     // vote would slow the other precisions by up to 7%.
-    const bool last = MAY_REST ? info.last > warpgroup : ends_work_tile;
+    const bool last = MAY_REST ? info.last > warpgroup : LAST_IS_FLAG ? info.last : ends_work_tile;
     return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(last) : last;
   }
 
