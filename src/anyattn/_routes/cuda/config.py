@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anyattn._jit.program import Program
-from anyattn._mods import Mod, cuda_source
+from anyattn._mods import Dropout, Mod, cuda_source
 from anyattn._routes.cuda import backward_tiles, pages
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
@@ -115,7 +115,7 @@ def _variants(
 ) -> list[Variant]:
     """`mask` is transposed so that its rows are the kernel's."""
     formats = formats_for(call, card, route, precision)
-    mod_registers = max((mod.registers for mod in call.all_mods), default=0)
+    mod_registers = max((mod.registers for mod in call.mods), default=0) + Dropout.registers * bool(call.dropout_p)
     _, by_head, by_query, _ = (0, 0, 0, 0) if mask is None else byte_strides(mask)
     mask_has_rows = bool(by_query or (decoding and by_head))
     extras = tile_tables.Extras(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)

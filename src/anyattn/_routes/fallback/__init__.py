@@ -26,8 +26,8 @@ from typing import Any
 import torch
 
 from anyattn._compat import is_functionalizing, is_transformed, with_autograd
+from anyattn._mods.dropout import draw_seed
 from anyattn._routes.fallback import chunk_inputs, chunked, paged, sdpa, sdpa_backends, sdpa_varlen
-from anyattn._routes.fallback.dropout import draw_seed
 from anyattn._routes.fallback.higher_order import twice_differentiable
 from anyattn._routes.fallback.sdpa import is_fused
 from anyattn._spec.call import Call, Result, Runner, Tensors, require_features
