@@ -28,6 +28,7 @@
 //   schedule   STAGES, PIPELINES, KV_TILES_PER_STEP, PV_WIDTH, PINGPONG, OVERLAP_PV, ROW_SUM_BY_GEMM, SCHED_BARRIERS
 //   formats    Input, ElementQK, ElementV, F16_SPLITS, QUANTIZED_V, FIXED_MAX, MAY_REST, Output, WIDE_STORES
 //   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
+//   paging     PAGE_SIZE, DECODING
 #include <attention/epilogue.cuh>
 #include <attention/scheduler.cuh>
 #include <common/shared_tile.cuh>
@@ -35,6 +36,7 @@
 #include <wgmma/pipeline.cuh>
 
 static_assert(!FP4, "only the `mma` family has NVFP4");
+static_assert(!PAGED || !(QUANTIZED_QK || MAY_REST), "pages are read in place, and their tiles pack several heads");
 
 static_assert(!PINGPONG || WARPGROUPS > 1, "it takes two to take turns");
 // A narrow head's QK is short beside its softmax, so the next warpgroup's may queue behind it at once.
@@ -61,6 +63,9 @@ constexpr float MAX_V_SCALE_LOG2_RATIO = 3.f;
 INLINE float p_shift(float v_scale_log2_ratio, int t) {
   return KV_TILES_PER_STEP == 1 ? 0.f : ptx::max(t ? -v_scale_log2_ratio : v_scale_log2_ratio, 0.f);
 }
+
+// Whether `last` below is only 0 or 1, which saves a register where no warpgroup rests.
+constexpr bool LAST_IS_FLAG = PAGED;
 
 // What the producer tells the consumers about a step. It shares the stage and the barriers of the step's K.
 struct alignas(16) StageInfo {
@@ -140,7 +145,7 @@ struct Producer {
         tiles.advance();
       }
     }
-    info.uniform.last = tiles.done() ? WARPGROUPS : 0;
+    info.uniform.last = LAST_IS_FLAG ? tiles.done() : tiles.done() ? WARPGROUPS : 0;
     return info;
   }
 
@@ -167,6 +172,16 @@ struct Producer {
       tma_load_v(smem.v(step_index, t), tma.value, seq, v_head(work), first_slot, info.uniform.tile[t], v_full);
   }
 
+  INLINE void load_paged_step(KvIterator& tiles, const WorkTile& work) {
+    const StageInfo info = next_step(tiles, nullptr);
+    const PagedTmaTile tile(tma.page_table, work.seq, info.uniform.tile[0]);
+    const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
+    ptx::store_shared(smem.info(step_index), info);
+    tile.load(KTile{smem.k(step_index).base}, tma.key, tma.page_table, work.key_head, k_full);
+    const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
+    tile.load(smem.v(step_index, 0), tma.value, tma.page_table, work.key_head, v_full);
+  }
+
   INLINE void load_work_tile(const WorkTile& work, Command command, u32 q_full) {
     ptx::store_shared(smem.work(work_index++), work);
     KvIterator tiles(tma.fwd, work);
@@ -174,7 +189,7 @@ struct Producer {
     ptx::store_shared<int>(smem.command(), command);
     const int token = work.seq.first_query + work.first_query;
     tma_load_tile<ElementQK, BLOCK_M>(smem.q(), tma.query, token, work.first_head, work.seq.batch, 0, q_full);
-    for (; !tiles.done(); ++step_index) load_step(tiles, work);
+    for (; !tiles.done(); ++step_index) PAGED ? load_paged_step(tiles, work) : load_step(tiles, work);
   }
 
   // Waits for Q's stage, to fill it for work tile `number`. The consumers have then finished the tile before the last,
@@ -190,6 +205,7 @@ struct Producer {
   }
 
   INLINE void run() {
+    if (PAGED && !ptx::elect()) return;  // Small pages take 32 TMA loads a step.
     const FwdParams& params = tma.fwd;
     int next = first_work_number(params, smem.pipeline), retry = -1;
     do {
@@ -296,7 +312,7 @@ struct Consumer {
     fence_operands(acc_s);
     if constexpr (!PASSES_EARLY) pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);
-    ends_work_tile = info.last == WARPGROUPS;
+    ends_work_tile = LAST_IS_FLAG ? info.last : info.last == WARPGROUPS;
     if (ends_work_tile) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
 
@@ -338,7 +354,7 @@ struct Consumer {
     ++step_index;
     // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The
     // vote would slow the other precisions by up to 7%.
-    const bool last = MAY_REST ? info.last > warpgroup : ends_work_tile;
+    const bool last = MAY_REST ? info.last > warpgroup : LAST_IS_FLAG ? info.last : ends_work_tile;
     return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(last) : last;
   }
 

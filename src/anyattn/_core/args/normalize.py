@@ -136,6 +136,10 @@ def _operand(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     return _with_one_batch_dimension(_with_rank(tensor, max(broadcast.rank, 4)), broadcast)
 
 
+def _key_or_value(tensor: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    return _autocast(tensor, broadcast).transpose(1, 2) if broadcast.paged else _operand(tensor, broadcast)
+
+
 def _query(query: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     query = _operand(query, broadcast)
     return query if query.shape[1] == broadcast.heads else query.expand(-1, broadcast.heads, -1, -1)
@@ -159,23 +163,28 @@ def _with_four_dimensions(tensor: torch.Tensor, broadcast: BroadcastShape) -> to
     return _with_one_batch_dimension(tensor, broadcast)
 
 
-def _int32(table: torch.Tensor) -> torch.Tensor:
+def as_int32(table: torch.Tensor) -> torch.Tensor:
     # What is out of range must stay so, and not wrap around into it.
     return table if table.dtype == torch.int32 else table.to(torch.int64).clamp(-1, _INT32_MAX).to(torch.int32)
 
 
 def _integers(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    return _int32(table).flatten().contiguous()
+    return as_int32(table).flatten().contiguous()
 
 
 def _indices(indices: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
-    return _with_four_dimensions(_int32(indices), broadcast).contiguous()
+    return _with_four_dimensions(as_int32(indices), broadcast).contiguous()
 
 
 def _counts(counts: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
     if broadcast.rank > 4:
         return _indices(counts[..., None], broadcast)[..., 0]
-    return _with_rank(_int32(counts), 3).contiguous()
+    return _with_rank(as_int32(counts), 3).contiguous()
+
+
+def _page_table(table: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
+    table = as_int32(table)
+    return table if table.stride(1) == 1 else table.contiguous()
 
 
 def _slopes(slopes: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
@@ -188,7 +197,7 @@ def _sinks(sinks: torch.Tensor, broadcast: BroadcastShape) -> torch.Tensor:
 
 CONVERSIONS: tuple[Callable[[torch.Tensor, BroadcastShape], torch.Tensor], ...]
 CONVERSIONS = (
-    *(_query, _operand, _operand, _mask, _integers, _slopes, _sinks, _integers, _integers),
-    *(_indices, _counts, _integers, _integers, _integers),
+    *(_query, _key_or_value, _key_or_value, _mask, _integers, _slopes, _sinks, _integers, _integers),
+    *(_indices, _counts, _integers, _integers, _integers, _page_table),
 )
 """One for each field of `Tensors`."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from anyattn._jit.program import Program
 from anyattn._mods import Dropout, Mod, cuda_source
-from anyattn._routes.cuda import backward_tiles
+from anyattn._routes.cuda import backward_tiles, pages
 from anyattn._routes.cuda import tiles as tile_tables
 from anyattn._routes.cuda.arrays import byte_strides
 from anyattn._routes.cuda.formats import TYPE_NAMES, Formats, formats_for
@@ -25,6 +25,8 @@ MOST_DECODING_QUERIES = 16
 
 
 def is_decoding(call: Call) -> bool:
+    if call.page_table is not None:  # By the average, since no result may depend on `max_seqlen_q`.
+        return call.queries <= MOST_DECODING_QUERIES * call.page_table.shape[0]
     return call.queries <= MOST_DECODING_QUERIES and call.sequences is None and call.blocks is None
 
 
@@ -54,6 +56,8 @@ class Variant:
     """Whether its tokens are in an order of their own, with pooled keys after them."""
     grads: Grads = Grads.NONE
     """What a backward pass computes."""
+    page_size: int = 0
+    """0 unless K and V are paged."""
 
     @property
     def fixed_max(self) -> bool:
@@ -67,7 +71,8 @@ class Variant:
     def may_rest(self) -> bool:
         """Whether a warpgroup of the forward `wgmma` loop skips the steps in which it has no rows or sees no keys."""
         plain = not (self.lists or self.has_tolerance or self.grads or self.mask or self.mods or self.formats.recipe)
-        return self.route == "wgmma" and self.tiles.block_m > 64 and plain
+        # A paged tile's rows belong to several heads, so a later row is not always a later query.
+        return self.route == "wgmma" and self.tiles.block_m > 64 and plain and not self.page_size
 
     @property
     def v_by_query_head(self) -> bool:
@@ -85,7 +90,8 @@ def candidates(call: Call, card: Card, route: str, precision: str) -> list[Varia
     decoding = is_decoding(call) and not formats_for(call, card, route, precision).fp4 and call.recipe is None
     wide_stores = call.head_dim_v % 4 == 0 and (decoding or call.output.strides[3] == 1)
     choose_tiles = functools.partial(tile_tables.forward_tiles, decoding=decoding, masked=call.mask is not None)
-    return _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+    found = _variants(call, card, route, precision, call.mask, choose_tiles, decoding=decoding, wide_stores=wide_stores)
+    return found if call.page_table is None else pages.variants_from(found, call, card)
 
 
 def backward_candidates(call: Call, card: Card, route: str, grads: Grads) -> list[Variant]:
@@ -213,6 +219,8 @@ def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
         HAS_BLOCK_LISTS=variant.lists,
         HAS_TOLERANCE=variant.has_tolerance,
         REGROUPED=variant.regrouped,
+        PAGE_SIZE=variant.page_size,
+        DECODING=variant.decoding,
         SCHED_BARRIERS=tiles.sched_barriers,
         Output=variant.output,
         WIDE_STORES=variant.wide_stores,

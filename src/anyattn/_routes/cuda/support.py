@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyattn._routes.cuda import pages
 from anyattn._routes.cuda.formats import TYPE_NAMES
 from anyattn._routes.cuda.passes import backward_passes
 from anyattn._spec.archs import Card, capabilities_where, dotted
@@ -13,7 +14,7 @@ _WITH_GRADIENTS = frozenset(
     {"mask", "causal", "window", "packed", "blocks", "key_lengths", "sinks", "return_lse", "gradients", "deterministic"}
 )
 _WITH_GRADIENTS |= {"dropout"}
-_FORWARD_ONLY = frozenset({"gathered"})
+_FORWARD_ONLY = frozenset({"gathered", "paged"})
 
 MAX_HEAD_DIM = 256
 # Sums of positions and window sides must fit 32 bits, and so must a grid.
@@ -29,6 +30,7 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
         or (_qat_refusal(call) if call.recipe else _gradient_refusal(call, precision))
         or _feature_refusal(call)
         or _operand_refusal(call)
+        or pages.refusal(call, precision)
         or _shared_memory_refusal(call, card, route)
     )
 
