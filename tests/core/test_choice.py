@@ -40,7 +40,7 @@ BEYOND_TORCH = {
 }
 BEYOND_KERNELS = {
     "gradients": call(needs_grad=True, dtype=F32),
-    "dropout": call(dropout_p=0.1),
+    "dropout": call(dropout_p=0.1, dtype=F32),
     "float64": call(dtype=torch.float64),
     "512": call(size=512),
     r"2\^29 tokens": call(64, 2**29, batch=1, heads=1),
@@ -181,7 +181,8 @@ def test_gradients_get_exact_kernels_where_torch_has_no_fused_one(capability):
     for fields, precision, dtype in itertools.product(BEYOND_TORCH.values(), ("exact", "fp8"), (BF16, F16)):
         described = call(needs_grad=True, dtype=dtype, **fields)
         assert chosen(described, capability, precision) == (family(capability), "exact"), fields
-    assert chosen(call(needs_grad=True), capability, "fp8") == TORCH
+    assert chosen(call(512, needs_grad=True), capability, "fp8") == TORCH
+    assert chosen(call(needs_grad=True), capability, "fp8") == (("wgmma", "exact") if capability == "9.0" else TORCH)
     assert chosen(call(needs_grad=True), capability, "exact", "mma") == ("mma", "exact")
     with pytest.raises(ValueError, match=r"gradients.*in exact precision"):
         chosen(call(needs_grad=True), capability, "fp8", "mma")
@@ -191,8 +192,7 @@ def test_gradients_get_exact_kernels_where_torch_has_no_fused_one(capability):
     ("why", "described"),
     [
         ("float16 and bfloat16", call(dtype=F32)),
-        ("up to 128, not 160", call(size=160)),
-        ("for a mask", call(needs_torchs_grad=True)),
+        ("for slopes", call(needs_torchs_grad=True)),
         ("alike in heads", call_on(*(hollow(1, heads, 99, 64) for heads in (4, 2, 1)))),
     ],
 )
@@ -201,6 +201,19 @@ def test_gradients_that_the_kernels_lack_go_to_torch_and_a_forced_route_raises(w
     assert chosen(described, "9.0", "exact") == TORCH
     with pytest.raises(ValueError, match=why):
         chosen(described, "9.0", "exact", "wgmma")
+
+
+@pytest.mark.parametrize("capability", SUPPORTED)
+def test_dropout_has_one_route_with_and_without_gradients(capability):
+    """Both passes of a reentrant checkpoint must drop alike, and torch's kernels drop other weights than ours."""
+    forms = [{}, {"window_right": 0}, {"torch_kernel": "memory-efficient"}, *BEYOND_TORCH.values()]
+    for tokens, fields, dtype in itertools.product((8, 128, 1024, 8192), forms, (BF16, F32)):
+        first, second = (call(tokens, dropout_p=0.1, dtype=dtype, needs_grad=on, **fields) for on in (False, True))
+        assert chosen(first, capability, "fp8") == chosen(second, capability, "fp8"), fields
+
+
+def test_few_tiles_of_keys_leave_training_to_torch():
+    assert chosen(call(8192, batch=1, heads=8, key_heads=1, needs_grad=True), "9.0", "exact") == TORCH
 
 
 @pytest.mark.parametrize("capability", SUPPORTED)

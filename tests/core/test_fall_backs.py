@@ -286,5 +286,5 @@ def test_a_large_call_that_lands_in_the_chunks_warns_once(machine, monkeypatch, 
     with one_warning("runs in chunks, many times slower") if warns else contextlib.nullcontext():
         for count in (tokens, tokens, tokens + 1):
             tensors = machine.caller().inputs(count, count, batch=1, heads=1)
-            anyattn.attention(*tensors, dropout_p=0.1, softcap=9.0)
+            anyattn.attention(*(x.float() for x in tensors), dropout_p=0.1, softcap=9.0)
     assert not machine.runs

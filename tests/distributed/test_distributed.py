@@ -282,7 +282,7 @@ def kernels_of_rings_backward_pass():
 
 
 def test_rings_backward_pass_keeps_the_route_and_repeats_no_forward_pass(ranks):
-    assert ranks.run(kernels_of_rings_backward_pass) == [{"bwd_preprocess", "backward_wgmma"}] * 3
+    assert ranks.run(kernels_of_rings_backward_pass) == [{"bwd_preprocess", "backward_wgmma", "bwd_postprocess"}] * 3
 
 
 def lossy_training(method):

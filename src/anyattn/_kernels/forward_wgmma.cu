@@ -64,15 +64,12 @@ INLINE float p_shift(float v_scale_log2_ratio, int t) {
   return KV_TILES_PER_STEP == 1 ? 0.f : ptx::max(t ? -v_scale_log2_ratio : v_scale_log2_ratio, 0.f);
 }
 
-// Whether `last` below is only 0 or 1, which saves a register where no warpgroup rests.
-constexpr bool LAST_IS_FLAG = PAGED;
-
 // What the producer tells the consumers about a step. It shares the stage and the barriers of the step's K.
 struct alignas(16) StageInfo {
   AlignedArray<float, 4> k_scales[KV_TILES_PER_STEP];  // a lane reads only its own
   struct alignas(16) Uniform {                         // every lane reads all of this
     KvTile tile[KV_TILES_PER_STEP];
-    int last;  // the warpgroups below this one see no later step of the work tile
+    int last;  // whether the step is its work tile's last, or with MAY_REST for how many warpgroups it is
     float v_scales[KV_TILES_PER_STEP];
 
     INLINE float& v_scale() { return v_scales[0]; }
@@ -145,7 +142,7 @@ struct Producer {
         tiles.advance();
       }
     }
-    info.uniform.last = LAST_IS_FLAG ? tiles.done() : tiles.done() ? WARPGROUPS : 0;
+    info.uniform.last = tiles.done() * (MAY_REST ? WARPGROUPS : 1);
     return info;
   }
 
@@ -205,7 +202,6 @@ struct Producer {
   }
 
   INLINE void run() {
-    if (PAGED && !ptx::elect()) return;  // Small pages take 32 TMA loads a step.
     const FwdParams& params = tma.fwd;
     int next = first_work_number(params, smem.pipeline), retry = -1;
     do {
@@ -312,7 +308,7 @@ struct Consumer {
     fence_operands(acc_s);
     if constexpr (!PASSES_EARLY) pingpong_pass();
     smem.k_pipeline.consumer_release(step_index);
-    ends_work_tile = LAST_IS_FLAG ? info.last : info.last == WARPGROUPS;
+    ends_work_tile = MAY_REST ? info.last == WARPGROUPS : info.last;
     if (ends_work_tile) smem.q_pipeline.consumer_release(work_index);
     if constexpr (HAS_KEY_BIAS) key_bias.scale_and_add<1>(acc_s, [&](int, int) { return params.scale_log2; });
 
@@ -354,7 +350,7 @@ struct Consumer {
     ++step_index;
     // Broadcast `last` with a warp vote, so that it lives in a predicate: the fp8 loop has no register to spare. The
     // vote would slow the other precisions by up to 7%.
-    const bool last = MAY_REST ? info.last > warpgroup : LAST_IS_FLAG ? info.last : ends_work_tile;
+    const bool last = MAY_REST ? info.last > warpgroup : info.last;
     return ROW_SUM_BY_GEMM && PINGPONG ? ptx::any(last) : last;
   }
 

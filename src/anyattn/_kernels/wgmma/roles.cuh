@@ -28,7 +28,7 @@ INLINE void specialize_warps(Produce produce, Consume consume, Assist assist) {
   const int warp = ptx::shuffle(ptx::thread_index() / 32, 0), warpgroup = ptx::shuffle(ptx::thread_index() / 128, 0);
   if (warpgroup == CONSUMERS) {
     if constexpr (CONSUMERS > 1) ptx::setmaxnreg_dec<CONSUMERS == 3 ? 32 : 40>();
-    if (warp % 4 < PIPELINES && lane_index() == 0) produce(PIPELINES > 1 ? warp % 4 : 0);
+    if (warp % 4 < PIPELINES && lane_index() == 0 && ptx::elect()) produce(PIPELINES > 1 ? warp % 4 : 0);
     if (warp % 4 >= PIPELINES) assist(warp % 4 - PIPELINES);
   } else {
     if constexpr (CONSUMERS > 1) ptx::setmaxnreg_inc<CONSUMERS == 3 ? 160 : 232>();

@@ -58,7 +58,10 @@ def backward_plan(call: Call, card: Card, route: str) -> Plan:
             variant = config.backward_candidates(call, card, "mma", Grads.MASK)[0]
             *arrays, row_stats = _operands(b, b.qkv(), variant.formats)
             sum_mask_gradient(b, Loop.of(b, variant), [each.array for each in arrays], row_stats, grad_mask)
-    b.in_slices(of_slice, cut_groups=False)
+    if backward_passes(call, card, route)[0].grads.sums_dq:
+        b.in_slices(of_slice, cut_groups=False)
+    else:  # Its scratch memory is small beside the gradients.
+        of_slice(b)
     if call.has_key_lengths or call.sequences is not None:
         _zero_key_padding(b, b.view("grad_key", layouts[1]).array, b.view("grad_value", layouts[2]).array)
     return b.finish(*layouts, grad_mask)
