@@ -32,7 +32,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn._spec.precisions import PRECISIONS
-from anyattn.cli import accuracy, display, flex, inputs, rivals
+from anyattn.cli import accuracy, display, flex, inputs, rivals, timing
 from anyattn.cli.shapes import PRESETS, Shape
 
 
@@ -84,12 +84,11 @@ def packed_speedup(context: Context, head_dim: int, dropout_p: float = 0.0, dtyp
     steps = (partial(_step, ours, leaves, upstream), partial(_step, rival, batch_leaves, as_batch(upstream)))
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = context.times(*steps)
         pairs = zip(*(step() for step in steps), strict=True)
         error = max(accuracy.Errors.of(as_batch(got), want.double()).relative_l2 for got, want in pairs)
         if not dropout_p and not error <= max(torch.finfo(upstream.dtype).eps, 1e-4):
             raise RuntimeError(f"wrong result: gradients {display.percent(error)} apart")
-        return rival_ms / our_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
+        return _short_speedup(context, *steps)
 
     return Case([ours, steps[0]], measure)
 
@@ -118,8 +117,7 @@ def t5_speedup(context: Context) -> Case:
     ours, rival = (partial(attend, *leaves, 0.1) for attend in (anyattn.attention, scaled_dot_product_attention))
 
     def measure() -> tuple[float, str]:
-        our_ms, rival_ms = context.times(*(partial(_step, each, leaves, upstream) for each in (ours, rival)))
-        return rival_ms / our_ms, f"{our_ms:.3f} ms, torch {rival_ms:.3f}"
+        return _short_speedup(context, *(partial(_step, each, leaves, upstream) for each in (ours, rival)))
 
     return Case([ours], measure)
 
@@ -145,6 +143,18 @@ def qat_speedup(context: Context, shape: Shape) -> Case:
         return rival_ms / our_ms, detail
 
     return Case([ours], measure)
+
+
+def _short_speedup(context: Context, ours: timing.Work, rival: timing.Work) -> tuple[float, str]:
+    """Waking autograd's thread can take as long as so short a step, and a model pays for that once for all its layers.
+
+    So the figure is taken with the backward pass on the calling thread. The text also has the one with the hand-over.
+    """
+    our_alone_ms, rival_alone_ms = context.times(ours, rival)
+    with torch.autograd.set_multithreading_enabled(False):
+        our_ms, rival_ms = context.times(ours, rival)
+    detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}; {rival_alone_ms / our_alone_ms:.2f} with autograd's thread"
+    return rival_ms / our_ms, detail
 
 
 def _packed(batch: inputs.Inputs) -> tuple[list[torch.Tensor], tuple[object, ...]]:

@@ -98,7 +98,8 @@ def described(page_size=16, queries=16, dtype=torch.bfloat16, size=128):
     [
         (described(), "9.0", "wgmma"),
         (described(256, queries=32768), "9.0", "wgmma"),
-        (described(8), "9.0", "mma"),
+        (described(8), "9.0", "wgmma"),
+        (described(4), "9.0", "mma"),
         (described(8191), "9.0", "wgmma"),
         (described(), "12.0", "mma"),
         (described(dtype=torch.float32), "9.0", "torch"),

@@ -94,6 +94,8 @@ def test_wide_heads(target, size, value_size, wanted):
     sizes = {"heads": 2, "key_heads": 1, "size": size, "value_size": value_size}
     check(target, *target.packed_inputs([150, 40], [150, 70], spare=3, **sizes), is_causal=True, enable_gqa=True)
     assert passes_run(target) == wanted
+    if size == 256:  # Each of two passes transposes the lists.
+        check(target, *target.inputs(150, 300, **sizes), blocks=target.blocks(150, 300, 64, (2, 2)), enable_gqa=True)
 
 
 @on(FAMILIES)

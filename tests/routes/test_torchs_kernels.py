@@ -167,7 +167,7 @@ def test_with_dropout_too(name, compiled):
     torch.compiler.reset()
     function = partial(anyattn.attention, dropout_p=1e-9)
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
-    with anyattn.settings(strict=True):
+    with anyattn.settings(route="torch", strict=True):
         names = check_gradients(function, arguments_for(name, "cuda", BF16), 1e-2)
     assert any("attention" in name and "backward" in name and name.startswith("aten") for name in names)
 

@@ -161,7 +161,8 @@ struct Producer {
     ptx::store_shared(smem.info(step_index), info);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
       const KTile to = {smem.k(step_index).base + t * KTile::BYTES};
-      tma_load_k(to, tma.key, seq, k_head(work), info.uniform.tile[t], k_full);
+      const KvTile tile = info.uniform.tile[t];  // One that is all padding is loaded as the first, since no box is empty.
+      tma_load_k(to, tma.key, seq, k_head(work), t && !tile.valid_keys(seq.keys) ? info.uniform.tile[0] : tile, k_full);
     }
 
     const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
@@ -174,9 +175,9 @@ struct Producer {
     const PagedTmaTile tile(tma.page_table, work.seq, info.uniform.tile[0]);
     const u32 k_full = smem.k_pipeline.producer_acquire(step_index);
     ptx::store_shared(smem.info(step_index), info);
-    tile.load(KTile{smem.k(step_index).base}, tma.key, tma.page_table, work.key_head, k_full);
+    tile.load(KTile{smem.k(step_index).base}, tma.key, tma.key_zeros, tma.page_table, work.key_head, k_full);
     const u32 v_full = smem.v_pipeline.producer_acquire(step_index);
-    tile.load(smem.v(step_index, 0), tma.value, tma.page_table, work.key_head, v_full);
+    tile.load(smem.v(step_index, 0), tma.value, tma.value_zeros, tma.page_table, work.key_head, v_full);
   }
 
   INLINE void load_work_tile(const WorkTile& work, Command command, u32 q_full) {

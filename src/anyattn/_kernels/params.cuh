@@ -74,6 +74,7 @@ struct FwdParams {
   int mask_aligned;          // whether the mask can be read 16 bytes at a time along a tile's rows
   int mask_columns_aligned;  // dK/dV pass: whether it can down a tile's columns
   int work_tiles;
+  int starts_early;  // backward: whether the launch before is another pass, which this one need not wait for
   int whole_tiles, pieces;  // each work tile after the whole ones is one of `pieces` of a tile. See scheduler.cuh
   int section_heads;  // 0, or under a one-sided window the heads whose tiles run in order of length. See scheduler.cuh
   u32* tiles_taken;   // null, or cleared: the scheduler's counter, with block lists or for sums in a fixed order
@@ -93,6 +94,7 @@ struct PageTable {
 
 struct FwdTmaParams {
   TensorMap query, key, value;
+  TensorMap key_zeros, value_zeros;  // paged: for the boxes that have no valid row. See kv_source.cuh
   FwdParams fwd;
   PageTable page_table;
 };

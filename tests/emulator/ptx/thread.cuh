@@ -7,7 +7,9 @@ WRAPPER int thread_index() { return emulator::thread_index(); }
 WRAPPER int block_index() { return emulator::block_index(); }
 WRAPPER int block_count() { return emulator::block_count(); }
 
-WRAPPER void follow_previous_kernel() {}  // launches never overlap here
+// Launches never overlap here.
+WRAPPER void wait_for_previous_kernel() {}
+WRAPPER void let_next_kernel_start() {}
 
 WRAPPER void sync_block() { emulator::sync_block(); }
 WRAPPER void sync_warp() { emulator::sync_warp(); }

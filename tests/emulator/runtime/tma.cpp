@@ -64,21 +64,22 @@ const Map& checked_map(const void* address) {
   return map;
 }
 
-// Reads row `row` of the box into `to`, which holds zeros.
-void read_box_row(u8* to, const Map& map, const int* corner, u32 row) {
+// Reads row `row` of the box into `to`, which holds zeros. Returns whether any of it lies inside the map.
+bool read_box_row(u8* to, const Map& map, const int* corner, u32 row) {
   u64 address = map.address;
   for (int dimension = 1; dimension < 5; ++dimension) {
     const i64 coordinate = i64(corner[dimension]) + row % map.box[dimension];
-    if (coordinate < 0 || coordinate >= i64(map.shape[dimension])) return;
+    if (coordinate < 0 || coordinate >= i64(map.shape[dimension])) return false;
     address += coordinate * map.strides[dimension - 1];
     row /= map.box[dimension];
   }
   const i64 first = std::max(corner[0], 0), end = std::min(i64(corner[0]) + map.box[0], i64(map.shape[0]));
-  if (first >= end) return;
+  if (first >= end) return false;
   address += first * map.item_bytes;
   const u32 bytes = (end - first) * map.item_bytes;
   check_global("tma_load", address, bytes, 1);
   memcpy(to + (first - corner[0]) * map.item_bytes, reinterpret_cast<const void*>(address), bytes);
+  return true;
 }
 
 }  // namespace
@@ -131,12 +132,15 @@ void tma_load(u32 to, const void* map_address, const int* corner, u32 barrier_ad
   Barrier& barrier = barrier_at("tma_load", barrier_address);
   barrier.in_flight.push_back({*current, destination, std::vector<u8>(width * rows)});
   u8* staged = barrier.in_flight.back().bytes.data();
+  bool any_inside = false;
   for (u32 row = 0; row < rows; ++row) {
     u8 line[128] = {};
-    read_box_row(line, map, corner, row);
+    any_inside |= read_box_row(line, map, corner, row);
     for (u32 byte = 0; byte < width; byte += 16)
       memcpy(staged + (swizzle(to + row * width + byte, width) - to), line + byte, 16);
   }
+  // The GPU faults on such a box if the map's own address is not mapped.
+  if (!any_inside) check_global("tma_load of a box outside its map", map.address, 1, 1);
 }
 
 void bulk_load(u32 to, const void* from, int bytes, u32 barrier_address) {

@@ -31,6 +31,8 @@ INLINE const TileScales* tile_scales_of(const FwdParams& params, const SeqlenInf
 // memory: it may be another sequence, or NaN. So the map has two token dimensions: c1 runs over a window of ROWS rows,
 // and c2 is the token at which that window ends. The box starts inside the window and runs past its end, where TMA
 // fills in zeros.
+//
+// `count` must not be 0. The map starts before the tensor, and a box wholly outside a map touches its start.
 template <class Element, int ROWS, class Tile>
 INLINE void tma_load_rows(Tile to, const TensorMap& map, int batch, int head, int first, int count, u32 barrier) {
   tma_load_tile<Element, ROWS>(to, map, ROWS - count, first + count, head, batch, barrier);
@@ -82,14 +84,16 @@ class PagedTmaTile {
     ptx::prefetch(pages.entry_of(first_key + 2 * BLOCK_N - 1));
   }
 
-  // It counts as one arrival on `barrier`.
+  // It counts as one arrival on `barrier`. A piece with no valid row takes `zeros`, a map that starts at the pool.
   template <class Tile>
-  INLINE void load(Tile to, const TensorMap& map, const PageTable& table, int head, u32 barrier) const {
+  INLINE void load(Tile to, const TensorMap& map, const TensorMap& zeros, const PageTable& table, int head,
+                   u32 barrier) const {
     static_assert(PIECE_ROWS * Tile::WIDTH % 128 == 0, "a box must start at a multiple of 128 bytes");
     const auto load_piece = [&](int i, u32 page, int count) {
       const int end = pages.row_of(first_key + i * PIECE_ROWS) + count;
+      const TensorMap& from = count > 0 && page < u32(table.pages) ? map : zeros;
       UNROLL for (int panel = 0; panel < Tile::PANELS; ++panel)
-        ptx::tma_load(to.base + panel * Tile::PANEL_BYTES + i * PIECE_ROWS * Tile::WIDTH, map, panel * Tile::WIDTH / 2,
+        ptx::tma_load(to.base + panel * Tile::PANEL_BYTES + i * PIECE_ROWS * Tile::WIDTH, from, panel * Tile::WIDTH / 2,
                       PIECE_ROWS - count, end, head, min_of<u32>(page, table.pages), barrier);
     };
     ptx::mbarrier_expect_tx(barrier, BLOCK_N * Tile::ROW_BYTES);

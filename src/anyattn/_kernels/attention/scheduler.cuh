@@ -5,7 +5,7 @@
 #include <config.cuh>
 
 // The query tiles of one head are consecutive, so that they find its K and V in L2. They run last tile first, because
-// under a causal mask that is the longest.
+// under a causal mask that is the longest. Of tiles of keys it is the first.
 //
 // A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
 // together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
@@ -28,7 +28,7 @@ INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
     number = first_head + pop_coordinate(rank, min_of(heads, heads_left));
     tile = SUMS_DQ || goes_up == last_is_longest ? rank : tiles - 1 - rank;
   } else {
-    tile = tiles - 1 - pop_coordinate(number, tiles);
+    tile = TRANSPOSED ? pop_coordinate(number, tiles) : tiles - 1 - pop_coordinate(number, tiles);
   }
   return work_tile_at(params.problem, params.tiling, tile, number, samples_of(params));
 }

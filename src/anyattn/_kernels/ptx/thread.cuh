@@ -7,13 +7,15 @@ INLINE int thread_index() { return threadIdx.x; }
 INLINE int block_index() { return blockIdx.x; }
 INLINE int block_count() { return gridDim.x; }
 
-// Programmatic dependent launch: waits until the previous kernel's results are visible, and lets the next one's CTAs
-// start and wait in turn. It does nothing in an ordinary launch.
-INLINE void follow_previous_kernel() {
+// Programmatic dependent launch. The first waits until the previous kernel's results are visible. Once every CTA has
+// called the second, the next kernel's CTAs may start. They do nothing in an ordinary launch.
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+INLINE void wait_for_previous_kernel() {}
+INLINE void let_next_kernel_start() {}
 #endif
-}
 
 INLINE void sync_block() { __syncthreads(); }
 INLINE void sync_warp() { __syncwarp(); }

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from anyattn._routes.cuda.config import Variant
 
 _ONE_PAGE = 2**29  # More keys than any sequence has.
-_LEAST_TMA_ROWS = 16  # One thread issues a copy for each page, and cannot keep up with smaller ones.
+_LEAST_TMA_ROWS = 8  # One thread issues a copy for each page, and cannot keep up with smaller ones.
 _CTAS_FOR_EACH_SM = 8
 _LEAST_SPLIT_KEYS, _MOST_SPLIT_KEYS, _MOST_SPLITS = 256, 16384, 64
 
@@ -43,10 +43,9 @@ def variants_from(unpaged: list[Variant], call: Call, card: Card) -> list[Varian
     usual = [each for each in unpaged if each.route == "wgmma" or (not each.tiles.tma and each.tiles.ctas_per_sm < 3)]
     # With two CTAs on an SM, one's loads fill the other's start and end, and two producers share the copies.
     doubled = [
-        replace(each, tiles=replace(each.tiles, stages=stages, ctas_per_sm=2))
+        replace(each, tiles=replace(each.tiles, stages=2, ctas_per_sm=2))
         for each in usual
         if each.route == "wgmma" and each.decoding and each.tiles.block_n == 64 and each.formats.head_dim_v <= 128
-        for stages in (4, 3, 2)
     ]
     fitting = [
         each for each in doubled if fits_gpu(each.tiles, forward_smem(each.route, each.formats, each.tiles), card, None)

@@ -41,9 +41,11 @@ def forward_maps(
     if formats.transposes_v:
         return maps | {"value": _whole_tiles(loop, value, v_heads, rows)}
     channels = row_bytes // 2 if formats.quantizes_v else problem.head_dim_v
-    return maps | {
-        "value": _streamed(loop, Operand(value, v_heads, 2, channels, row_bytes // formats.f16_splits), pool)
-    }
+    maps["value"] = _streamed(loop, Operand(value, v_heads, 2, channels, row_bytes // formats.f16_splits), pool)
+    if pool:
+        maps["key_zeros"] = maps["key"]._replace(address=key.data)
+        maps["value_zeros"] = maps["value"]._replace(address=value.data)
+    return maps
 
 
 def backward_maps(

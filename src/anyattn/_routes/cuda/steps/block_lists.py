@@ -14,6 +14,7 @@ from anyattn._routes.cuda.config import program_for
 from anyattn._routes.cuda.formats import ceil_div
 from anyattn._routes.cuda.loop import Loop
 from anyattn._routes.cuda.steps.clear import clear, cleared_key_flags
+from anyattn._routes.cuda.tiles import Grads
 
 TILE_LIST_BYTES = 16
 _CHAINS_BYTES = 4 * 32
@@ -33,6 +34,7 @@ class Chains(NamedTuple):
     chains: Array
     links: Array
     entries_used: Address
+    """Two counters, for a call that has a pass for dK and another for dV."""
 
 
 def empty_chains(b: PlanBuilder) -> Chains | None:
@@ -44,8 +46,8 @@ def empty_chains(b: PlanBuilder) -> Chains | None:
     query_blocks, key_blocks = ceil_div(call.queries, blocks.size), ceil_div(call.keys, blocks.size)
     links = b.scratch(batch, heads, query_blocks, 4 * blocks.width)
     size = batch * heads * key_blocks * _CHAINS_BYTES
-    cleared = b.reserve(size + 8)
-    clear(b, cleared, size + 8)
+    cleared = b.reserve(size + 16)
+    clear(b, cleared, size + 16)
     return Chains(Array.dense(cleared, batch, heads, key_blocks, _CHAINS_BYTES, 4), links, cleared.plus(size))
 
 
@@ -69,6 +71,8 @@ def list_tiles(b: PlanBuilder, loop: Loop, *, mark_visible: bool = False, chains
     if problem.transposed:
         # Any one list may name every tile, but all together have no more pairs of tiles than the caller's.
         max_entries, key_sizes, query_sizes = loop.kv_tiles, query_sizes, key_sizes
+        if chains and loop.variant.grads is Grads.V:
+            chains = chains._replace(entries_used=chains.entries_used.plus(8))
         entries = min(query_blocks * listed * blocks.size // tiling.tile_queries, tiling.query_tiles * max_entries)
 
     lists = b.scratch(problem.batch, heads, tiling.query_tiles, TILE_LIST_BYTES)
