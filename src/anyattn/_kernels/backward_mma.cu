@@ -36,7 +36,8 @@ INLINE void load_resident_tiles(const BwdParams& params, WorkTile work, u32 smem
   const FwdParams& fwd = params.fwd;
   work.first_head = resident_head(work);
   cp_async_rows(fwd, work, fwd.query, 2 * fwd.problem.head_dim, QTile{smem});
-  if constexpr (HAS_DS) cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, DoTile{smem + QTile::BYTES});
+  if constexpr (HAS_DS)
+    cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, DoTile{smem + QTile::BYTES});
 }
 
 INLINE void load_stage(const BwdParams& params, const BwdKvSource& source, const GroupIterator& tiles, int index) {

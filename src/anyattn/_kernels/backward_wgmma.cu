@@ -41,7 +41,8 @@ struct alignas(16) StageInfo {
 struct SharedStorage {
   static constexpr u32 INFO_AT = WORK_AT + 2 * sizeof(WorkTile), COMMAND_AT = INFO_AT + STAGES * sizeof(StageInfo);
   static constexpr u32 BARRIERS_AT = COMMAND_AT + 16, DQ_SUM_AT = BARRIERS_AT + 16 + 16 * STAGES;
-  static constexpr u32 BYTES = DqSum::TILE_BYTES + DQ_SUM_AT + DqSum::MESSAGE_BYTES, PITCH = ceil_div(BYTES, 1024u) * 1024;
+  static constexpr u32 BYTES = DqSum::TILE_BYTES + DQ_SUM_AT + DqSum::MESSAGE_BYTES;
+  static constexpr u32 PITCH = ceil_div(BYTES, 1024u) * 1024;
   static_assert((PIPELINES - 1) * PITCH + BYTES <= SMEM_BYTES, "the launch gives too little shared memory");
 
   int pipeline;
@@ -71,7 +72,8 @@ struct Producer {
   }
 
   // The rows past the valid ones are zeros: with SUMS_DQ they are keys that enter a sum.
-  template <class Tile> static INLINE void load_resident(Tile to, const TensorMap& map, const WorkTile& work, u32 full) {
+  template <class Tile>
+  static INLINE void load_resident(Tile to, const TensorMap& map, const WorkTile& work, u32 full) {
     const int first = work.seq.first_query + work.first_query;
     tma_load_rows<ElementQK, BLOCK_M>(to, map, work.seq.batch, resident_head(work), first, work.valid_rows, full);
   }

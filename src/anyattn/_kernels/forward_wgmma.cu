@@ -161,7 +161,7 @@ struct Producer {
     ptx::store_shared(smem.info(step_index), info);
     UNROLL for (int t = 0; t < KV_TILES_PER_STEP; ++t) {
       const KTile to = {smem.k(step_index).base + t * KTile::BYTES};
-      const KvTile tile = info.uniform.tile[t];  // One that is all padding is loaded as the first, since no box is empty.
+      const KvTile tile = info.uniform.tile[t];  // No box may be empty, so one of all padding loads the first again.
       tma_load_k(to, tma.key, seq, k_head(work), t && !tile.valid_keys(seq.keys) ? info.uniform.tile[0] : tile, k_full);
     }
 

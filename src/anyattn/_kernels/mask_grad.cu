@@ -1,11 +1,11 @@
 // The gradient of an additive mask: dS, summed over the dimensions that the mask broadcasts. Both families use this
 // kernel, which is by mma.sync.
 //
-// A CTA owns one tile of the gradient. It computes S and dP again for each tile of scores that adds to it, a "term", and
-// keeps the sum in registers. So dS is never stored, and the order of the sum is fixed.
+// A CTA owns one tile of the gradient. It computes S and dP again for each tile of scores that adds to it, a "term",
+// and keeps the sum in registers. So dS is never stored, and the order of the sum is fixed.
 //
-// A small mask has too few tiles to fill the GPU. Several CTAs then split a tile's terms, and add their sums to one fp32
-// tile in turn. They take their numbers from a counter, so each waits only for CTAs that are running.
+// A small mask has too few tiles to fill the GPU. Several CTAs then split a tile's terms, and add their sums to one
+// fp32 tile in turn. They take their numbers from a counter, so each waits only for CTAs that are running.
 //
 // Shared memory is that of backward_mma.cu's dQ pass with one stage, and at the end holds the tile's sums.
 #include <attention/grad.cuh>
@@ -65,7 +65,8 @@ INLINE void add_term(const BwdParams& params, TileCoord coord, Scores& sums) {
 
   AccS acc_s, acc_dp;
   gemm_qk(fwd, q, stage.k(), acc_s);
-  grad.compute_p(params, smem + TERM_AT, thread_row(), tile, 0, stage, {fwd, smem + TERM_AT, tile}, acc_s[0], acc_dp[0]);
+  const KeyBias no_key_bias(fwd, smem + TERM_AT, tile);
+  grad.compute_p(params, smem + TERM_AT, thread_row(), tile, 0, stage, no_key_bias, acc_s[0], acc_dp[0]);
   gemm_qk(fwd, d_o, stage.v(), acc_dp, 32);
   grad.compute_ds(fwd, tile, stage, acc_s[0], acc_dp[0]);
   UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)

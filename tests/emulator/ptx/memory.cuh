@@ -28,6 +28,7 @@ WRAPPER u32 atomic_max(u32* at, u32 value) {
   store(at, max_of(before, value));
   return before;
 }
+WRAPPER u32 acquire(const u32* counter) { return load(counter); }
 WRAPPER void acquire_when(const u32* counter, u32 value) { emulator::acquire_when(counter, value); }
 WRAPPER void release_add(u32* counter, u32 value) { emulator::release_add(counter, value); }
 

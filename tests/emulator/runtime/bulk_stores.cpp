@@ -55,7 +55,8 @@ void bulk_store(float* to, u32 from, int bytes, bool add) {
   check_global("bulk_store", u64(to), bytes, 16);
   const float* source = reinterpret_cast<const float*>(shared_at("bulk_store", from, bytes, 16));
   for (int byte = 0; byte < bytes; byte += 16)
-    if (is_unfenced(from + byte)) fail("bulk_store reads shared memory that was written with no fence_async_proxy since");
+    if (is_unfenced(from + byte))
+      fail("bulk_store reads shared memory that was written with no fence_async_proxy since");
   for (const Store& other : stores)
     if (to < other.to + other.values.size() && other.to < to + bytes / 4)
       fail("bulk_store races with that of thread %d, to the same memory", other.issuer.index);

@@ -27,7 +27,7 @@ extern "C" KERNEL(bulk_copies, 64, 1, BulkCopies) {
   if (lane) return;
 
   ptx::acquire_when(params.turns, turn + errs_in(WRONG_TURN));
-  ptx::bulk_store(params.out, tile, BYTES, turn > 0);
+  ptx::bulk_store(params.out, tile, BYTES, ptx::acquire(params.turns) > 0);
   if (errs_in(SOURCE_REUSE)) ptx::store_shared(tile, 1);
   if (errs_in(EARLY_RELEASE)) ptx::release_add(params.turns, 1);
   ptx::bulk_wait_for_reads();

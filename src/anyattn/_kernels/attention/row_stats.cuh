@@ -13,5 +13,6 @@ INLINE constexpr int row_stat_index(RowStat which, int query) { return query / 2
 
 // Those of a sequence, whose queries start at `first_token`.
 INLINE const u8* row_stats_of(const BwdParams& params, const SeqlenInfo& seq, int head, int first_token) {
-  return at(params.row_stats, seq.batch, head, first_tile_slot(params.fwd.problem, seq.index, first_token, SLOT_QUERIES));
+  const int slot = first_tile_slot(params.fwd.problem, seq.index, first_token, SLOT_QUERIES);
+  return at(params.row_stats, seq.batch, head, slot);
 }

@@ -42,7 +42,8 @@ INLINE WorkTile work_tile_or_piece(const FwdParams& params, int number) {
     start = rows * pop_coordinate(cut, params.pieces), number = params.whole_tiles + cut;
   }
   WorkTile work = numbered_work_tile(params, number);
-  if constexpr (MAY_REST) work.first_query += start, work.valid_rows = work.queries = min_of(work.queries - start, rows);
+  if constexpr (MAY_REST)
+    work.first_query += start, work.valid_rows = work.queries = min_of(work.queries - start, rows);
   return work;
 }
 

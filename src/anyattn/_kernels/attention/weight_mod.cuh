@@ -23,8 +23,8 @@ template <class Mod = WeightMod> class KeptWeights {
     UNROLL for (int r = 0; r < 2; ++r) {
       const Row row = work.row(params.tiling, first_row + 8 * r);
       const int token = seq.first_query + row.query;
-      row_hashes[r] =
-          Mod::hash(TRANSPOSED ? Mod::key_number(params, token) : Mod::query_number(params, seq.batch, row.head, token));
+      row_hashes[r] = Mod::hash(TRANSPOSED ? Mod::key_number(params, token)
+                                           : Mod::query_number(params, seq.batch, row.head, token));
     }
     first_column_number = TRANSPOSED ? Mod::query_number(params, seq.batch, work.first_head, seq.first_key)
                                      : Mod::key_number(params, seq.first_key);

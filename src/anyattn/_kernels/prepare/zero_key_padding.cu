@@ -4,10 +4,13 @@
 #include <common/warp.cuh>
 #include <config.cuh>
 
-extern "C" KERNEL(zero_key_padding, THREADS, 1, ZeroKeyPaddingParams) {
+constexpr int WARPS = THREADS / 32;
+
+// It reads only the spans, which are older than the launch before it.
+extern "C" EARLY_KERNEL(zero_key_padding, THREADS, 1, ZeroKeyPaddingParams, true) {
   const Problem& problem = params.problem;
   int batch = ptx::block_index();
-  const int token = pop_coordinate(batch, ceil_div(problem.keys, THREADS / 32)) * (THREADS / 32) + ptx::thread_index() / 32;
+  const int token = pop_coordinate(batch, ceil_div(problem.keys, WARPS)) * WARPS + ptx::thread_index() / 32;
   const auto starts_by = [&](int index) { return ptx::load(&problem.spans[index].first_key) <= token; };
   const SeqlenInfo seq = seqlen_at(problem, problem.spans ? last_span_that(problem, starts_by) : batch);
   if (token >= problem.keys || token - seq.first_key < seq.keys) return;

@@ -14,11 +14,15 @@ INLINE u32 atomic_exchange(u32* at, u32 value) { return atomicExch(at, value); }
 template <class T> INLINE T atomic_add(T* at, u64 value) { return atomicAdd(at, T(value)); }
 INLINE u32 atomic_max(u32* at, u32 value) { return atomicMax(at, value); }
 
-// Spins until another thread's `release_add` has brought a counter to `value`. Its writes before that are then visible.
+// Reads a counter. What a thread wrote before a `release_add` that this counts is then visible.
+INLINE u32 acquire(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+// Spins until it has this value.
 INLINE void acquire_when(const u32* counter, u32 value) {
-  for (u32 found, polls = 0;; ++polls) {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
-    if (found == value) return;
+  for (u32 polls = 0; acquire(counter) != value; ++polls) {
 #ifdef BOUNDED_WAITS  // as in `mbarrier_wait`
     if (polls > 1 << 23) __trap();
 #endif

@@ -5,10 +5,10 @@
 //   consumers   all store their keys' dS^T                                 waits for its turn at those sums,
 //               one warpgroup, in turn: dQ = dS K --- dq_pipeline ----->   adds dQ to them, and passes the turn on
 //
-// The tiles of keys add in ascending order, so gradients repeat bit for bit. A counter for each tile of dQ says how many
-// have added, and the first stores instead, so the sums need no clearing. The scheduler hands out the tiles of keys in
-// that order and only to running CTAs, so no wait can hang. Each visits its queries from the last to the first: under a
-// causal mask or a window, the tile of keys before it is then never far behind.
+// The tiles of keys add in ascending order, so gradients repeat bit for bit. A counter for each tile of dQ says how
+// many have added, and the first stores instead, so the sums need no clearing. The scheduler hands out the tiles of
+// keys in that order and only to running CTAs, so no wait can hang. Each visits its queries from the last to the first:
+// under a causal mask or a window, the tile of keys before it then gets to each of them no later.
 #pragma once
 #include <attention/bwd_tiles.cuh>
 #include <attention/kv_source.cuh>
