@@ -8,10 +8,12 @@ from functools import partial
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyattn
+from anyattn import _compat
 from anyattn._core import runner_cache
 from anyattn._core.api import deterministic_attention
 from anyattn._routes.fallback import chunked, dense_chunks, sdpa_varlen, sorted_sequences
@@ -57,6 +59,10 @@ def packed(queries, keys=None, heads=4, key_heads=4, size=16, value_size=16, spa
     tensors = {"query": torch.randn(tokens_q, heads, size), "key": torch.randn(tokens_k, key_heads, size)}
     tensors["value"] = torch.randn(tokens_k, key_heads, value_size)
     return tensors | {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "enable_gqa": True}
+
+
+def sharing_offsets(arguments):
+    return arguments | {"cu_seqlens_k": arguments["cu_seqlens_q"]}
 
 
 # More than eight sequences, so two runs. Some have no queries or no keys, and the longest span several tiles.
@@ -211,6 +217,46 @@ def test_bad_metadata_gives_the_nan_rows_of_the_chunks(device, name, place, wron
     got, want = results_and_gradients(attend, arguments), results_and_gradients(attend, arguments, F64)
     assert got[0].isnan().any()
     assert_close(got, want, equal_nan=True, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "offsets", [(2, 9, 9, 30), (-3, 9, 20, 32), (0, 20, 9, 25, 32), (20, 25, 3, 8), (0, 9, 40, 32, 32)], ids=str
+)
+@pytest.mark.parametrize("keys", [32, 24])
+@pytest.mark.parametrize("keywords", [BOTTOM_RIGHT, {"window": (3, 0), "align": "top_left"}], ids=["causal", "window"])
+def test_one_tensor_of_offsets_gives_what_two_give(device, offsets, keys, keywords):
+    arguments = packed([32], [keys]) | keywords | {"return_lse": True}
+    arguments = moved(arguments | {f"cu_seqlens_{side}": integers(*offsets) for side in "qk"}, device, F32)
+    got, want = results_and_gradients(attend, sharing_offsets(arguments)), results_and_gradients(attend, arguments, F64)
+    assert_close(got, want, equal_nan=True, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+def test_results_keep_the_memory_order_of_the_operands(device):
+    arguments, leaves = learning(moved(operands() | {"key_lengths": integers(20, 45)}, device, F32))
+    output = attend(arguments)
+    results = output, *torch.autograd.grad(output.sum(), list(leaves.values()))
+    assert [x.stride() for x in results] == [arguments[name].stride() for name in ("query", "query", "key", "value")]
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.count += 1
+        return function(*arguments, **(keywords or {}))
+
+
+@pytest.mark.parametrize(("is_shared", "limit"), [(True, 85), (False, 125)])
+def test_a_step_asks_little_of_the_host(monkeypatch, is_shared, limit):
+    """Views count too. A step of a few thousand tokens takes as long as the host needs for these."""
+    monkeypatch.setattr(_compat, "efficient_forward", lambda query, *_, **__: (query, query))
+    monkeypatch.setattr(_compat, "efficient_backward", lambda _, *operands, **__: operands)
+    given, offsets = [torch.randn(1, 32, 4, 16).transpose(1, 2) for _ in range(3)], offsets_of([4] * 8)
+    call = dataclasses.replace(described_for_a_gpu(*given), window_right=0, sequences=8, needs_grad=True)
+    tensors = Tensors(*given, cu_seqlens_q=offsets, cu_seqlens_k=offsets if is_shared else offsets.clone())
+    with Operations() as operations:
+        sdpa_varlen.gradients(call, tensors, [True] * len(tensors), given[0], None)
+    assert operations.count <= limit
 
 
 def test_scores_and_workspace_are_linear_in_the_tokens(model):

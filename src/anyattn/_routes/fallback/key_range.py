@@ -30,16 +30,14 @@ class KeyRange(NamedTuple):
     """Whether the host knows that a packed call's queries and keys have the same offsets."""
 
 
-class Sequences(NamedTuple):
-    """The entries of a batch, or the packed sequences. Each tensor is (sequences,), and counts tokens end to end."""
+class Spans(NamedTuple):
+    """The queries, or the keys, of each batch entry or packed sequence. Tokens are counted end to end."""
 
-    query_starts: torch.Tensor
-    queries: torch.Tensor
-    key_starts: torch.Tensor
-    keys: torch.Tensor
+    starts: torch.Tensor
+    ends: torch.Tensor
+    """Clamped to the tokens, like `starts`."""
+    lengths: torch.Tensor
     """After `key_lengths`."""
-    valid: torch.Tensor
-    """Whether its offsets and length are in range. Valid sequences do not overlap."""
 
 
 def limits_keys(call: Call) -> bool:
@@ -82,19 +80,42 @@ def key_range_of(call: Call, tensors: Tensors) -> KeyRange:
     )
 
 
-def sequences_of(call: Call, tensors: Tensors) -> Sequences:
-    if tensors.cu_seqlens_q is None or tensors.cu_seqlens_k is None:
-        entries = torch.arange(call.batch + 1, device=tensors.query.device)
-        query_offsets, key_offsets = entries * call.queries, entries * call.keys
-        valid = entries.new_ones(call.batch, dtype=torch.bool)
-    else:
-        query_offsets, key_offsets = tensors.cu_seqlens_q.long(), tensors.cu_seqlens_k.long()
-        valid = _valid_offsets(query_offsets, call.queries) & _valid_offsets(key_offsets, call.keys)
-    lengths = key_offsets.diff()
+def sequences_of(call: Call, tensors: Tensors) -> tuple[Spans, Spans, torch.Tensor]:
+    """The queries, the keys, and whether each sequence's offsets and length are in range. Valid ones do not overlap.
+
+    The keys are the same object as the queries if the host knows that they are equal.
+    """
+    queries, valid = _spans(call, tensors.cu_seqlens_q, call.queries)
+    keys = queries
+    if tensors.cu_seqlens_k is not tensors.cu_seqlens_q or call.keys != call.queries:
+        keys, valid_keys = _spans(call, tensors.cu_seqlens_k, call.keys)
+        valid = valid & valid_keys
     if tensors.key_lengths is not None:
-        valid = valid & (tensors.key_lengths >= 0) & (tensors.key_lengths <= lengths)
-        lengths = tensors.key_lengths.long()
-    return Sequences(query_offsets[:-1], query_offsets.diff(), key_offsets[:-1], lengths, valid)
+        valid = valid & (tensors.key_lengths >= 0) & (tensors.key_lengths <= keys.lengths)
+        keys = keys._replace(lengths=tensors.key_lengths.long())
+    return queries, keys, valid
+
+
+def invalid_rows(call: Call, queries: Spans, valid: torch.Tensor) -> torch.Tensor:
+    """(batch * queries,): the rows that lie in an invalid sequence and in no valid one."""
+    # A running sum counts the sequences that are open at each row. A valid one outweighs all others.
+    weights = queries.lengths.clamp(0, 1).masked_fill(valid, -valid.shape[0])
+    steps = weights.new_zeros(call.batch * call.queries + 1)
+    steps.index_add_(0, queries.starts, weights).index_add_(0, queries.ends, weights, alpha=-1)
+    return steps.cumsum(0)[:-1] > 0
+
+
+def _spans(call: Call, given: torch.Tensor | None, tokens: int) -> tuple[Spans, torch.Tensor]:
+    """With whether each sequence's offsets are in bounds, and not before an earlier offset."""
+    if given is None:
+        offsets = torch.arange(call.batch + 1, device=call.device) * tokens
+        valid = offsets.new_ones(call.batch, dtype=torch.bool)
+    else:
+        offsets = given.long().clamp(0, tokens)
+        in_order = (given == offsets) & (given == given.cummax(0).values)
+        valid = in_order[:-1] & in_order[1:]
+    starts, ends = offsets[:-1], offsets[1:]
+    return Spans(starts, ends, ends - starts), valid
 
 
 def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
@@ -108,37 +129,16 @@ def _batched(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
 
 
 def _packed(call: Call, tensors: Tensors, rows: torch.Tensor) -> KeyRange:
-    assert tensors.cu_seqlens_q is not None
     if not call.sequences:
         return KeyRange(rows, rows, rows, None, None)
-    query_offsets = tensors.cu_seqlens_q.long()
-    _, _, key_starts, lengths, valid = sequences_of(call, tensors)
+    queries, keys, valid = sequences_of(call, tensors)
 
     # `searchsorted` needs sorted offsets. Their running maximum is sorted, and equals them for every valid sequence.
-    found = torch.searchsorted(query_offsets.cummax(0).values, rows, right=True) - 1
-    sequence = found.clamp(0, call.sequences - 1)
-    in_valid_sequence = (found == sequence) & valid[sequence]
-    first = key_starts[sequence]
-    stop = first + lengths[sequence]
-    diagonal = rows + (stop - query_offsets[sequence + 1] if call.bottom_right else first - query_offsets[sequence])
-    return KeyRange(
-        first * in_valid_sequence,
-        stop * in_valid_sequence,
-        diagonal,
-        _in_any_sequence(query_offsets, call.queries) & ~in_valid_sequence,
-        sequence,
-    )
-
-
-def _valid_offsets(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
-    """For each sequence, whether its offsets are in bounds, ascending, and not before an earlier sequence's start."""
-    starts, ends = offsets[:-1], offsets[1:]
-    return (starts >= 0) & (starts == starts.cummax(0).values) & (starts <= ends) & (ends <= tokens)
-
-
-def _in_any_sequence(offsets: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The rows that lie between the start and the end of some sequence, valid or not."""
-    offsets = offsets.clamp(0, tokens)
-    opens = (offsets.diff() > 0).long()
-    steps = offsets.new_zeros(tokens + 1).index_add_(0, offsets[:-1], opens).index_add_(0, offsets[1:], -opens)
-    return steps.cumsum(0)[None, :-1] > 0
+    sequence = (torch.searchsorted(queries.starts.cummax(0).values, rows, right=True) - 1).clamp(min=0)
+    first_row, end_row = queries.starts[sequence], queries.ends[sequence]
+    in_valid_sequence = valid[sequence] & (rows >= first_row) & (rows < end_row)
+    first = keys.starts[sequence]
+    stop = first + keys.lengths[sequence]
+    diagonal = rows + (stop - end_row if call.bottom_right else first - first_row)
+    invalid = invalid_rows(call, queries, valid)[None]
+    return KeyRange(first * in_valid_sequence, stop * in_valid_sequence, diagonal, invalid, sequence)

@@ -19,7 +19,7 @@ from torch import Tensor
 from anyattn import _compat
 from anyattn._routes.fallback import dense_chunks, higher_order, sdpa_backends
 from anyattn._routes.fallback.chunk_inputs import repeat_kv_heads
-from anyattn._routes.fallback.key_range import key_range_of
+from anyattn._routes.fallback.key_range import invalid_rows, sequences_of
 from anyattn._routes.fallback.sorted_sequences import Repacking, Run, repack, runs_of
 from anyattn._spec.call import Call, Result, Tensors
 
@@ -41,7 +41,8 @@ class _Saved(NamedTuple):
     keys: Repacking
     lse: Tensor | None
     """With sinks: (batch, heads, queries)."""
-    invalid: Tensor | None
+    fill: Tensor
+    """(batch, 1, queries, 1): what a row gets if it is left out. NaN if it is invalid, or else 0."""
     results: Sequence[Tensor]
     """For each group of heads, its output in slots and then the kernel's LSE of each run."""
 
@@ -97,7 +98,7 @@ class _VarlenAttention(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
         result, saved = _forward(call, Tensors(*tensors))
         ctx.call = call
-        ctx.save_for_backward(*tensors, *saved.queries, *saved.keys, saved.lse, saved.invalid, *saved.results)
+        ctx.save_for_backward(*tensors, *saved.queries, *saved.keys, saved.lse, saved.fill, *saved.results)
         ctx.set_materialize_grads(False)
         return result
 
@@ -117,7 +118,10 @@ class _VarlenAttention(torch.autograd.Function):
 
 def _forward(call: Call, tensors: Tensors) -> tuple[Result, _Saved]:
     layout, runs = call.output, runs_of(call)
-    queries, keys = repack(call, tensors)
+    query_spans, key_spans, valid = sequences_of(call, tensors)
+    queries, keys = repack(call, query_spans, key_spans, valid)
+    invalid = invalid_rows(call, query_spans, valid).view(call.batch, 1, -1, 1)
+    fill = torch.zeros_like(invalid, dtype=call.dtype).masked_fill_(invalid, math.nan)
     output = tensors.query.new_empty_strided(layout.shape, layout.strides)
     lse = output.new_empty(layout.shape[:3], dtype=torch.float32) if call.return_lse or call.has_sinks else None
     results = []
@@ -133,13 +137,13 @@ def _forward(call: Call, tensors: Tensors) -> tuple[Result, _Saved]:
             run_lses.append(run_lse)
         if lse is not None:
             slot_lse = _lse_in_slots(queries, runs, run_lses)
-            lse[:, heads] = queries.restore(slot_lse, call.batch, -math.inf)[..., 0]
+            lse[:, heads] = queries.restore(slot_lse, lse.new_full((), -math.inf))[..., 0]
         if tensors.sinks is not None:
             # Given the output and the LSE with the sink in them, the backward kernel needs nothing more.
             sinks = tensors.sinks[heads, None]
             o.mul_(torch.sigmoid(slot_lse - sinks))
             run_lses = [torch.logaddexp(run_lse, sinks) for run_lse in run_lses]
-        output[:, heads] = queries.restore(o[..., : call.head_dim_v], call.batch)
+        queries.restore(_unpadded(o, call.head_dim_v), fill, _select(output, heads))
         if call.needs_grad:
             results += [o, *run_lses]
 
@@ -147,13 +151,9 @@ def _forward(call: Call, tensors: Tensors) -> tuple[Result, _Saved]:
     if lse is not None and tensors.sinks is not None:
         lse_with_sinks = torch.logaddexp(lse, tensors.sinks[:, None])
         lse.copy_(lse_with_sinks)
-    # This comes last so that the host does it while the kernel runs.
-    invalid = key_range_of(call, tensors).invalid
-    if invalid is not None:
-        output.masked_fill_(invalid, math.nan)
-        if lse is not None:
-            lse.masked_fill_(invalid[..., 0], math.nan)
-    return (output, lse if call.return_lse else None), _Saved(queries, keys, lse_with_sinks, invalid, results)
+    if lse is not None:
+        lse.masked_fill_(invalid[..., 0], math.nan)
+    return (output, lse if call.return_lse else None), _Saved(queries, keys, lse_with_sinks, fill, results)
 
 
 def _backward(
@@ -161,19 +161,19 @@ def _backward(
 ) -> list[Tensor | None]:
     runs, results = runs_of(call), iter(saved.results)
     queries, keys = saved.queries, saved.keys
-    grad_query = torch.empty_like(tensors.query)
+    grad_query, zero = torch.empty_like(tensors.query), tensors.query.new_zeros(())
     # Grouped heads are summed, in fp32.
     grad_key, grad_value = (
-        torch.zeros_like(operand, dtype=call.dtype if operand.shape[1] == call.heads else torch.float32)
+        torch.empty_like(operand) if operand.shape[1] == call.heads else torch.zeros_like(operand, dtype=torch.float32)
         for operand in tensors[1:3]
     )
     grad_sinks = None if tensors.sinks is None else torch.empty_like(tensors.sinks)
     for heads in _head_groups(call, runs):
         query, key, value = _operands(call, tensors, heads, queries, keys)
-        o, do = next(results), _padded(queries.gather(grad_output[:, heads]))
+        o, do = next(results), _padded(queries.gather(_select(grad_output, heads)))
         dlse = None if grad_lse is None else grad_lse[:, heads, :, None]
         if tensors.sinks is not None and grad_sinks is not None and saved.lse is not None:
-            delta = queries.restore((do.float() * o).sum(3, keepdim=True), call.batch)
+            delta = queries.restore((do.float() * o).sum(3, keepdim=True), zero)
             # A sink of -inf in an empty row gives NaN here, and has no weight.
             p_sink = (tensors.sinks[heads, None] - saved.lse[:, heads]).exp_().nan_to_num_()[..., None]
             grad_sinks[heads] = (p_sink * (-delta if dlse is None else dlse - delta)).sum((0, 2, 3))
@@ -193,12 +193,13 @@ def _backward(
                 **_options(call),
             )
             dq, dk, dv = queries.merge(dq, found[0], run), keys.merge(dk, found[1], run), keys.merge(dv, found[2], run)
-        grad_query[:, heads] = queries.restore(dq[..., : call.head_dim], call.batch)
-        group = dense_chunks.DenseChunk(slice(None), heads, slice(None), slice(None))
-        for total, part in ((grad_key, dk), (grad_value, dv)):
-            group.add_to_keys(call, total, keys.restore(part[..., : total.shape[3]], call.batch).to(total.dtype))
-    if saved.invalid is not None:
-        grad_query.masked_fill_(saved.invalid, math.nan)
+        queries.restore(_unpadded(dq, call.head_dim), saved.fill, _select(grad_query, heads))
+        for total, part in ((grad_key, _unpadded(dk, call.head_dim)), (grad_value, _unpadded(dv, call.head_dim_v))):
+            if total.shape[1] == call.heads:
+                keys.restore(part, zero, _select(total, heads))
+            else:
+                group = dense_chunks.DenseChunk(slice(None), heads, slice(None), slice(None))
+                group.add_to_keys(call, total, keys.restore(part, zero).float())
     grads = Tensors(grad_query, grad_key.to(call.dtype), grad_value.to(call.dtype), sinks=grad_sinks)
     return [grad if needed else None for grad, needed in zip(grads, wanted, strict=True)]
 
@@ -234,8 +235,15 @@ def _head_groups(call: Call, runs: Sequence[Run]) -> Iterator[slice]:
 
 
 def _operands(call: Call, tensors: Tensors, heads: slice, queries: Repacking, keys: Repacking) -> list[Tensor]:
-    key, value = (keys.gather(repeat_kv_heads(call, operand, heads)) for operand in tensors[1:3])
-    return [_padded(operand) for operand in (queries.gather(tensors.query[:, heads]), key, value)]
+    query, key, value = (
+        _select(operand, heads) if operand.shape[1] == call.heads else repeat_kv_heads(call, operand, heads)
+        for operand in tensors[:3]
+    )
+    return [_padded(operand) for operand in (queries.gather(query), keys.gather(key), keys.gather(value))]
+
+
+def _select(operand: Tensor, heads: slice) -> Tensor:
+    return operand if heads.stop - heads.start == operand.shape[1] else operand[:, heads]
 
 
 def _lengths(call: Call, queries: Repacking, keys: Repacking, run: Run) -> tuple[Tensor, Tensor, int, int]:
@@ -266,6 +274,10 @@ def _splits(call: Call, run: Run) -> int:
 def _padded(operand: Tensor) -> Tensor:
     padding = -operand.shape[3] % _DIM_ALIGNMENT
     return F.pad(operand, (0, padding)) if padding else operand
+
+
+def _unpadded(result: Tensor, dim: int) -> Tensor:
+    return result if result.shape[3] == dim else result[..., :dim]
 
 
 def _aligned(count: int, multiple: int = _DIM_ALIGNMENT) -> int:

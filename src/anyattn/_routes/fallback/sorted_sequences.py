@@ -5,6 +5,8 @@ caller's `max_seqlen_q` is only a hint, and reading the offsets would synchroniz
 sequence has at most T / n, so a run of sorted sequences has a bound that the host knows.
 
 The repacking also leaves out invalid sequences, padding and empty rows, which the kernel would get wrong.
+
+A short step is bound by the host, so each operation here counts, even a view.
 """
 
 from __future__ import annotations
@@ -15,8 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyattn._routes.fallback.key_range import sequences_of
-from anyattn._spec.call import Call, Tensors
+from anyattn._routes.fallback.key_range import Spans
+from anyattn._spec.call import Call
 
 _RUN_SLACK = 8  # A run's sequences, padded to its bound, hold at most this many times the call's queries.
 _MAX_RUN = 8192  # Each sequence, however short, takes a tile of the kernel's workspace.
@@ -38,17 +40,18 @@ class Repacking(NamedTuple):
     sources: Tensor
     """(slots,): the token in each slot, counted through the batch. An unused slot names some token too."""
     slots: Tensor
-    """(tokens,): the slot of each token, or 0 if it is left out."""
+    """(tokens,): the slot of each token. One that is left out has some unused slot."""
     left_out: Tensor
+    """(batch, 1, tokens, 1)."""
 
     def gather(self, operand: Tensor) -> Tensor:
         """From (batch, heads, tokens, dim) to a contiguous (1, slots, heads, dim)."""
-        return operand.transpose(1, 2).flatten(0, 1).index_select(0, self.sources)[None]
+        return _as_batch(operand.transpose(1, 2), 1).index_select(1, self.sources)
 
-    def restore(self, values: Tensor, batch: int, fill: float = 0.0) -> Tensor:
+    def restore(self, values: Tensor, fill: Tensor, out: Tensor | None = None) -> Tensor:
         """The inverse of `gather`. Tokens that were left out get `fill`."""
-        tokens = values[0].index_select(0, self.slots).masked_fill_(self.left_out[:, None, None], fill)
-        return torch.unflatten(tokens, 0, (batch, -1)).transpose(1, 2)
+        tokens = _as_batch(values.index_select(1, self.slots), self.left_out.shape[0])
+        return torch.where(self.left_out, fill, tokens.transpose(1, 2), out=out)
 
     def merge(self, earlier: Tensor | None, found: Tensor, run: Run) -> Tensor:
         """Joins the result of a run, which has written only its own slots, to that of the runs before it."""
@@ -72,32 +75,40 @@ def runs_of(call: Call) -> list[Run]:
     return runs
 
 
-def repack(call: Call, tensors: Tensors) -> tuple[Repacking, Repacking]:
+def repack(call: Call, queries: Spans, keys: Spans, valid: Tensor) -> tuple[Repacking, Repacking]:
     """Of the queries and of the keys. Every query that is kept sees a key, under the call's own alignment."""
-    query_starts, queries, key_starts, keys, valid = sequences_of(call, tensors)
-    if call.window_right == 0 and call.bottom_right:
-        kept = torch.minimum(queries, keys)
-        query_starts, queries = query_starts + (queries - kept), kept
-    elif call.window_right == 0:
-        keys = torch.minimum(queries, keys)
-        if call.window_left is not None:
-            queries = torch.minimum(queries, keys + call.window_left)
-    lengths = torch.stack([queries, keys])
-    lengths = lengths * (valid & (lengths.amin(0) > 0))
-    order = lengths[0].argsort(descending=True, stable=True)
-    offsets = F.pad(lengths.index_select(1, order).cumsum(1), (1, 0))
-    shifts = torch.stack([query_starts, key_starts]).index_select(1, order) - offsets[:, :-1]
-    return (
-        _repacking(offsets[0], shifts[0], call.batch * call.queries),
-        _repacking(offsets[1], shifts[1], call.batch * call.keys),
-    )
+    if keys is not queries:
+        queries, keys = _trimmed(call, queries, keys)
+        valid = valid & (torch.minimum(queries.lengths, keys.lengths) > 0)
+    lengths, order = (queries.lengths * valid).sort(descending=True, stable=True)
+    of_queries = _repacking(queries.starts.index_select(0, order), lengths, call.batch, call.queries)
+    if keys is queries:
+        return of_queries, of_queries
+    lengths = (keys.lengths * valid).index_select(0, order)
+    return of_queries, _repacking(keys.starts.index_select(0, order), lengths, call.batch, call.keys)
 
 
-def _repacking(offsets: Tensor, shifts: Tensor, tokens: int) -> Repacking:
-    """`shifts` is, for each sorted sequence, its first token less its first slot."""
+def _trimmed(call: Call, queries: Spans, keys: Spans) -> tuple[Spans, Spans]:
+    """Without the rows that causality leaves empty, and from the top left the keys that it hides from all rows."""
+    if call.window_right != 0:
+        return queries, keys
+    square = torch.minimum(queries.lengths, keys.lengths)
+    if call.bottom_right:
+        return queries._replace(starts=queries.ends - square, lengths=square), keys
+    if call.window_left is not None:
+        queries = queries._replace(lengths=torch.minimum(queries.lengths, square + call.window_left))
+    return queries, keys._replace(lengths=square)
+
+
+def _repacking(starts: Tensor, lengths: Tensor, batch: int, tokens_per_entry: int) -> Repacking:
+    tokens, offsets = batch * tokens_per_entry, F.pad(lengths.cumsum(0), (1, 0))
     slots = torch.arange(tokens, device=offsets.device)
     sequence = torch.searchsorted(offsets[1:-1], slots, right=True)
-    # Unused slots all go to one spare token past the end.
-    sources = (slots + shifts[sequence]).masked_fill_(slots >= offsets[-1], tokens)
-    inverse = slots.new_full((tokens + 1,), -1).scatter_(0, sources, slots)[:-1]
-    return Repacking(offsets.int(), sources.clamp(max=tokens - 1), inverse.clamp(min=0), inverse < 0)
+    sources = (starts - offsets[:-1]).index_select(0, sequence).add_(slots).remainder_(tokens)
+    # Unused slots come last, so a token's lowest slot is its own. If any token is left out, the last slot is unused.
+    inverse = torch.full_like(slots, tokens - 1).scatter_reduce_(0, sources, slots, "amin")
+    return Repacking(offsets.int(), sources, inverse, (inverse >= offsets[-1]).view(batch, 1, -1, 1))
+
+
+def _as_batch(tokens: Tensor, batch: int) -> Tensor:
+    return tokens if tokens.shape[0] == batch else tokens.reshape(batch, -1, *tokens.shape[2:])
