@@ -16,7 +16,7 @@ _FIXED_MAX_GAINS = {64: 1.12, 128: 1.05}
 # What starting and ending a shorter tile costs, and what converting fp32 inputs to f16 does, in keys met.
 _START_AS_KEYS, _CONVERSION_AS_KEYS = 48, 600
 # A causal call meets half the keys but takes well over half the time, so quantizing weighs less than `reuse` says.
-_ONE_SIDED_REUSE = 1.6
+_ONE_SIDED_REUSE = 1.2
 # By the pieces that a tile is cut into. Fewer warpgroups hide less of each other's softmax.
 _TIME_OF_A_PIECE = {1: 1.0, 2: 0.78, 3: 0.6}
 

@@ -42,12 +42,12 @@ class Arch:
 
 # `benchmarks/sweep.py --forced` gives these figures.
 _HOPPER_SPEEDUPS = {
-    32: {"exact": 1.13, "int8": 0.95, "fp8": 1.5},
+    32: {"exact": 1.15, "int8": 1.1, "fp8": 1.5},
     64: {"exact": 1.23, "int8": 1.13, "fp8": 1.57},
     96: {"exact": 1.3, "int8": 1.3, "fp8": 1.75},
     128: {"exact": 1.16, "int8": 1.1, "fp8": 1.55},
-    160: {"exact": 1.32, "int8": 1.29, "fp8": 1.6},
-    192: {"exact": 0.96, "int8": 1.3, "fp8": 1.5},
+    160: {"exact": 1.3, "int8": 1.42, "fp8": 1.6},
+    192: {"exact": 1.0, "int8": 1.3, "fp8": 1.5},
     224: {"exact": 0.96, "int8": 1.19, "fp8": 1.5},
     256: {"exact": 1.17, "int8": 1.19, "fp8": 1.5},
 }

@@ -100,7 +100,7 @@ PRECISIONS = {
                 *_INT8_FORMATS,
             ),
             tuned_for=("16-bit",),
-            quantize_cost=1550,
+            quantize_cost=1350,
         ),
         # It is not tuned, since its KV tile is part of its recipe.
         Precision(
