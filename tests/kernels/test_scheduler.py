@@ -68,6 +68,14 @@ def test_cutting_the_last_round_changes_no_bit(target, pieces):
 
 
 @on(WGMMA)
+@pytest.mark.parametrize("window", [None, (128, 128), (256, 0), (None, 0)])
+def test_a_heads_bits_do_not_depend_on_how_many_there_are(target, window):
+    inputs = target.inputs(760, 760, batch=1, heads=6)
+    alone = target.attention(*(x[:, :1] for x in inputs), window=window)
+    limits.assert_same_bits(alone, target.attention(*inputs, window=window)[:, :1])
+
+
+@on(WGMMA)
 @pytest.mark.parametrize("queries", [63, 64, 65, 192, 193])
 def test_a_warpgroup_rests_only_where_it_sees_no_key(target, queries):
     inputs = target.inputs(queries, 400, batch=1, heads=9)

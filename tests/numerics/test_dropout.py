@@ -11,6 +11,7 @@ from anyattn._routes.cuda import builder
 from support import gradients, limits
 from support.compiling import compiled
 from support.gradients import FAMILIES, assert_same_bits, check, through, upstream_for
+from support.layouts import laid_out
 from support.targets import CPU_TORCH, gpu, on
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")]
@@ -82,7 +83,11 @@ def test_gradients(target):
 @on(FAMILIES)
 def test_heads_that_go_in_groups_drop_the_same_weights(target, monkeypatch):
     monkeypatch.setattr(builder, "SCRATCH_LIMIT", 1)
-    check(target, *target.inputs(150, 210, heads=4, key_heads=2), dropout_p=0.2, enable_gqa=True)
+    inputs = [
+        laid_out(x, "shifted") for x in target.inputs(150, 210, heads=4, key_heads=2)
+    ]  # copied to scratch
+    check(target, *inputs, dropout_p=0.2, enable_gqa=True)
+    assert sum(program.name.startswith("forward") for program in target.programs) == 8
 
 
 @on(FAMILIES)

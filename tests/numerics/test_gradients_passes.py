@@ -1,11 +1,13 @@
 """Which passes a backward call gets, and the sums of dQ that the pass of five products leaves to several CTAs."""
 
+import contextlib
 import math
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._core import runner_cache
@@ -121,6 +123,16 @@ def test_a_warm_packed_step_is_the_cold_one(target, dropout):
     name, warm = twice()
     assert name == "_PackedAttentionBackward"
     assert_same_bits(warm, cold)
+
+
+@on(FAMILIES)
+@pytest.mark.parametrize("first_pass", [contextlib.nullcontext, anyattn.audit])
+def test_a_checkpoint_may_recompute_a_cold_packed_step_warm(target, first_pass):
+    *inputs, of_queries, of_keys, _, _ = arguments = target.packed_inputs([70, 90], [70, 90])
+    leaves, upstream = [x.detach().requires_grad_() for x in inputs], upstream_for(target, arguments)
+    with first_pass():
+        output = checkpoint(anyattn.varlen_attention, *leaves, of_queries, of_keys, 90, 90, use_reentrant=False)
+    assert_same_bits(torch.autograd.grad(output, leaves, upstream[0]), gradients.ours(arguments, {}, upstream))
 
 
 @on(FAMILIES, where=gpu)

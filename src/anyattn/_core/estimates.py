@@ -111,5 +111,5 @@ def _rows_in_turn(call: Call, card: Card, rows: int, cuts: bool) -> float:
         # Tiles of all lengths share out evenly, but the longest is twice the average.
         return max(call.batch * call.heads * call.queries / card.multiprocessors, 2 * rows)
     rounds, last_round = divmod(call.batch * call.heads * ceil_div(call.queries, rows), card.multiprocessors)
-    pieces = pieces_for(last_round, card.multiprocessors, rows) if cuts else 1
+    pieces = pieces_for(last_round, card.multiprocessors, rows) if cuts and call.window_left is None else 1
     return (rounds + bool(last_round) * _TIME_OF_A_PIECE[pieces]) * rows

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from anyattn._core.args import normalize
 from anyattn._core.args.tensors import BroadcastShape
-from anyattn._routes.cuda import TrainingRunner
-from anyattn._routes.cuda.packed_autograd import PackedRunner, can_train_packed
+from anyattn._routes.cuda.packed_autograd import PackedRunner
 from anyattn._routes.fallback.sdpa import FusedRunner
 from anyattn._spec.call import Result, Runner, Tensors
 
@@ -31,8 +30,8 @@ def shortest_way(
         for slot, (before, after) in enumerate(zip(given, tensors, strict=True))
         if before is not None and after is not None and after is not before
     ]
-    if isinstance(runner, TrainingRunner) and can_train_packed(runner.call) and _are_views(tensors[:3], given[:3]):
-        return _packed_way(PackedRunner(runner), [each for each in conversions if each[0] >= 3])
+    if isinstance(runner, PackedRunner) and _are_views(tensors[:3], given[:3]):
+        return _packed_way(runner, [each for each in conversions if each[0] >= 3])
     returns_lse = result[1] is not None
     if not conversions and broadcast.rank == 4:
         if isinstance(runner, FusedRunner) and runner.direct:
@@ -62,7 +61,7 @@ def _packed_way(runner: PackedRunner, conversions: list[tuple[int, Callable[[Ten
         tensors: list[Any] = [*given, *_ABSENT[len(given)]]
         for slot, convert in conversions:
             tensors[slot] = convert(tensors[slot])
-        return runner(tensors)
+        return runner.on_packed(tensors)
 
     return run
 

@@ -199,7 +199,7 @@ struct Consumer {
   }
 };
 
-extern "C" EARLY_KERNEL(backward_wgmma, THREADS, CTAS_PER_SM, BwdTmaParams, !GRAD_Q && params.bwd.fwd.starts_early) {
+extern "C" EARLY_KERNEL(backward_wgmma, THREADS, CTAS_PER_SM, BwdTmaParams, params.bwd.fwd.starts_early) {
   // Thread i initializes the barriers of pipeline i.
   if (const SharedStorage smem = {ptx::thread_index()}; smem.pipeline < PIPELINES) {
     smem.q_pipeline.init(CONSUMER_WARPS, 1 + HAS_DS);

@@ -34,7 +34,7 @@ INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
 }
 
 // Where the last round would leave most SMs idle, each of its tiles is cut into pieces of whole warpgroups. Their other
-// warpgroups rest, so they end sooner. No bit of a row depends on that.
+// warpgroups rest, so they end sooner. The call then has no window, so no bit of a row depends on that.
 INLINE WorkTile work_tile_or_piece(const FwdParams& params, int number) {
   int start = 0, rows = BLOCK_M;
   if (int cut = number - params.whole_tiles; MAY_REST && params.pieces && cut >= 0) {

@@ -4,11 +4,12 @@
 `backward.py` and `qat.py` which launches a call needs. Planning touches neither a tensor nor the GPU.
 """
 
-from anyattn._routes.cuda.autograd import TrainingRunner, backward_runner, plans_for, runner_for
+from anyattn._routes.cuda.autograd import TrainingRunner, backward_runner, plans_for
 from anyattn._routes.cuda.config import Variant, candidates, is_decoding, variant_for
 from anyattn._routes.cuda.pages import route_for_pages
 from anyattn._routes.cuda.plan import Plan, programs_of
 from anyattn._routes.cuda.qat import qat_passes, qat_plans
+from anyattn._routes.cuda.runners import runner_for
 from anyattn._routes.cuda.support import MAX_HEAD_DIM, refusal
 
 __all__ = [

@@ -16,7 +16,7 @@ from anyattn._routes.cuda.forward import forward_plan
 from anyattn._routes.cuda.plan import LoadedPlan, Plan
 from anyattn._routes.fallback import higher_order
 from anyattn._spec.archs import Card
-from anyattn._spec.call import Call, Layout, Result, Runner, Tensors
+from anyattn._spec.call import Call, Layout, Result, Tensors
 from anyattn._spec.memory import is_readable
 
 Backward = Callable[[Tensors, "Tensor | None", Tensor, Tensor, Tensor, "Tensor | None", bool], Tensors]
@@ -29,12 +29,6 @@ def plans_for(call: Call, card: Card, variant: Variant) -> tuple[Plan, ...]:
         return (forward_plan(call, card, variant),)
     forward = forward_plan(dataclasses.replace(call, return_lse=True), card, variant)
     return forward, backward_plan(call, card, variant.route)
-
-
-def runner_for(call: Call, forward: LoadedPlan, launch_backward: LoadedPlan | None = None) -> Runner:
-    if launch_backward is None and not call.dropout_p:
-        return forward
-    return TrainingRunner(call, forward, launch_backward)
 
 
 class TrainingRunner:

@@ -143,7 +143,8 @@ def _main_loop(
     grid, fields = schedule(b, loop)
     fields |= {"query": resident[0].array, "key": streamed[0].array, "value": streamed[1].array}
     # A later pass fills the SMs that the one before leaves idle, unless it reads what a launch between them wrote.
-    fields["starts_early"] = tile_lists is None and not mask.params and b.call.recipe is None
+    is_later = Grads.Q not in loop.variant.grads
+    fields["starts_early"] = is_later and tile_lists is None and not mask.params and b.call.recipe is None
     params = bwd | {"grad_out": resident[1].array, "row_stats": operands.row_stats}
     if sums:
         fields, params = fields | {"tiles_taken": sums.tiles_taken}, params | sums.arrays

@@ -65,11 +65,13 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     if not persistent:
         return work_tiles, fields
     grid = min(ceil_div(work_tiles, pipelines), sms * variant.tiles.ctas_per_sm)
+    # Under a window a piece would visit other KV tiles than its whole, and a row's bits depend on the number of heads.
+    may_cut = variant.may_rest and call.window_left is None
     if variant.grads.sums_dq:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, heads_in_turn(call)))
     elif (call.window_left is None) != (call.window_right is None) and not variant.lists:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
-    elif variant.may_rest and (pieces := pieces_for(work_tiles % sms, sms, variant.tiles.block_m)) > 1:
+    elif may_cut and (pieces := pieces_for(work_tiles % sms, sms, variant.tiles.block_m)) > 1:
         whole, in_all = work_tiles - work_tiles % sms, work_tiles + (pieces - 1) * (work_tiles % sms)
         grid, fields = min(in_all, sms), fields | {"whole_tiles": whole, "pieces": pieces, "work_tiles": in_all}
     elif variant.lists and work_tiles > grid * pipelines:

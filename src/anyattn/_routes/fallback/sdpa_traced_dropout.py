@@ -1,8 +1,9 @@
 """Attention with dropout under `torch.compile` or `torch.export`, traced as torch's own SDPA operator.
 
-anyattn's custom op recomputes its dropout from a seed. No fused kernel takes a seed, so the op would train in chunks,
-many times slower. torch cannot be asked for its backend while tracing, so `takes` accepts only calls that are sure to
-get a fused one. The adaptations are those of `sdpa.py` and `sdpa_masks.py`, in a form that can be traced.
+anyattn's custom op recomputes its dropout from a seed. None of torch's fused kernels takes one, so the op has only
+anyattn's kernels, which lose on small calls, and the chunks. torch cannot be asked for its backend while tracing, so
+`takes` accepts only calls that are sure to get a fused one. The adaptations are those of `sdpa.py` and `sdpa_masks.py`,
+in a form that can be traced.
 """
 
 from __future__ import annotations
