@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import itertools
 import pickle
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn.hosts import _pattern_calls
+from emulator import emulate
 from support import limits, watch
 
 transformers = pytest.importorskip("transformers")
@@ -38,6 +40,19 @@ TOKENS = 20
 def _registered():
     anyattn.hosts.transformers.register()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def chunks_for_free(monkeypatch):
+    """On a CPU, calls as short as these would otherwise keep their masks."""
+    monkeypatch.setattr(_pattern_calls, "_CHUNK_COST", 0)
+    monkeypatch.setattr(_pattern_calls, "_LEAST_SCORES_TO_SKIP", 0)
+    return monkeypatch
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_pattern_calls, "_form_on_a_cpu", _pattern_calls._form_on_a_gpu)
 
 
 def small(family, implementation, kind="AutoModel", **options):
@@ -142,12 +157,61 @@ def test_a_batch_matches_eager_in_fp32_on_a_gpu(family, batch):
 
 @pytest.mark.parametrize("batch", ["right", "left", "packed"])
 @pytest.mark.parametrize(("in_chunks", "limit"), [(False, 0), (True, 0), (True, 2**28)])
-def test_each_form_that_a_gpu_may_choose(monkeypatch, batch, in_chunks, limit):
+def test_each_form_that_a_gpu_may_choose(as_on_a_gpu, monkeypatch, batch, in_chunks, limit):
     monkeypatch.setattr(_pattern_calls, "_runs_in_chunks", lambda *_: in_chunks)
     monkeypatch.setattr(_pattern_calls, "_MAX_MASK_ELEMENTS", limit)
     calls = check("gemma2", BATCHES[batch][0])
     assert all(("mask" in features) == (in_chunks and (batch != "packed" or limit > 0)) for features in calls)
     assert any("window" in features for features in calls) == (limit == 0)
+
+
+def features_of(kind, shape, dtype=torch.float32, **keywords):
+    """The route and the features of one training call of a layer, with (batch, heads, tokens, head dim) of `shape`."""
+    batch, _, tokens, _ = shape
+    config = transformers.AutoConfig.for_model("llama", **DECODER, sliding_window=16)
+    config._attn_implementation = "anyattn"
+    places = torch.arange(tokens).expand(batch, -1)
+    create, real, extras = {
+        "right": (masking.create_causal_mask, places < tokens - 5, {}),
+        "left": (masking.create_causal_mask, places >= 5, {}),
+        "window": (masking.create_sliding_window_causal_mask, None, {}),
+        "packed": (masking.create_causal_mask, None, {"position_ids": places % 24}),
+        "two long ones": (masking.create_causal_mask, None, {"position_ids": places % (tokens // 2)}),
+        "encoder": (masking.create_bidirectional_mask, places < tokens - 5, {}),
+    }[kind]
+    mask = create(config, torch.empty(batch, tokens, 1), real, None, **extras)
+    query = torch.randn(shape, dtype=dtype, requires_grad=True)
+    with anyattn.audit() as audit:
+        transformers.AttentionInterface()["anyattn"](torch.nn.Module(), query, query, query, mask, **keywords)
+    (entry,) = audit.calls
+    return entry.route, set(entry.features)
+
+
+@pytest.mark.parametrize("kind", ["right", "left", "window", "packed", "two long ones"])
+@pytest.mark.parametrize("tokens", [256, 1024])
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_cpu_keeps_the_mask_where_chunks_would_be_slower(chunks_for_free, kind, tokens, softcap):
+    chunks_for_free.undo()
+    skips_enough = tokens == 1024 and (softcap is not None or kind in ("window", "packed"))
+    assert ("mask" in features_of(kind, (1, 1, tokens, 8), softcap=softcap)[1]) != skips_enough
+
+
+@pytest.mark.parametrize(("card", "route"), [("8.6", "mma"), ("9.0", "wgmma")])
+@pytest.mark.parametrize("kind", ["window", "packed"])
+def test_training_with_dropout_reaches_the_kernels_with_no_square_mask(as_on_a_gpu, no_square_mask, card, route, kind):
+    with emulate(card):
+        found, features = features_of(kind, (1, 1, 48, 64), torch.bfloat16, dropout=0.1)
+    assert found == route
+    assert features >= {kind, "dropout", "gradients"}
+
+
+@pytest.mark.parametrize(("route", "feature"), [("auto", "mask"), ("mma", "key_lengths")])
+def test_an_encoder_gets_lengths_only_where_the_kernels_would_take_its_mask(as_on_a_gpu, route, feature):
+    """With so many short sequences torch's kernel leads."""
+    with emulate("8.6"), anyattn.settings(route=route):
+        found, features = features_of("encoder", (13, 2, 16, 64), torch.bfloat16)
+    assert found == route.replace("auto", "torch")
+    assert features & {"mask", "key_lengths"} == {feature}
 
 
 def with_a_full_mask(model):
@@ -174,6 +238,12 @@ def test_offsets_in_an_encoder_that_keeps_its_positions_out_of_the_mask(no_squar
     found = small("modernbert", "anyattn")(tokens, position_ids=positions((7, 13)), **offsets(7, 13))
     want = torch.cat([eager(part).last_hidden_state for part in tokens.split((7, 13), 1)], 1)
     assert_close(found.last_hidden_state, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_offsets_that_count_only_the_real_tokens_of_a_padded_batch_are_not_applied(family):
+    inputs = {"attention_mask": spans((0, 13), (0, 20)), "position_ids": positions((20,), (20,))}
+    check(family, inputs | offsets(13, 20), inputs)
 
 
 def test_offsets_of_other_tokens_are_not_applied():
@@ -246,6 +316,11 @@ EDITS = {
     "through an alias": edited(lambda mask: mask.detach()[..., 2].fill_(True)),
     "through data": edited(lambda mask: mask.data[..., 2].fill_(True)),
     "through numpy": edited(lambda mask: mask.numpy().fill(True)),
+    "through DLPack": edited(lambda mask: torch.from_dlpack(mask).fill_(True)),
+    "through its address": edited(lambda mask: ctypes.memset(mask.data_ptr(), 1, 5)),
+    "shared": lambda mask: mask.share_memory_(),
+    "data replaced": edited(lambda mask: setattr(mask, "data", ~mask[:1])),
+    "reshaped in place": lambda mask: mask.squeeze_(1).transpose_(1, 2)[:, None],
     "copied": lambda mask: torch.tensor(pickle.loads(pickle.dumps(mask)).tolist()) & copy.deepcopy(mask),
 }
 
@@ -320,8 +395,9 @@ def loss_of(model, tokens, labels, **inputs):
 
 
 @pytest.mark.parametrize("place", DEVICES)
-def test_a_packed_batch_of_32768_tokens(place):
+def test_a_packed_batch_of_32768_tokens(chunks_for_free, place):
     """Eager attention gets the same sequences as two batches, since its square mask would take 4 GiB."""
+    chunks_for_free.undo()
     with on(place) as device:
         batches = [torch.randint(1, 32, shape, device=device) for shape in ((128, 200), (128, 56))]
         tokens = torch.cat(batches, 1).view(1, 32768)

@@ -84,7 +84,16 @@ class LazyMask(Tensor):
                 value._contents.pattern = None
             return value.dense
 
-        return func(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()})
+        operands, named = unwrap(args), {name: unwrap(value) for name, value in kwargs.items()}
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], LazyMask):  # Such as `squeeze_`.
+            args[0]._hold(func(operands[0].detach(), *operands[1:], **named))
+            return args[0]
+        return func(*operands, **named)
+
+    def _hold(self, elements: Tensor) -> None:
+        """Takes their shape too. Aliases keep their own."""
+        self._contents = _Contents(None, lambda: elements)
+        Tensor.data.__set__(self, LazyMask(self._contents, elements, elements.stride()))  # type: ignore[attr-defined]
 
     # To `torch.compile` of a single layer, it is a wrapper around its elements.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -100,8 +109,23 @@ class LazyMask(Tensor):
         return self.dense
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self._released()
+
+    @data.setter
+    def data(self, elements: Tensor) -> None:
+        self._released()
+        self._hold(elements)
+
+    def data_ptr(self) -> int:
+        return self._released().data_ptr()
+
+    def share_memory_(self) -> Any:
+        self._released().share_memory_()
+        return self
+
+    def __dlpack__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._released().__dlpack__(*arguments, **keywords)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._released().numpy(force=force)

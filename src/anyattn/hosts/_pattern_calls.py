@@ -12,6 +12,10 @@ from anyattn._core.api import attention, explain, varlen_attention
 from anyattn.hosts._mask_patterns import Pattern
 
 _MAX_MASK_ELEMENTS = 2**28
+# On a CPU, a score costs up to three times as much in a chunk as in torch's fused kernel, and each row of a chunk also
+# computes the keys of its 256 neighbours.
+_CHUNK_COST, _CHUNK_ROWS = 3, 256
+_LEAST_SCORES_TO_SKIP = 2**18
 
 
 def attend(pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> Tensor:
@@ -39,28 +43,69 @@ def _window(pattern: Pattern) -> dict[str, Any]:
 def fastest_form(
     pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]
 ) -> Pattern | None:
-    """The pattern, unless it would run in chunks where a mask would not. None asks for the full mask."""
+    """The pattern, with its padding as one row of a mask where that is faster. None asks for the full mask."""
+    return (_form_on_a_cpu if query.is_cpu else _form_on_a_gpu)(pattern, query, key, value, keywords)
+
+
+def _form_on_a_cpu(
+    pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]
+) -> Pattern | None:
+    """torch's fused kernel takes a mask but no lengths, offsets or window. Those run in chunks, which skip keys."""
+    if _is_padding_alone(pattern):
+        return _with_a_row_mask(pattern)
+    if not _needs_rows(pattern) and pattern.real_keys is None and pattern.align == "top_left":
+        return pattern
+    scores = query.shape[2] * key.shape[2]
+    if keywords["dropout_p"] or keywords["softcap"] is not None or keywords["sinks"] is not None:
+        return pattern if scores >= _LEAST_SCORES_TO_SKIP else None  # A mask would run in chunks too.
+    seen = key.shape[2] if pattern.offsets is None else int(pattern.offsets.diff().max())
+    if pattern.left is not None and pattern.right is not None:
+        seen = min(seen, pattern.left + 1 + pattern.right)
+    skips_enough = _CHUNK_COST * (seen + _CHUNK_ROWS) <= key.shape[2] and scores >= _LEAST_SCORES_TO_SKIP
+    return pattern if skips_enough or scores > _MAX_MASK_ELEMENTS else None
+
+
+def _form_on_a_gpu(
+    pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]
+) -> Pattern | None:
+    if _is_padding_alone(pattern) and pattern.real_keys is not None:
+        # Lengths would rule out torch's dense kernels, which lead in short calls.
+        on_kernels = _goes_to_kernels(pattern, query, key, value, {**keywords, "attn_mask": pattern.real_keys})
+        return pattern if on_kernels else _with_a_row_mask(pattern)
     if not _runs_in_chunks(pattern, query, key, value, keywords):
         return pattern
-    needs_rows = pattern.offsets is not None or "window" in _window(pattern)
-    if needs_rows and query.shape[0] * query.shape[2] * key.shape[2] <= _MAX_MASK_ELEMENTS:
+    if _needs_rows(pattern) and query.shape[0] * query.shape[2] * key.shape[2] <= _MAX_MASK_ELEMENTS:
         return None
+    return _with_a_row_mask(pattern)
+
+
+def _is_padding_alone(pattern: Pattern) -> bool:
+    return pattern.offsets is None and pattern.left is None and pattern.right is None
+
+
+def _needs_rows(pattern: Pattern) -> bool:
+    """Whether it is more than padding and causality."""
+    return pattern.offsets is not None or "window" in _window(pattern)
+
+
+def _with_a_row_mask(pattern: Pattern) -> Pattern:
     return dataclasses.replace(pattern, key_lengths=None, query_offsets=None, key_offsets=None)
 
 
 def _runs_in_chunks(pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> bool:
-    if query.is_cpu:
-        # A CPU's chunks skip what a window, causality or packing hides, which makes up for their speed.
-        return pattern.offsets is None and pattern.left is None and pattern.right is None
     if query.is_cuda and torch.version.hip is None and _suits_torchs_varlen_kernel(pattern, keywords):
         return False
+    # With the LSE, as with offsets, torch's dense kernels are no choice.
+    return not _goes_to_kernels(pattern, query, key, value, {**keywords, "return_lse": True})
+
+
+def _goes_to_kernels(pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> bool:
     # Both passes of a reentrant checkpoint must drop alike, so with dropout the first answer holds.
     needs_grad = not keywords["dropout_p"] and query.requires_grad
     kind = (query.dtype, query.shape[3], value.shape[3], keywords["dropout_p"], keywords["softcap"], needs_grad)
     if kind not in pattern.on_kernels:
-        # With the LSE, as with offsets, torch's dense kernels are no choice.
-        pattern.on_kernels[kind] = explain(query, key, value, **keywords, return_lse=True).route != "torch"
-    return not pattern.on_kernels[kind]
+        pattern.on_kernels[kind] = explain(query, key, value, **keywords).route != "torch"
+    return pattern.on_kernels[kind]
 
 
 def _suits_torchs_varlen_kernel(pattern: Pattern, keywords: dict[str, Any]) -> bool:

@@ -184,7 +184,7 @@ def _attend(
     keywords: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "enable_gqa": True}
     keywords |= {"softcap": softcap, "sinks": s_aux}
     batch, _heads, queries, _dim = query.shape
-    packing = _own_packing(cu_seq_lens_q, position_ids, bool(is_causal), query, key)
+    packing = _own_packing(cu_seq_lens_q, position_ids, bool(is_causal), attention_mask is not None, query, key)
     pattern = None
     if position_bias is None and indices is None and sinks is None:
         if attention_mask is None and packing is not None:
@@ -216,16 +216,19 @@ def _attend(
 
 
 def _own_packing(
-    cu_seqlens: Tensor | None, position_ids: Tensor | None, is_causal: bool, query: Tensor, key: Tensor
+    cu_seqlens: Tensor | None, position_ids: Tensor | None, is_causal: bool, has_mask: bool, query: Tensor, key: Tensor
 ) -> Tensor | None:
     """The offsets, if they are of this layer's tokens. A model also hands them to cross-attention and to its towers."""
-    if cu_seqlens is None or query.shape[0] != key.shape[0] or query.shape[2] != key.shape[2]:
+    batch, _heads, tokens, _dim = query.shape
+    if cu_seqlens is None or batch != key.shape[0] or tokens != key.shape[2]:
         return None
     offsets = torch.as_tensor(cu_seqlens, device=query.device).flatten()
-    if is_causal or (isinstance(position_ids, Tensor) and position_ids.shape[-1] == query.shape[2]):
+    is_own = is_causal or (isinstance(position_ids, Tensor) and position_ids.shape[-1] == tokens)
+    # The offsets of a padded batch may count only its real tokens, as FlashAttention's do.
+    if is_own and (batch == 1 or not has_mask):
         return offsets
     # Only the count of tokens can tell, and reading it would synchronize. Offsets of 0 split nothing.
-    return offsets * (offsets[-1:] == query.shape[2]) if query.shape[0] == 1 else None
+    return offsets * (offsets[-1:] == batch * tokens) if is_own or batch == 1 else None
 
 
 def _pattern_in(
