@@ -164,6 +164,9 @@ def test_info_tabulates_the_chosen_card(install, info, device, route):
     assert tuple(facts["features"]["bool mask"]) == tuple(PRECISIONS)
     assert facts["features"]["bool mask"]["fp8"] == {"route": route, "precision": "fp8", "gap": None}
     assert "dropout_p=0" in facts["features"]["dropout"]["int8"]["gap"]["remedy"]
+    for row in ("paged", "dropout", "gradients", "gradients of a mask", "gradients, size 256"):
+        assert facts["features"][row]["int8"]["gap"]["reason"].endswith("in exact precision")
+    assert facts["features"]["paged"]["exact"] == {"route": route, "precision": "exact", "gap": None}
     for gap in filter(None, (cell["gap"] for row in facts["features"].values() for cell in row.values())):
         assert f"{gap['reason']}\n    Remedy: {gap['remedy']}" in text
 

@@ -21,6 +21,7 @@ from anyattn.cli.shapes import Shape
 
 TYPICAL = Shape.of(2, 24, 8192, 128)
 _INFERENCE = "for inference, run under torch.no_grad()"
+_NO_DROPOUT = "none is needed in training, which runs exact; for inference, pass dropout_p=0 or call model.eval()"
 _SPARSE_BLOCKS = BlockShape(64, TYPICAL.batch, TYPICAL.heads, width=103, has_key_sizes=False, has_query_sizes=False)
 """A fifth of the tiles of 32,768 keys. That row has a long sequence, since blocks are meant for those."""
 _KERNEL_ROUTES = tuple(route for route in ROUTES if route != "torch")
@@ -91,7 +92,8 @@ def _gap(feature: _Feature, card: Card | None, precision: str, reason: str) -> G
     for route in _KERNEL_ROUTES:
         if _refusal(feature.call, card, route, precision) is None:
             return Gap(reason, f"ANYATTN_ROUTE={route} forces the kernel; compare with `anyattn bench --route {route}`")
-    return Gap(reason, feature.remedy)
+    # The choice's own reason may say only which route is the faster in the precision that runs instead.
+    return Gap(str(_refusal(feature.call, card, _KERNEL_ROUTES[-1], precision)), feature.remedy)
 
 
 def _features(device: torch.device) -> dict[str, _Feature]:
@@ -99,13 +101,14 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         return _call(device, replace(TYPICAL, **changes))
 
     plain, scores = shaped(), (1, 1, TYPICAL.queries, TYPICAL.keys)
+    biased = replace(plain, mask=_dense(scores, plain.dtype))
     return {
         "bf16 inputs": _Feature(plain),
         "fp16 inputs": _Feature(shaped(dtype="fp16")),
         "fp32 inputs": _Feature(shaped(dtype="fp32")),
         "causal": _Feature(replace(plain, window_right=0)),
         "bool mask": _Feature(replace(plain, mask=_dense(scores, torch.bool))),
-        "additive mask": _Feature(replace(plain, mask=_dense(scores, plain.dtype))),
+        "additive mask": _Feature(biased),
         "window": _Feature(replace(plain, window_left=512, window_right=512)),
         "key_lengths": _Feature(replace(plain, has_key_lengths=True)),
         "softcap": _Feature(replace(plain, mods=(Softcap(30.0),))),
@@ -116,12 +119,15 @@ def _features(device: torch.device) -> dict[str, _Feature]:
         "grouped heads": _Feature(shaped(key_heads=8)),
         "packed": _Feature(replace(shaped(batch=1, queries=16384, keys=16384), sequences=4, longest=(4096, 4096))),
         "decoding": _Feature(shaped(queries=1, keys=32768, key_heads=8)),
+        "paged": _Feature(_paged(device), "none is needed for a right result; a paged call always runs exact"),
         "head size 64": _Feature(shaped(head_dim=64)),
         "head size 256": _Feature(shaped(head_dim=256)),
         "head size 512": _Feature(shaped(head_dim=512)),
-        "dropout": _Feature(replace(plain, dropout_p=0.1), "for inference, pass dropout_p=0 or call model.eval()"),
+        "dropout": _Feature(replace(plain, dropout_p=0.1), _NO_DROPOUT),
         "gradients": _Feature(replace(plain, needs_grad=True), _INFERENCE),
         "gradients, window": _Feature(replace(plain, needs_grad=True, window_left=512, window_right=512), _INFERENCE),
+        "gradients of a mask": _Feature(replace(biased, needs_grad=True, mask_needs_grad=True), _INFERENCE),
+        "gradients, size 256": _Feature(replace(shaped(head_dim=256), needs_grad=True), _INFERENCE),
     }
 
 
@@ -130,6 +136,16 @@ def _call(device: torch.device, shape: Shape) -> Call:
     query = _dense((shape.batch, shape.heads, shape.queries, shape.head_dim), dtype)
     key = _dense((shape.batch, shape.key_heads, shape.keys, shape.head_dim), dtype)
     return Call(device, query, key, key, scale=shape.head_dim**-0.5)
+
+
+def _paged(device: torch.device) -> Call:
+    """A decoding step of 16 sequences, with pages of 256 tokens."""
+    sequences, page_size = 16, 256
+    columns = TYPICAL.keys // page_size
+    step = _call(device, replace(TYPICAL, batch=1, queries=sequences))
+    pool = _dense((sequences * columns, 8, page_size, TYPICAL.head_dim), step.dtype)
+    table = _dense((sequences, columns), torch.int32)
+    return replace(step, key=pool, value=pool, page_table=table, sequences=sequences, has_key_lengths=True)
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
