@@ -19,7 +19,8 @@ _FLASH_2 = Project("flash-attn", "2.8.4", ("flash_attn",), extensions=("flash_at
 PROJECTS: dict[str, tuple[Project, ...]] = {
     "sageattention": (Project("sageattention", "2.2.0", ("sageattention",)),),
     "sageattn3": (Project("sageattn3", "1.0.0", ("sageattn3",)),),
-    "xformers": (Project("xformers", "0.0.32.post2", ("xformers",)),),
+    # unsloth refuses releases before 0.0.33 on Blackwell.
+    "xformers": (Project("xformers", "0.0.33.post2", ("xformers",)),),
     "flash_attn_2": (_FLASH_2,),
     "flash_attn": (_FLASH_2, Project("flash-attn-3", "3.0.0", ("flash_attn_3", "flash_attn_interface"))),
     "fastvideo_kernel": (Project("fastvideo-kernel", "0.3.2", ("fastvideo_kernel", "attn_qat_infer")),),

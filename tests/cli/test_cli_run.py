@@ -328,7 +328,7 @@ def test_a_vit_runs_unchanged_with_a_broken_xformers_installed(folder):
 def test_xformers_info(folder):
     done = finish(folder, *RUN, "--stand-in", "xformers", "-m", "xformers.info")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("xFormers 0.0.32.post2+anyattn")
+    assert done.stdout.startswith("xFormers 0.0.33.post2+anyattn")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its interpreters are not links")

@@ -55,7 +55,7 @@ def test_enabling_and_probing_import_no_torch():
     [
         ("sageattention", "sageattention", "sageattention", "2.2.0+anyattn"),
         ("sageattn3", "sageattn3", "sageattn3", "1.0.0+anyattn"),
-        ("xformers", "xformers", "xformers", "0.0.32.post2+anyattn"),
+        ("xformers", "xformers", "xformers", "0.0.33.post2+anyattn"),
         ("flash_attn", "flash_attn", "flash-attn", "2.8.4+anyattn"),
         ("flash_attn_2", "flash_attn", "flash-attn", "2.8.4+anyattn"),
         ("flash_attn", "flash_attn_interface", "flash-attn-3", "3.0.0+anyattn"),
