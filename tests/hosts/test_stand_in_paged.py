@@ -160,6 +160,45 @@ def test_version_2_prefills_from_pages():
         output.sum().backward()
 
 
+def test_the_private_forward_pass_reads_pages():
+    from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+
+    packed = (*(tensor[0] for tensor in inputs(key_heads=2)), offsets(0, 3, 9), offsets(0, 5, 13), 6, 8)
+    cache, rest = paging.in_pages(packed, 4), (*packed[3:], 0.0, None, True)
+    for used in (None, offsets(4, 7)):
+        want = _flash_attn_varlen_forward(*packed[:3], *rest, seqused_k=used)
+        query = packed[0].clone().requires_grad_()
+        got = _flash_attn_varlen_forward(query, *cache[:2], *rest, block_table=cache.table, seqused_k=used)
+        torch.testing.assert_close(got, want)
+
+
+@each_version
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_position_outside_the_rotary_tables_spoils_only_its_own_sequence(version, paged):
+    """Indexing with it would assert on a GPU, which ends the process. The last row is padding."""
+    query, key, value = inputs(1, 1, batch=3)
+    pools, angles = torch.zeros(2, 3, 8, 4, 16), torch.randn(4, 8)
+    options = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    options["table"] = offsets(0, 1, -1)[:, None] if paged else None
+    with pytest.raises(ValueError, match="rotary_cos has 4 positions"):
+        with_kvcache(version, query, *pools, key, value, cache_seqlens=4, **options)
+    assert not pools.any()
+    got = with_kvcache(version, query, *pools, key, value, cache_seqlens=offsets(0, 4, -1), **options)
+    assert_close(got[0], value[0])
+    assert got[1].isnan().all()
+    assert not got[2].any()
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_rotated_e4m3_key_saturates(paged):
+    token, pools = torch.full((1, 1, 1, 16), 448).to(torch.float8_e4m3fn), torch.zeros(2, 1, 4, 1, 16)
+    pools, angles = pools.to(token.dtype), torch.full((4, 8), math.pi / 4)
+    options = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "table": offsets(0)[None] if paged else None}
+    got = with_kvcache("flash_attn_interface", token, *pools, token, token, cache_seqlens=0, **options)
+    assert pools[0, 0, 0, 0].float().tolist() == [0, 448] * 8
+    assert_close(got, token.bfloat16())
+
+
 @each_version
 @pytest.mark.parametrize(
     ("name", "change"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anyattn._compat import forward_grad_mode
-from anyattn.hosts.stand_ins import flash_cache, replay
+from anyattn.hosts.stand_ins import replay
 from anyattn.hosts.stand_ins.calls import refuse
 from anyattn.hosts.stand_ins.flash2 import lse_as_v2
 from anyattn.hosts.stand_ins.flash_calls import attend, keywords
@@ -69,11 +69,12 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> tuple[Tensor, ...]:
-    refuse("_flash_attn_varlen_forward", flash_cache.UNPAGED, block_table=block_table)
     refuse("_flash_attn_varlen_forward", "leave the padding out of k and v", leftpad_k=leftpad_k)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, True)
     varlen_args = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = {**options, "alibi_slopes": alibi_slopes, "key_lengths": seqused_k}
+    if block_table is not None:
+        q, k, v, options = q.detach(), k.detach(), v.detach(), {**options, "page_table": block_table}
     output, lse, *placeholders = _forward((q, k, v), varlen_args, dropout_p, options)
     if zero_tensors:
         # The original clears the LSE to -inf, which stays in the rows outside every sequence.

@@ -207,6 +207,9 @@ def _unused_queries_apart(
 
     The diagonal then ends at the last used query, and the unused rows are 0 and pass no gradient on.
     """
+    for name, offsets in (("cu_seqlens_q", query_offsets), ("cu_seqlens_k", key_offsets)):
+        if not isinstance(offsets, Tensor):
+            raise TypeError(f"{name} is {offsets!r}; it must be a tensor, even with seqused_q")
     if tuple(used_queries.shape) != (query_offsets.shape[0] - 1,):
         raise ValueError(f"seqused_q has shape {tuple(used_queries.shape)}; it must be ({len(query_offsets) - 1},)")
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from anyattn.hosts.stand_ins.calls import Result, to_python
 from anyattn.hosts.stand_ins.flash_calls import attend
-from anyattn.hosts.stand_ins.flash_fp8 import widened
+from anyattn.hosts.stand_ins.flash_fp8 import E4M3, widened
+from anyattn.hosts.stand_ins.flash_rotary import check_tables, rows_at, turn_pairs
 
-UNPAGED = "call flash_attn_varlen_func, which takes it"
+_E4M3_MAX = torch.finfo(E4M3).max
 
 
 class Cache(NamedTuple):
@@ -43,7 +44,7 @@ def decode(
         if key is not None and value is not None and lengths is not None:
             starts = torch.full((batch,), lengths, device=query.device) if isinstance(lengths, int) else lengths
             if rotary.cos is not None:
-                first = starts if rotary.starts is None else rotary.starts
+                first = starts.clamp(min=0) if rotary.starts is None else rotary.starts
                 # Unless the call is causal or windowed, the original rotates every query by the first new position.
                 ordered = options["is_causal"] or options["window"] is not None
                 query = rotated(query, _positions(first, query.shape[1] if ordered else 1), rotary)
@@ -68,6 +69,11 @@ def check_new_tokens(key: Tensor | None, value: Tensor | None, cache: Cache, rot
         raise ValueError("only one of rotary_cos and rotary_sin is given; pass both or neither")
     if key is None and rotary.cos is not None:
         raise ValueError("rotary_cos is given without new tokens; pass k and v too, or rotate q beforehand")
+    if rotary.cos is not None and rotary.sin is not None and key is not None:
+        check_tables(key, rotary.cos, rotary.sin)
+        last = cache.lengths + key.shape[1] if isinstance(cache.lengths, int) and key.dim() == 4 else 0
+        if rotary.starts is None and last > len(rotary.cos):
+            raise ValueError(f"rotary_cos has {len(rotary.cos)} positions; with the new tokens it must have {last}")
     if key is not None and cache.lengths is None:
         raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
     if isinstance(cache.lengths, (tuple, float)):
@@ -107,13 +113,11 @@ def _append(cache: Cache, key: Tensor, value: Tensor, starts: Tensor) -> None:
 
 
 def rotated(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    """A token whose position is outside the tables is NaN."""
     assert rotary.cos is not None
     assert rotary.sin is not None
-    cos, sin = rotary.cos[positions][:, :, None].float(), rotary.sin[positions][:, :, None].float()
-    pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
-    result, tokens = tokens.clone(), widened(tokens)
-    result[..., first] = tokens[..., first] * cos - tokens[..., second] * sin
-    result[..., second] = tokens[..., first] * sin + tokens[..., second] * cos
-    return result
+    cos, sin = (table[:, :, None].float() for table in rows_at(rotary.cos, rotary.sin, positions))
+    result = tokens.float() if tokens.dtype == E4M3 else tokens.clone()
+    turn_pairs(result, cos, sin, rotary.interleaved)
+    # A rotation can leave e4m3's range. The original then saturates, and older releases of torch give NaN.
+    return result.clamp_(-_E4M3_MAX, _E4M3_MAX).to(E4M3) if tokens.dtype == E4M3 else result

@@ -45,7 +45,8 @@ def decode(
             alike = paging.query_offsets is None is paging.new_offsets and key.shape[1] == query.shape[1]
             key, new_offsets = _packed(key, offsets if alike else paging.new_offsets)
             if rotary.cos is not None:
-                first = pages.lengths if rotary.starts is None else rotary.starts
+                # A padding row has a length of -1, and must not become NaN.
+                first = pages.lengths.clamp(min=0) if rotary.starts is None else rotary.starts
                 # Unless the call is causal or windowed, the original rotates every query by the first new position.
                 ordered = options["is_causal"] or options["window"] is not None
                 packed = _rotated(packed, offsets, first, rotary, ordered=ordered)

@@ -41,11 +41,7 @@ def tables_for(
     max_seqlen: int | Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The cosines and sines of each token of `x`, shaped to broadcast over its heads."""
-    if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise ValueError(
-            f"cos and sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; both must be (positions, pairs), with "
-            f"at most {x.shape[-1] // 2} pairs"
-        )
+    check_tables(x, cos, sin)
     batch, longest = x.shape[:2] if cu_seqlens is None else (cu_seqlens.shape[0] - 1, max_seqlen)
     if not isinstance(offsets, Tensor):
         offsets = to_python("seqlen_offsets", offsets)
@@ -58,15 +54,23 @@ def tables_for(
         inside = ((tokens >= cu_seqlens[0]) & (tokens < cu_seqlens[-1]))[:, None]
         sequence = torch.bucketize(tokens, cu_seqlens[1:-1].long(), right=True)
         positions = tokens - cu_seqlens[sequence] + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
-        cos, sin = (_rows(table, positions) for table in tables)
+        cos, sin = rows_at(*tables, positions)
         return cos.where(inside, 1).to(wide)[:, None], sin.where(inside, 0).to(wide)[:, None]
     if isinstance(offsets, Tensor):
         positions = offsets[:, None] + torch.arange(x.shape[1], device=x.device)
-        cos, sin = (_rows(table, positions) for table in tables)
+        cos, sin = rows_at(*tables, positions)
     else:
         cos, sin = (table[None, offsets : offsets + x.shape[1]] for table in tables)
     shape = (*cos.shape[:2], *[1] * (x.dim() - 3), cos.shape[2])
     return cos.to(wide).reshape(shape), sin.to(wide).reshape(shape)
+
+
+def check_tables(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"cos and sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; both must be (positions, pairs), with "
+            f"at most {x.shape[-1] // 2} pairs"
+        )
 
 
 def rotate(
@@ -102,13 +106,16 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inplace: bo
     output = x if inplace else x.clone()
     # The original writes unseen by autograd. Callers rely on that: they rotate leaves, and views of one tensor.
     target = output if torch.compiler.is_compiling() else output.data
-    target = target if part is None else target[:, :, part[0] : part[1]]
+    turn_pairs(target if part is None else target[:, :, part[0] : part[1]], cos, sin, interleaved)
+    return output
+
+
+def turn_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     pairs = cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    real, imaginary = target[..., first], target[..., second]
-    target[..., first], target[..., second] = real * cos - imaginary * sin, real * sin + imaginary * cos
-    return output
+    real, imaginary = x[..., first], x[..., second]
+    x[..., first], x[..., second] = real * cos - imaginary * sin, real * sin + imaginary * cos
 
 
 def _check_offsets(offsets: Any, batch: int, longest: int, positions: int) -> None:
@@ -124,7 +131,7 @@ def _check_offsets(offsets: Any, batch: int, longest: int, positions: int) -> No
         )
 
 
-def _rows(table: Tensor, positions: Tensor) -> Tensor:
-    """A position outside the table gives NaN. Raising would take a GPU sync."""
-    clamped = positions.clamp(0, table.shape[0] - 1)
-    return table[clamped].where((clamped == positions)[..., None], math.nan)
+def rows_at(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A position outside the tables gets a cosine of NaN. Raising would take a GPU sync."""
+    clamped = positions.clamp(0, cos.shape[0] - 1)
+    return cos[clamped].where((clamped == positions)[..., None], math.nan), sin[clamped]
