@@ -100,6 +100,12 @@ def test_wide_heads(target, size, value_size, wanted):
         check(target, *target.inputs(150, 300, **sizes), blocks=target.blocks(150, 300, 64, (2, 2)), enable_gqa=True)
 
 
+@on([*FAMILIES, *POSED_86.targets("exact-f16")])
+def test_an_aligned_bool_mask_on_the_narrowest_tiles(target):
+    """With 99 KiB of shared memory, the dK and dV passes take 16 queries at a time at head dim 256."""
+    check(target, *target.inputs(64, 96, batch=1, heads=1, size=256), target.randn(64, 96) > 0)
+
+
 @on(FAMILIES)
 @pytest.mark.parametrize("dropout", [{}, {"dropout_p": 0.1}])
 def test_a_warm_packed_step_is_the_cold_one(target, dropout):

@@ -106,7 +106,7 @@ INLINE void apply_mask(const FwdParams& params, const WorkTile& work, const Row 
                        int first_key, Scores& s) {
   const auto row = [&](int r) { return at(params.mask, work.seq.batch, rows[r].head, rows[r].query, first_key); };
   const int keys = params.problem.keys - first_key;
-  if constexpr (TRANSPOSED && MASK_HAS_ROWS && SAME<Mask, bool>) {
+  if constexpr (TRANSPOSED && MASK_HAS_ROWS && SAME<Mask, bool> && BLOCK_N % 32 == 0) {
     const int m_tile_row = work.first_query + first_row / 16 * 16;
     if (params.mask_columns_aligned && m_tile_row + 16 <= params.problem.queries)
       return apply_transposed_bool_mask(params, at(params.mask, work.seq.batch, work.first_head, m_tile_row, first_key),
