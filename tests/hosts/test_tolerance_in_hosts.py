@@ -230,7 +230,7 @@ def test_new_prompt_lengths_do_not_keep_recompiling(apply, part):
     def backend(graph, _):
         graphs.append(graph)
         (node,) = [node for node in graph.graph.nodes if "attention_v1" in str(node.target)]
-        node.target = lambda *given, op=node.target: dense.append((given[-2], *given[-1])) or op(*given)
+        node.target = lambda *given, op=node.target: dense.append((given[-3], *given[-2])) or op(*given)
         return torch.fx.Interpreter(graph).run
 
     (model if part == "whole" else model.block).compile(backend=backend, fullgraph=True)

@@ -152,7 +152,10 @@ def test_a_batch_matches_eager_without_a_square_mask(no_square_mask, family, bat
 @pytest.mark.gpu
 @each_batch
 def test_a_batch_matches_eager_in_fp32_on_a_gpu(family, batch):
-    check(family, BATCHES[batch][0], device="cuda")
+    inputs, _ = BATCHES[batch]
+    if family in ("gpt_oss", "bert") and "packed" in batch:
+        pytest.importorskip("transformers", minversion="5.27")  # Earlier ones find no packing in these models.
+    check(family, inputs, device="cuda")
 
 
 @pytest.mark.parametrize("batch", ["right", "left", "packed"])
@@ -421,16 +424,29 @@ def test_a_packed_batch_of_32768_tokens(chunks_for_free, place):
         assert limits.relative_error(found.grad, expected.grad) < limit
 
 
+def describe_packing(model, position_ids):
+    """Offsets for anyattn, and a square mask for eager, since not every version's BERT reads the positions for it."""
+    sequences = (position_ids.flatten() == 0).cumsum(0) - 1
+    if model.config._attn_implementation == "anyattn":
+        return offsets(*sequences.bincount().tolist())
+    sequences = sequences.view_as(position_ids)
+    visible = sequences[:, None, :, None] == sequences[:, None, None, :]
+    visible = visible if model.config.model_type == "bert" else visible.tril()
+    return {"attention_mask": torch.where(visible, 0, -1e9)}
+
+
 def loss_curve(model, device, steps=40):
     """Each token's label is the first token of its own sequence, which only attention within that can tell."""
     generator, losses = torch.Generator().manual_seed(0), []
     optimizer = torch.optim.Adam(model.to(device).parameters(), 3e-3)
     position_ids = positions((3, 9, 5, 7) * 2, (6, 4, 2, 12) * 2).repeat(4, 1)
+    packing = {"position_ids": position_ids} | describe_packing(model, position_ids)
+    packing = {name: value.to(device) if torch.is_tensor(value) else value for name, value in packing.items()}
     for _ in range(steps):
         tokens = torch.randint(9, 32, position_ids.shape, generator=generator)
         tokens = tokens.where(position_ids > 0, tokens % 8 + 1)
         labels = tokens.gather(1, torch.arange(tokens.shape[1]) - position_ids)
-        loss = loss_of(model, tokens.to(device), labels.to(device), position_ids=position_ids.to(device))
+        loss = loss_of(model, tokens.to(device), labels.to(device), **packing)
         optimizer.zero_grad()
         (loss / labels.numel()).backward()
         optimizer.step()

@@ -17,7 +17,7 @@ BARRIERS = {
     "mma: cp.async is not awaited": (EMULATED_86, Fault("common/shared_tile.cuh", "ptx::cp_async_wait<0>();", "")),
     "wgmma: K is not awaited": (
         EMULATED_90,
-        Fault("forward_wgmma.cu", "smem.k_pipeline.consumer_wait(step_index);", ""),
+        Fault("forward_wgmma.cu", "smem.k_pipeline.consumer_wait(step_index);\n    auto info", "auto info"),
     ),
     "wgmma: QK is not awaited": (EMULATED_90, Fault("forward_wgmma.cu", "ptx::wgmma_wait<WITH_PV>();", "")),
     "wgmma: a stage is refilled while it is read": (

@@ -42,13 +42,12 @@ def test_tails(target):
 def test_an_fp32_bias_that_needs_a_gradient(target):
     inputs, bias = target.inputs(), target.randn(3, 150, 210, dtype=torch.float32).requires_grad_()
     upstream = target.randn(2, 3, 150, 64)
-    with anyattn.settings(route="mma"), pytest.raises(ValueError, match="no gradients for a mask"):
-        anyattn.attention(*inputs, bias)
-    with anyattn.settings(route="auto"):
-        (got,) = torch.autograd.grad(anyattn.attention(*inputs, bias), bias, upstream)
     (want,) = torch.autograd.grad(reference.attention(*inputs, bias)[0], bias, upstream.double())
-    assert got.dtype == torch.float32
-    limits.assert_output_within(got, want.double(), target.limit)
+    for route in ("mma", "auto"):
+        with anyattn.settings(route=route):
+            (got,) = torch.autograd.grad(anyattn.attention(*inputs, bias), bias, upstream)
+        assert got.dtype == torch.float32
+        limits.assert_output_within(got, want.double(), target.limit)
 
 
 def assert_padding_is_ignored(target, arguments, keywords, of_queries, of_keys):
@@ -215,4 +214,6 @@ def test_memory_is_linear_in_the_length(target, walk):
 
         step()
         # The output and three gradients, and for the rest less than one tensor more. A bit for each score is 2 or more.
-        assert watch.peak_bytes(step, target.device.type) <= 5 * upstream.nbytes
+        # The pass of five products also keeps dQ's sums in fp32.
+        sums = 2 if (target.place.route, walk) == ("wgmma", "window") else 0
+        assert watch.peak_bytes(step, target.device.type) <= (5 + sums) * upstream.nbytes

@@ -52,7 +52,7 @@ extern "C" KERNEL(threads, THREADS, 1, Threads) {
   switch (params.operation) {
     case INDICES: return finish(thread + 1000 * ptx::block_index() + 1000000 * ptx::block_count());
     case OPAQUE:  // with the other hints, none of which may change a value
-      ptx::follow_previous_kernel(), ptx::prefetch(params.in + index);
+      ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start(), ptx::prefetch(params.in + index);
       if (thread % 32 == 0) return finish(ptx::elect() ? ptx::uniform(value) : ~value);
       return finish(ptx::opaque(value));
     case SHUFFLE: return finish(ptx::shuffle(value, choice));
