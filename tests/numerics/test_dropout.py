@@ -83,9 +83,7 @@ def test_gradients(target):
 @on(FAMILIES)
 def test_heads_that_go_in_groups_drop_the_same_weights(target, monkeypatch):
     monkeypatch.setattr(builder, "SCRATCH_LIMIT", 1)
-    inputs = [
-        laid_out(x, "shifted") for x in target.inputs(150, 210, heads=4, key_heads=2)
-    ]  # copied to scratch
+    inputs = [laid_out(x, "shifted") for x in target.inputs(150, 210, heads=4, key_heads=2)]  # copied to scratch
     check(target, *inputs, dropout_p=0.2, enable_gqa=True)
     assert sum(program.name.startswith("forward") for program in target.programs) == 8
 
