@@ -9,6 +9,7 @@
 //
 // Shared memory is that of backward_mma.cu's dQ pass with one stage, and at the end holds the tile's sums.
 #include <attention/grad.cuh>
+#include <attention/lone_tile.cuh>
 #include <mma/copy.cuh>
 #include <mma/gemm.cuh>
 
@@ -37,15 +38,9 @@ INLINE void add_term(const BwdParams& params, TileCoord coord, Scores& sums) {
   const FwdParams& fwd = params.fwd;
   const int heads = fwd.problem.key_heads * fwd.problem.group, first_key = coord.key_tile * BLOCK_N;
   WorkTile work = work_tile_at(fwd.problem, fwd.tiling, coord.query_tile, coord.batch * heads + coord.head);
-  int keys_end = min_of(first_key + BLOCK_N, work.seq.keys);
-  if constexpr (HAS_BLOCK_LISTS) {
-    follow_list(fwd.tile_lists, work);
-    keys_end = tile_list_of(fwd.tile_lists, work)->end_of<BLOCK_N>(coord.key_tile);
-  }
-  if (min_of(keys_end, work.seq.key_end(fwd.problem, work.first_query + work.queries - 1)) <=
-      max_of(first_key, work.seq.key_begin(fwd.problem, work.first_query)))
-    return;
-  const KvTile tile = {coord.key_tile, EDGE | MASKED | (first_key + BLOCK_N - keys_end) * PADDING};
+  if constexpr (HAS_BLOCK_LISTS) follow_list(fwd.tile_lists, work);
+  KvTile tile;
+  if (!find_visible_tile(fwd, work, coord.key_tile, tile)) return;
 
   const u32 smem = ptx::shared_start();
   const QTile q = {smem};
@@ -56,8 +51,8 @@ INLINE void add_term(const BwdParams& params, TileCoord coord, Scores& sums) {
   if (ptx::thread_index() == 0) ptx::store_shared(smem + TERM_AT, work);
   cp_async_rows(fwd, work, fwd.query, 2 * fwd.problem.head_dim, q);
   cp_async_rows(fwd, work, params.grad_out, 2 * fwd.problem.head_dim_v, d_o);
-  cp_async_tile(stage.k(), source.k_tile(fwd, 0, first_key, keys_end - first_key));
-  cp_async_tile(stage.v(), source.v_tile(fwd, 0, first_key, keys_end - first_key));
+  cp_async_tile(stage.k(), source.k_tile(fwd, 0, first_key, tile.valid_keys(work.seq.keys)));
+  cp_async_tile(stage.v(), source.v_tile(fwd, 0, first_key, tile.valid_keys(work.seq.keys)));
   Grad grad;
   grad.init(params, work, thread_row());
   grad.prefetch(params, smem + TERM_AT, thread_row(), tile, 0);

@@ -106,6 +106,8 @@ struct BwdParams {
   Array grad_out;
   Array grad_value;     // written by the dK/dV pass
   Array row_stats;      // by batch, head and slot: see row_stats.cuh
+  Array row_shifts;     // with an additive mask, by batch, head and query: 0, or the maximum that its LSE leaves out
+  u32* any_shift;       // whether one of those is not 0. See shift_rows.cu
   Array grad_key_bias;  // QAT by nvfp4-v1
   Array running_max;    // QAT by FastVideo's recipe, by batch, head, query and 32 keys: the largest P up to those keys
   Array dq_sums;        // SUMS_DQ, by batch, head and slot: a tile of dQ in fp32, in the order of the registers
@@ -241,7 +243,8 @@ struct CombineSplitsParams {
 struct BwdPreprocessParams {
   Problem problem;
   Array out, grad_out, lse, grad_lse, row_stats;
-  u32* counters;  // null, or to be cleared: `dq_turns`, and then `tiles_taken`
+  u32* counters;   // null, or to be cleared: `dq_turns`, and then `tiles_taken`
+  u32* any_shift;  // null, or to be cleared
   int query_tiles;
   int aligned;
 };

@@ -17,6 +17,21 @@
 // A mod's derivative needs the score, which P then overwrites. So if any mod has one, `compute_p` multiplies it into
 // dP - delta, and the loop must have dP ready by then.
 constexpr bool DP_BEFORE_P = HAS_DS && !ScoreMods::ALL_BIASES;
+constexpr bool MAY_SHIFT_ROWS = HAS_MASK && !SAME<Mask, bool>;
+
+// Subtracts from S what shift_rows.cu left out of the LSE. Its GEMM may have rounded otherwise, which at -1e9 is enough
+// to overflow P, so no score stays above its maximum.
+INLINE void subtract_row_shifts(const BwdParams& params, const WorkTile& work, int first_row, KvTile tile, Scores& s) {
+  const float* shifts = at<float>(params.row_shifts, work.seq.batch, work.first_head);
+  UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i) {
+    if (TRANSPOSED && i > 0 && i % 8 == 0 && sched_barrier(params.fwd, 256 + i)) break;
+    const int column = tile.index * BLOCK_N + first_column() + column_offset(i / 4 * 2 + i % 2);
+    const int query = TRANSPOSED ? min_of(column, params.fwd.problem.keys - 1)
+                                 : work.row(params.fwd.tiling, first_row + 8 * acc_row(i)).query;
+    const float shift = ptx::load(shifts + query);
+    s[i] = shift == 0.f ? s[i] : -ptx::max(shift - s[i], 0.f);
+  }
+}
 
 // A thread's two rows of the gradients.
 struct Grad {
@@ -106,7 +121,8 @@ struct Grad {
       column_bias.scale_and_add<1>(&s, [&](int, int) { return fwd.scale_log2; });
     }
     float scale = QAT ? 1.f : fwd.scale_log2;
-    if (!is_plain(tile)) {
+    const bool has_shifts = MAY_SHIFT_ROWS && ptx::load(params.any_shift);
+    if (!is_plain(tile) || has_shifts) {
       if constexpr (DP_BEFORE_P) {
         const WorkTile work = for_member(ptx::load_shared<WorkTile>(work_address), member);
         apply_mods_with_grad<Mods, true>(fwd, work, first_row, tile, stage, scale, s, dp);
@@ -115,6 +131,8 @@ struct Grad {
       }
       modify_scores<Select<DP_BEFORE_P, typename Mods::TrailingBiases, Mods>>(
           fwd, for_member(ptx::load_shared<WorkTile>(work_address), member), first_row, tile, s);
+      if (has_shifts)
+        subtract_row_shifts(params, for_member(ptx::load_shared<WorkTile>(work_address), member), first_row, tile, s);
       scale = 1.f;
     }
     UNROLL for (int i = 0; i < SCORES_PER_THREAD; ++i)

@@ -10,6 +10,7 @@ extern "C" KERNEL(bwd_preprocess, THREADS, 1, BwdPreprocessParams) {
   // With SUMS_DQ each slot has a counter, and the scheduler's follows. Clearing them here spares a launch.
   if (params.counters && ptx::thread_index() < (index + 1 == ptx::block_count() ? 2 : 1))
     ptx::store(params.counters + index + ptx::thread_index(), 0u);
+  if (params.any_shift && index == 0 && ptx::thread_index() == 0) ptx::store(params.any_shift, 0u);
   const int slot = pop_coordinate(index, params.query_tiles);
   const int head = pop_coordinate(index, params.problem.key_heads * params.problem.group);
   int tile = slot;

@@ -17,6 +17,7 @@ from anyattn._routes.cuda.steps.align import aligned
 from anyattn._routes.cuda.steps.block_lists import Chains, empty_chains, list_tiles
 from anyattn._routes.cuda.steps.mask_grad import sum_mask_gradient
 from anyattn._routes.cuda.steps.mask_tiles import classify_mask_tiles
+from anyattn._routes.cuda.steps.shift_rows import shift_rows
 from anyattn._routes.cuda.steps.varlen import index_sequences
 from anyattn._routes.cuda.tiles import SLOT_QUERIES, Grads
 from anyattn._spec.archs import Card
@@ -40,7 +41,8 @@ class _Operands(NamedTuple):
     grad_output: tma.Operand
     key: tma.Operand
     value: tma.Operand
-    row_stats: Array
+    row_fields: dict[str, Any]
+    """What `BwdParams` has for each query."""
 
 
 def backward_plan(call: Call, card: Card, route: str) -> Plan:
@@ -56,8 +58,8 @@ def backward_plan(call: Call, card: Card, route: str) -> Plan:
     if grad_mask:  # It sums over heads, so it takes them all at once.
         with b.temporaries():
             variant = config.backward_candidates(call, card, "mma", Grads.MASK)[0]
-            *arrays, row_stats = _operands(b, b.qkv(), variant.formats)
-            sum_mask_gradient(b, Loop.of(b, variant), [each.array for each in arrays], row_stats, grad_mask)
+            *arrays, row_fields = _operands(b, b.qkv(), variant.formats)
+            sum_mask_gradient(b, Loop.of(b, variant), [each.array for each in arrays], row_fields, grad_mask)
     if backward_passes(call, card, route)[0].grads.sums_dq:
         b.in_slices(of_slice, cut_groups=False)
     else:  # Its scratch memory is small beside the gradients.
@@ -93,10 +95,15 @@ def _operands(b: PlanBuilder, qkv: QKV, formats: Formats, counters: Address | No
 
     q, do = operand(qkv.query, extent.heads), operand(grad_output, extent.heads)
     k, v = operand(qkv.key, extent.key_heads), operand(qkv.value, extent.key_heads)
-    return _Operands(q, do, k, v, _row_stats(b, formats, grad_output, counters))
+    any_shift = b.reserve(4) if b.call.mask and b.call.mask.dtype.is_floating_point else None
+    row_stats = _row_stats(b, formats, grad_output, counters, any_shift)
+    shifts = shift_rows(b, q.array, k.array, row_stats, any_shift) if any_shift else {}
+    return _Operands(q, do, k, v, {"row_stats": row_stats, **shifts})
 
 
-def _row_stats(b: PlanBuilder, formats: Formats, grad_output: View, counters: Address | None) -> Array:
+def _row_stats(
+    b: PlanBuilder, formats: Formats, grad_output: View, counters: Address | None, any_shift: Address | None
+) -> Array:
     """Each query's LSE and its delta, `rowsum(dO * O)`."""
     call, extent, slots = b.call, b.part.extent, b.problem.tile_slots(b.call.queries, SLOT_QUERIES)
     row_stats = b.scratch(extent.batch, extent.heads, slots, 8 * SLOT_QUERIES)
@@ -113,6 +120,7 @@ def _row_stats(b: PlanBuilder, formats: Formats, grad_output: View, counters: Ad
         grad_lse=b.per_query("grad_lse"),
         row_stats=row_stats,
         counters=counters,
+        any_shift=any_shift,
         query_tiles=slots,
         aligned=is_16b_aligned(call.output) and call.head_dim_v % 8 == 0,
     )
@@ -145,7 +153,7 @@ def _main_loop(
     # A later pass fills the SMs that the one before leaves idle, unless it reads what a launch between them wrote.
     is_later = Grads.Q not in loop.variant.grads
     fields["starts_early"] = is_later and tile_lists is None and not mask.params and b.call.recipe is None
-    params = bwd | {"grad_out": resident[1].array, "row_stats": operands.row_stats}
+    params = bwd | operands.row_fields | {"grad_out": resident[1].array}
     if sums:
         fields, params = fields | {"tiles_taken": sums.tiles_taken}, params | sums.arrays
     params["fwd"] = fields | fwd | mask.params | {"tile_lists": tile_lists}

@@ -180,11 +180,10 @@ def forward(variant: Variant) -> Program:
 
 
 @functools.cache
-def backward(variant: Variant) -> Program:
+def backward(variant: Variant, name: str | None = None) -> Program:
+    """`name` is that of another kernel than the loop, with the same tiles."""
     shared_bytes = backward_tiles.smem(variant.route, variant.formats, variant.tiles, variant.grads)
-    return _main_loop(
-        "mask_grad" if variant.grads is Grads.MASK else f"backward_{variant.route}", variant, shared_bytes
-    )
+    return _main_loop(name or f"backward_{variant.route}", variant, shared_bytes)
 
 
 def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
