@@ -349,6 +349,18 @@ def test_an_overflowing_cache_is_an_error_or_nan(flash):
     assert_close(got[1], expected(query, key, value)[0][1])
 
 
+@pytest.mark.parametrize("slot", [-1, 3])
+def test_a_sequence_with_no_row_in_the_cache_writes_nothing_and_gives_nan(flash, slot):
+    query, key, value = inputs(2, 2)
+    cache = torch.zeros(2, 3, 5, 4, 16)
+    tables = {"cache_seqlens": 0, "cache_batch_idx": offsets(slot, 1)}
+    got, lse = flash.flash_attn_with_kvcache(query, *cache, key, value, return_softmax_lse=True, **tables)
+    assert not cache[:, ::2].any()
+    assert got[0].isnan().all()
+    assert lse[0].isnan().all()
+    assert_close(got[1], expected(query, key, value)[0][1])
+
+
 TABLE = offsets(0, 1)
 
 

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyattn._core.ops.page_append import append
+from anyattn._routes.page_append import Appending
+from anyattn._spec.blocks import INTEGERS
 from anyattn.hosts.stand_ins.calls import Result, to_python
 from anyattn.hosts.stand_ins.flash_calls import attend
 from anyattn.hosts.stand_ins.flash_fp8 import E4M3, widened
@@ -38,6 +41,8 @@ def decode(
 ) -> Result:
     if not isinstance(cache.lengths, Tensor) or cache.lengths.dim() == 0:
         cache = cache._replace(lengths=to_python("cache_seqlens", cache.lengths))
+    if cache.slots is not None:
+        cache = cache._replace(slots=cache.slots.to(cache.keys.device))
     _check(query, key, value, cache, rotary)
     batch, lengths = query.shape[0], cache.lengths
     with torch.no_grad():
@@ -54,12 +59,17 @@ def decode(
 
         if isinstance(lengths, Tensor):
             options, lengths = {**options, "key_lengths": lengths}, None
-        rows = slice(batch) if cache.slots is None else cache.slots
+        rows = slice(batch) if cache.slots is None else cache.slots.clamp(0, cache.keys.shape[0] - 1)
         keys, values = cache.keys[:, :lengths][rows], cache.values[:, :lengths][rows]
         if cache.left_padding is not None:
             visible = torch.arange(keys.shape[1], device=keys.device) >= cache.left_padding[:, None]
             options = {**options, "attn_mask": visible[:, None, None]}
-        return attend((query, widened(keys), widened(values)), (), options)
+        output, lse = attend((query, widened(keys), widened(values)), (), options)
+        if cache.slots is None:
+            return output, lse
+        has_no_row = ((cache.slots < 0) | (cache.slots >= cache.keys.shape[0]))[:, None, None]
+        output = output.masked_fill(has_no_row[..., None], torch.nan)
+        return output, None if lse is None else lse.masked_fill(has_no_row, torch.nan)
 
 
 def check_new_tokens(key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
@@ -90,11 +100,16 @@ def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache
     for name, table in tables:
         if isinstance(table, Tensor) and tuple(table.shape) != (batch,):
             raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be ({batch},)")
+        if isinstance(table, Tensor) and (table.dtype not in INTEGERS or table.device != cache.keys.device):
+            raise ValueError(f"{name} is {table.dtype} on {table.device}; it must be integers on {cache.keys.device}")
     if key is not None and value is not None:
         for name, new, stored in (("k", key, cache.keys), ("v", value, cache.values)):
             shape = (batch, key.shape[1], *stored.shape[2:])
             if tuple(new.shape) != shape:
                 raise ValueError(f"{name} has shape {tuple(new.shape)}; it must be {shape}")
+            if new.dtype != stored.dtype or not new.device == stored.device == cache.keys.device:
+                given = f"{name} is {new.dtype} on {new.device}"
+                raise ValueError(f"{given}; its cache is {stored.dtype} on {stored.device}")
     room = cache.keys.shape[1] - (0 if key is None else key.shape[1])
     if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= room:
         raise ValueError(f"cache_seqlens is {cache.lengths}; in this cache it must be from 0 to {room}")
@@ -105,11 +120,11 @@ def _positions(starts: Tensor, tokens: int) -> Tensor:
 
 
 def _append(cache: Cache, key: Tensor, value: Tensor, starts: Tensor) -> None:
-    rows = torch.arange(key.shape[0], device=key.device) if cache.slots is None else cache.slots
-    # A sequence that overflows stays within its own row, and its length then makes its output NaN.
-    places = _positions(starts, key.shape[1]).clamp(0, cache.keys.shape[1] - 1)
-    cache.keys[rows[:, None], places] = key
-    cache.values[rows[:, None], places] = value
+    """Each row of the cache is a page, so a token that has no place is dropped."""
+    numbers = torch.arange(key.shape[0] + 1, dtype=torch.int32, device=key.device)
+    rows = numbers[:-1] if cache.slots is None else cache.slots
+    new = (key.flatten(0, 1), value.flatten(0, 1), rows[:, None], starts, numbers * key.shape[1])
+    append(Appending(cache.keys, cache.values, *new))
 
 
 def rotated(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
