@@ -1,8 +1,9 @@
 """Runs transformers' `generate_batch` on the flash_attn stand-in, and prints what happened as JSON.
 
-    python continuous_batching_driver.py DEVICE ATTN_IMPLEMENTATION [MODEL]
+    python continuous_batching_driver.py DEVICE ATTN_IMPLEMENTATION [MODEL [async | sync]]
 
 It needs a process of its own, since transformers looks for flash_attn only once. Without MODEL, it makes a tiny Llama.
+The last argument chooses the kind of batching, and delays the stream that fills the inputs, as a busy GPU does.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import torch
 
 import anyattn
 
-NEW_TOKENS, PAGE_SIZE = 24, 16
+NEW_TOKENS, PAGE_SIZE, DELAY_CYCLES = 24, 16, 40_000_000
 # Five requests, which a decoding step pads to eight.
 PROMPTS = [
     "The capital of France is",
@@ -86,6 +87,29 @@ def as_on_a_gpu():
         yield
 
 
+@contextlib.contextmanager
+def with_late_inputs():
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs as Inputs
+
+    reset, prepare = Inputs._reset_static_tensors, Inputs.prepare_batch_tensors
+
+    def reset_late(self, *arguments, **keywords):
+        if self.input_ids.is_cuda:
+            torch.cuda._sleep(DELAY_CYCLES)
+        reset(self, *arguments, **keywords)
+
+    def prepare_late(self, *arguments, **keywords):
+        prepare(self, *arguments, **keywords)
+        if self.input_ids.is_cuda:
+            tokens = self.input_ids.clone()
+            self.input_ids.zero_()
+            torch.cuda._sleep(DELAY_CYCLES)
+            self.input_ids.copy_(tokens)
+
+    with mock.patch.multiple(Inputs, _reset_static_tensors=reset_late, prepare_batch_tensors=prepare_late):
+        yield
+
+
 def model_and_prompts(name):
     import transformers
 
@@ -99,20 +123,21 @@ def model_and_prompts(name):
     return transformers.LlamaForCausalLM(config), [list(prompt.encode())[::3] for prompt in PROMPTS]
 
 
-def generate_batch(model, prompts, on_gpu):
+def generate_batch(model, prompts, on_gpu, batching):
     import transformers
 
     kind = transformers.ContinuousBatchingConfig
     size = "page_size" if "page_size" in {field.name for field in dataclasses.fields(kind)} else "block_size"
     limits = {"num_blocks": 48, "max_batch_tokens": 256, "max_requests_per_batch": 8, "max_blocks_per_request": 8}
-    config = kind(**{size: PAGE_SIZE}, **limits, use_cuda_graph=on_gpu)
+    is_async = batching and batching == "async"
+    config = kind(**{size: PAGE_SIZE}, **limits, use_cuda_graph=on_gpu, use_async_batching=is_async)
     greedy = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     results = model.generate_batch(prompts, greedy, continuous_batching_config=config, progress_bar=False)
     by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     return [by_prompt[tuple(prompt)] for prompt in prompts]
 
 
-def main(device, implementation, name=None):
+def main(device, implementation, name=None, batching=None):
     anyattn.stand_in("flash_attn")
     anyattn.settings(strict=True)
     from anyattn.hosts.stand_ins import flash_pages
@@ -129,10 +154,11 @@ def main(device, implementation, name=None):
     watch = Watch(flash_pages.decode, device)
     with (
         as_on_a_gpu() if device == "cpu" else contextlib.nullcontext(),
+        with_late_inputs() if batching else contextlib.nullcontext(),
         mock.patch.object(flash_pages, "decode", watch),
     ):
         model.set_attn_implementation(implementation)
-        found = generate_batch(model, prompts, on_gpu=device != "cpu")
+        found = generate_batch(model, prompts, device != "cpu", batching)
 
     # How far each token's logit lies below the best, given the tokens before it.
     model.set_attn_implementation("sdpa")

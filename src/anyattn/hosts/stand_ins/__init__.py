@@ -72,7 +72,9 @@ def wake(hook: _anyattn_site.Hook, package: str) -> ModuleSpec:
     """Puts a lasting stand-in's finders in the place of the hook that waited for this import."""
     if hook in sys.meta_path:
         place = sys.meta_path.index(hook)
-        sys.meta_path[place : place + 1] = _missing_finders(hook.name)
+        sys.meta_path[place : place + 1] = finders = _missing_finders(hook.name)
+        for finder in finders:
+            finder.mend_imported_hosts()
     return next(filter(None, (each.find_spec(package, None) for each in sys.meta_path if isinstance(each, Finder))))
 
 

@@ -23,6 +23,8 @@ class Entry(NamedTuple):
     """The same for single names in `modules`, each with its adapter."""
     includes: tuple[str, ...] = ()
     """Other stand-ins that this one turns on."""
+    mends: Mapping[str, str] = {}
+    """Modules of hosts that are wrong on a path that this stand-in opens, and the adapter whose `mend` takes each."""
 
     @property
     def packages(self) -> dict[str, Project]:
@@ -90,6 +92,7 @@ CATALOGUE = {
             "flash_attn.bert_padding": {"rearrange": "rearranging"},
             "flash_attn.flash_attn_interface": {"flash_attn_gpu": "flash_extension"},
         },
+        mends={"transformers.generation.continuous_batching.input_outputs": "transformers_streams"},
     ),
     "flash_attn": Entry(
         PROJECTS["flash_attn"][1:],

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,6 +31,12 @@ class Finder:
     def install(self) -> None:
         self._displaced = {name: sys.modules.pop(name, None) for name in (*self.entry.modules, *self.entry.programs)}
         sys.meta_path.insert(0, self)
+        self.mend_imported_hosts()
+
+    def mend_imported_hosts(self) -> None:
+        for name, adapter in self.entry.mends.items():
+            if host := sys.modules.get(name):
+                adapters.names_from([f"{adapter}:mend"])["mend"](host)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in self.entry.programs:
@@ -40,6 +46,8 @@ class Finder:
         if name in self.entry.spare_modules:
             is_package = any(module.startswith(f"{name}.") for module in self.entry.spare_modules)
             return SpareModule(self.entry.spare_modules[name], self._original_spec(name, path)).spec(name, is_package)
+        if name in self.entry.mends:
+            return self._mended_after_import(self._original_spec(name, path))
         if name not in self.entry.modules:
             return None
         original = Original(self._original_spec(name, path), self._displaced.get(name))
@@ -74,6 +82,17 @@ class Finder:
         from _anyattn_site.metadata import distributions
 
         return distributions(self.entry.projects, getattr(context, "name", None))
+
+    def _mended_after_import(self, spec: ModuleSpec | None) -> ModuleSpec | None:
+        if spec is not None and isinstance(loader := spec.loader, SourceFileLoader):
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                self.mend_imported_hosts()
+
+            vars(loader)["exec_module"] = exec_module
+        return spec
 
     def _children(self, name: str) -> list[str]:
         return [module for module in self.entry.modules if module.rpartition(".")[0] == name]
