@@ -16,7 +16,15 @@ import anyattn
 from anyattn import _compat
 from anyattn._core import runner_cache
 from anyattn._core.api import deterministic_attention
-from anyattn._routes.fallback import chunked, dense_chunks, sdpa_varlen, sorted_sequences
+from anyattn._routes.fallback import (
+    chunked,
+    dense_chunks,
+    key_range,
+    packed_tiles,
+    sdpa_varlen,
+    shifted_windows,
+    sorted_sequences,
+)
 from anyattn._spec.call import Tensors
 from support import limits, reference, watch
 from support.derivatives import penalized, tangent_of
@@ -76,6 +84,11 @@ CASES = {
     "bottom right": lambda: ragged() | BOTTOM_RIGHT,
     "window": lambda: ragged() | {"window": (20, 0), "align": "top_left"},
     "a window of one key": lambda: ragged() | {"window": (0, 0), "align": "top_left", "sinks": torch.randn(4)},
+    "two sides": lambda: ragged() | {"window": (20, 7), "align": "top_left", "return_lse": True},
+    "two sides, bottom right": lambda: ragged() | {"window": (7, 20), "align": "bottom_right", "sinks": torch.randn(4)},
+    "two wide sides": lambda: sharing_offsets(packed(QUERIES)) | {"window": (100, 100)},
+    "the right side alone": lambda: ragged() | {"window": (None, 5), "align": "bottom_right"},
+    "a window from the bottom right": lambda: ragged() | {"window": (20, 0), "align": "bottom_right"},
     "key_lengths": lambda: ragged() | BOTTOM_RIGHT | {"key_lengths": integers(*KEYS) * 2 // 3},
     "grouped": lambda: ragged(heads=6, key_heads=2) | CAUSAL,
     "one head of odd sizes": lambda: ragged(heads=1, key_heads=1, size=5, value_size=12),
@@ -123,7 +136,7 @@ def test_against_float64(device, case, dtype, limit):
     check(moved(CASES[case](), device, dtype), limit)
 
 
-@pytest.mark.parametrize("case", ["grouped", "sinks and lse", "a batch with key_lengths"])
+@pytest.mark.parametrize("case", ["grouped", "sinks and lse", "two sides", "a batch with key_lengths"])
 def test_in_groups_of_heads_and_short_runs(monkeypatch, device, case):
     monkeypatch.setattr(sdpa_varlen, "_WORKSPACE_ELEMENTS", 2**17)
     monkeypatch.setattr(sorted_sequences, "_MAX_RUN", 2)
@@ -140,8 +153,8 @@ def test_through_the_custom_op_and_a_checkpoint(device, way):
     check(moved(CASES["sinks and lse"](), device, F32), 1e-5, way)
 
 
-def test_a_window_from_the_bottom_right_is_fused_only_without_gradients(device):
-    arguments = moved(ragged() | {"window": (20, 0), "align": "bottom_right"}, device, F32)
+def test_a_batch_with_a_window_from_the_bottom_right_is_fused_only_without_gradients(device):
+    arguments = moved(operands() | {"window": (20, 0), "align": "bottom_right"}, device, F32)
     want = by_definition(arguments)
     for given, way in ((arguments, FUSED), (learning(arguments)[0], "it runs in chunks")):
         with anyattn.audit() as audit:
@@ -151,7 +164,7 @@ def test_a_window_from_the_bottom_right_is_fused_only_without_gradients(device):
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"dropout_p": 0.1}, {"softcap": 5.0}, {"window": (4, 4)}, {"window": (4, None)}, {"scale": -1.0}],
+    [{"dropout_p": 0.1}, {"softcap": 5.0}, {"window": (0, 60)}, {"window": (4, None)}, {"scale": -1.0}],
     ids=str,
 )
 def test_what_the_kernel_lacks_runs_in_chunks(device, keywords):
@@ -223,7 +236,11 @@ def test_bad_metadata_gives_the_nan_rows_of_the_chunks(device, name, place, wron
     "offsets", [(2, 9, 9, 30), (-3, 9, 20, 32), (0, 20, 9, 25, 32), (20, 25, 3, 8), (0, 9, 40, 32, 32)], ids=str
 )
 @pytest.mark.parametrize("keys", [32, 24])
-@pytest.mark.parametrize("keywords", [BOTTOM_RIGHT, {"window": (3, 0), "align": "top_left"}], ids=["causal", "window"])
+@pytest.mark.parametrize(
+    "keywords",
+    [BOTTOM_RIGHT, {"window": (3, 0), "align": "top_left"}, {"window": (3, 2), "align": "bottom_right"}],
+    ids=["causal", "window", "two sides"],
+)
 def test_one_tensor_of_offsets_gives_what_two_give(device, offsets, keys, keywords):
     arguments = packed([32], [keys]) | keywords | {"return_lse": True}
     arguments = moved(arguments | {f"cu_seqlens_{side}": integers(*offsets) for side in "qk"}, device, F32)
@@ -268,6 +285,39 @@ def test_scores_and_workspace_are_linear_in_the_tokens(model):
         assert len(model.workspaces) == round(math.log(sequences, 8))
 
 
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+@pytest.mark.parametrize("window", [(0, 1), (1, 1), (2, 0), (2, 3), (5, 2), (9, 9), (None, 1), (None, 4)], ids=str)
+def test_a_shifted_window_with_every_pair_of_short_lengths(device, align, window):
+    queries, keys = zip(*itertools.product(range(9), repeat=2), strict=True)
+    arguments = packed(queries, keys, heads=1, key_heads=1) | {"window": window, "align": align, "return_lse": True}
+    check(moved(arguments, device, F32), 1e-5)
+
+
+@pytest.mark.parametrize("bottom_right", [False, True])
+@pytest.mark.parametrize("left", [None, 0, 1, 4, 12])
+@pytest.mark.parametrize("right", [0, 1, 3, 12])
+def test_the_bound_on_lead_rows_holds(bottom_right, left, right):
+    """The kernel would write out of bounds otherwise."""
+    window = {"window_left": left, "window_right": right, "bottom_right": bottom_right}
+    for queries, keys in itertools.product(range(1, 18), repeat=2):
+        given = [torch.empty(1, 1, 3 * tokens, 8) for tokens in (queries, keys, keys)]
+        call = dataclasses.replace(described_for_a_gpu(*given), **window, sequences=3, needs_grad=True)
+        if shifted_windows.is_shifted(call):
+            tensors = Tensors(*given, cu_seqlens_q=offsets_of([queries] * 3), cu_seqlens_k=offsets_of([keys] * 3))
+            leads = shifted_windows.shifted(call, *key_range.sequences_of(call, tensors)[:2])[2]
+            assert 0 <= leads.sum() <= shifted_windows.most_lead_rows(call)
+
+
+@pytest.mark.parametrize("side", [2, 30, 500])
+@pytest.mark.parametrize("long", [0, 200])
+def test_a_two_sided_window_adds_at_most_as_many_rows_as_it_has(model, side, long):
+    """The model computes a sequence's whole rectangle, where the kernel leaves out the tiles beyond the window."""
+    for sequences in (64, 512):
+        model.scores, lengths = 0, [4] * sequences + [long]
+        results_and_gradients(attend, packed(lengths, heads=1, key_heads=1) | {"window": (side, side)})
+        assert 1 <= model.scores / sum(length**2 for length in lengths) <= 2
+
+
 def test_deterministic_gradients(device, request):
     length = 150 if device == "cpu" else 2000
     arguments = moved(packed((length, 30)), device, F32)
@@ -283,7 +333,8 @@ def test_deterministic_gradients(device, request):
 
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 @pytest.mark.parametrize("lengths", [None, integers(30, 9, 0, 40)], ids=["whole", "key_lengths"])
-def test_chunks_on_a_gpu_follow_the_window_when_the_offsets_are_one_tensor(monkeypatch, align, lengths):
+def test_bands_on_a_gpu_follow_the_window_when_the_offsets_are_one_tensor(monkeypatch, align, lengths):
+    monkeypatch.setattr(packed_tiles, "tiles_of", lambda *_: None)
     monkeypatch.setattr(dense_chunks, "chunk_elements", lambda device: 400)
     arguments = packed((30, 60, 0, 70), spare=2) | {"window": (5, 3), "align": align, "key_lengths": lengths}
     given = [arguments[name].transpose(0, 1)[None] for name in ("query", "key", "value")]
@@ -300,8 +351,9 @@ def test_chunks_on_a_gpu_follow_the_window_when_the_offsets_are_one_tensor(monke
 
 
 @pytest.mark.gpu
-def test_a_captured_step_follows_new_offsets():
-    arguments, leaves = learning(moved(packed([40] * 12) | CAUSAL, "cuda", F32))
+@pytest.mark.parametrize("keywords", [CAUSAL, {"window": (9, 9)}], ids=["causal", "two sides"])
+def test_a_captured_step_follows_new_offsets(keywords):
+    arguments, leaves = learning(moved(packed([40] * 12) | keywords, "cuda", F32))
 
     def step():
         output = attend(arguments)

@@ -5,9 +5,10 @@
 1. One of torch's fused SDPA kernels, if it can compute the call. `sdpa.py` adapts the inputs to it, with the help of
    the other `sdpa_*.py` files.
 2. For packed sequences and some other features that SDPA lacks, the varlen form of torch's memory-efficient kernel.
-   `sdpa_varlen.py` calls it, on sequences that `sorted_sequences.py` has repacked.
+   `sdpa_varlen.py` calls it, on sequences that `sorted_sequences.py` has repacked and `shifted_windows.py` has padded.
 3. Otherwise ordinary torch operations on one chunk of the score matrix at a time. Start at `chunked.py`, which has the
-   forward and backward passes, then read `softmax.py`. `dense_chunks.py` and `block_chunks.py` cut the chunks.
+   forward and backward passes, then read `softmax.py`. `dense_chunks.py`, `block_chunks.py` and
+   `packed_chunks.py` cut the chunks.
 
 `composite.py` and `higher_order.py` add forward-mode and higher derivatives. `qat.py` and `nvfp4.py` are
 `qat_attention`, and `ring_backward.py` is one step of ring attention's backward pass. `paged.py` reads a paged cache.

@@ -42,6 +42,9 @@ class BlockChunk(NamedTuple):
     def row_index(self) -> tuple[torch.Tensor, ...]:
         return self.batch[..., 0], self.heads[..., 0], self.rows[..., 0]
 
+    def put_rows(self, total: torch.Tensor, values: torch.Tensor) -> None:
+        total[self.row_index()] = values.to(total.dtype)
+
     def add_to_keys(self, call: Call, total: torch.Tensor, gradient: torch.Tensor) -> None:
         total.index_put_(self._key_index(call, total), gradient, accumulate=True)
 

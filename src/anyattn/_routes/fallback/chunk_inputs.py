@@ -1,4 +1,4 @@
-"""Iterates over a call's chunks, dense or block-sparse, and gives each its Q, K and V in the compute dtype."""
+"""Iterates over a call's chunks, dense, packed or block-sparse, and gives each its Q, K and V in the compute dtype."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from anyattn._routes.fallback import block_chunks, dense_chunks
+from anyattn._routes.fallback import block_chunks, dense_chunks, packed_chunks, packed_tiles
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange
 from anyattn._routes.fallback.softmax import Chunk
@@ -20,7 +20,7 @@ FEATURES = frozenset(
 
 
 def chunks_of(
-    call: Call, tensors: Tensors, key_range: KeyRange
+    call: Call, tensors: Tensors, key_range: KeyRange, may_pad_rows: bool = True
 ) -> Iterator[tuple[Chunk, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each chunk with its Q, K and V. Grouped K and V heads are repeated, one for each query head."""
     require_features(call.built_in_features, FEATURES | {"qat"})  # `qat.py` has rounded its operands already.
@@ -28,6 +28,14 @@ def chunks_of(
     if key_range.lists is not None:
         for chunk in block_chunks.chunks(call, key_range.lists):
             yield chunk, *chunk.operands(call, tensors, dtype)
+        return
+    if may_pad_rows and (tiles := packed_tiles.tiles_of(call, key_range)) is not None:
+        for part in packed_chunks.chunks(call, tiles):
+            if isinstance(part, DenseChunk):
+                key, value = (repeat_kv_heads(call, x[:, :, part.keys], part.heads).to(dtype) for x in tensors[1:3])
+                yield part, tensors.query[part.row_index()].to(dtype), key, value
+            else:
+                yield part, *part.operands(call, tensors, dtype)
         return
     bands = dense_chunks.bands_of(call, key_range)
     for batch, heads in dense_chunks.head_groups(call, bands):

@@ -68,15 +68,17 @@ def _forward(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[t
     layout = call.output
     output = tensors.query.new_empty_strided(layout.shape, layout.strides)
     lse = tensors.query.new_empty(layout.shape[:3], dtype=torch.float32)
+    if call.sequences is not None:  # A `PackedChunk` adds its rows.
+        output.zero_()
+        lse.zero_()
     key_range = key_range_of(call, tensors)
     with torch.autocast(call.device.type, enabled=False):
         for chunk, query, key, value in chunks_of(call, tensors, key_range):
             softmax = softmax_of(call, tensors, key_range, chunk, query, key)
             if seed is not None:
                 softmax.p.mul_(dropout_scale(call, seed, chunk, query.dtype))
-            rows = chunk.row_index()
-            output[rows] = masked_matmul(softmax.p, value, softmax.hidden).div_(softmax.row_sum).to(call.dtype)
-            lse[rows] = softmax.lse[..., 0].float()
+            chunk.put_rows(output, masked_matmul(softmax.p, value, softmax.hidden).div_(softmax.row_sum))
+            chunk.put_rows(lse[..., None], softmax.lse)
     if key_range.invalid is not None:
         output.masked_fill_(key_range.invalid, math.nan)
         lse.masked_fill_(key_range.invalid[..., 0], math.nan)
@@ -153,7 +155,7 @@ def _backward_chunk(
     for mod, s in zip(reversed(mods_of(call)), reversed(softmax.mod_inputs), strict=True):
         ds = zero_hidden(mod.torch_dscore(ds, s, coords))
     if grads.query is not None:
-        grads.query[chunk.row_index()] = masked_matmul(ds, key, softmax.hidden).mul_(call.scale)
+        chunk.put_rows(grads.query, masked_matmul(ds, key, softmax.hidden).mul_(call.scale))
     if grads.key is not None:
         grad_key = masked_matmul(ds.mT, query, hidden_t).mul_(call.scale)
         chunk.add_to_keys(call, grads.key, grad_key)

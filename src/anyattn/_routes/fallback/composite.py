@@ -23,7 +23,7 @@ def attend(call: Call, tensors: Tensors, seed: torch.Tensor | None) -> tuple[tor
     key_range, device = key_range_of(call, tensors), tensors.query.device
     outputs, lses, flat_rows = [], [], []
     with torch.autocast(call.device.type, enabled=False):
-        for chunk, *operands in chunks_of(call, tensors, key_range):
+        for chunk, *operands in chunks_of(call, tensors, key_range, may_pad_rows=False):
             output, lse = _attend_chunk(call, tensors, seed, key_range, chunk, *operands)
             batch, heads, rows = chunk.row_ids(device)
             outputs.append(output.flatten(0, 2))

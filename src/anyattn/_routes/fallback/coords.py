@@ -12,6 +12,7 @@ from anyattn._mods import Mod
 from anyattn._routes.fallback.block_chunks import BlockChunk
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange
+from anyattn._routes.fallback.packed_chunks import PackedChunk
 from anyattn._spec.call import Call, Tensors
 
 
@@ -23,7 +24,7 @@ def mods_of(call: Call) -> tuple[Mod, ...]:
 class ChunkCoords(NamedTuple):
     tensors: Tensors
     key_range: KeyRange
-    chunk: DenseChunk | BlockChunk
+    chunk: DenseChunk | BlockChunk | PackedChunk
     dtype: torch.dtype
     gradients: Tensors | None = None
     """In the backward pass, the gradient accumulators, with None for those that are not wanted."""
@@ -34,20 +35,25 @@ class ChunkCoords(NamedTuple):
 
     def per_head(self, table: str) -> Tensor:
         values: Tensor = getattr(self.tensors, table)
-        if (sequences := self._sequences(values)) is None:
+        if (index := self._index_in(values)) is None:
             return self.chunk.select(values[:, :, None, None]).to(self.dtype)
-        return values[:, self.chunk.heads].index_select(0, sequences).T[None, :, :, None].to(self.dtype)
+        return values[index].to(self.dtype)
 
     def add_gradient(self, table: str, per_score: Callable[[], Tensor]) -> None:
         if (grad := getattr(self.gradients, table)) is None:
             return
-        per_row = per_score().sum(3)
-        if (sequences := self._sequences(grad)) is None:
-            self.chunk.add_to(grad[:, :, None, None], per_row[..., None])
+        per_row = per_score().sum(3, keepdim=True)
+        if (index := self._index_in(grad)) is None:
+            self.chunk.add_to(grad[:, :, None, None], per_row)
         else:
-            grad[:, self.chunk.heads].index_put_((sequences,), per_row[0].T, accumulate=True)
+            shape = torch.broadcast_shapes(*(part.shape for part in index))
+            grad.index_put_(index, per_row.sum_to_size(shape), accumulate=True)
 
-    def _sequences(self, table: Tensor) -> Tensor | None:
-        """If `table` has a row for each packed sequence, the row that each query uses. Otherwise None."""
-        sequence = self.key_range.sequence
-        return None if sequence is None or table.shape[0] == 1 else sequence[0, 0, self.chunk.rows, 0]
+    def _index_in(self, table: Tensor) -> tuple[Tensor, Tensor] | None:
+        """If `table` has a row for each packed sequence, the entry that each query uses. Otherwise None."""
+        if self.key_range.sequence is None or table.shape[0] == 1:
+            return None
+        sequences = self.chunk.select(self.key_range.sequence)
+        if isinstance(self.chunk, PackedChunk):  # A tile lies in one sequence.
+            sequences = sequences[:, :, :1]
+        return sequences, self.chunk.row_ids(table.device)[1]

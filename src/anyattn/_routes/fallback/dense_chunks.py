@@ -48,6 +48,10 @@ class DenseChunk(NamedTuple):
         """The index of its rows in a tensor of (batch, heads, queries, ...)."""
         return self[:3]
 
+    def put_rows(self, total: torch.Tensor, values: torch.Tensor) -> None:
+        """Writes its rows of a tensor of (batch, heads, queries, dim)."""
+        total[self.row_index()] = values
+
     def add_to_keys(self, call: Call, total: torch.Tensor, gradient: torch.Tensor) -> None:
         """Adds its dK or dV to `total`. `gradient` has one head for each query head, and with GQA `total` has fewer."""
         if total.shape[1] == call.heads:
@@ -82,8 +86,7 @@ def head_groups(call: Call, bands: list[tuple[slice, slice]]) -> Iterator[tuple[
 def bands_of(call: Call, key_range: KeyRange) -> list[tuple[slice, slice]]:
     """Slices of the queries, each with a slice of the keys that covers all that those queries see."""
     budget = chunk_elements(call.device)
-    # With a window or causality, a band of fewer rows computes fewer hidden scores.
-    max_rows = (256 if call.device.type == "cpu" else 1024) if limits_keys(call) else call.queries
+    max_rows = band_rows(call)
     bands, start = [], 0
     while start < call.queries:
         rows = slice(start, min(start + max_rows, call.queries))
@@ -94,6 +97,17 @@ def bands_of(call: Call, key_range: KeyRange) -> list[tuple[slice, slice]]:
         bands.append((rows, keys))
         start = rows.stop
     return bands
+
+
+def band_rows(call: Call) -> int:
+    """The most rows in a band. With a window or causality, a band of fewer rows computes fewer hidden scores."""
+    return (256 if call.device.type == "cpu" else 1024) if limits_keys(call) else call.queries
+
+
+def band_width(call: Call, key_range: KeyRange) -> int:
+    """The keys of a typical band, the one in the middle."""
+    start = max(call.queries - band_rows(call), 0) // 2
+    return _length(_visible_keys(call, key_range, slice(start, min(start + band_rows(call), call.queries))))
 
 
 def _visible_keys(call: Call, key_range: KeyRange, rows: slice) -> slice:

@@ -1,4 +1,4 @@
-"""Runs packed sequences, key lengths, causal windows, sinks and the LSE on torch's memory-efficient kernel.
+"""Runs packed sequences, key lengths, windows, sinks and the LSE on torch's memory-efficient kernel.
 
 That kernel reads `cu_seqlens` on the device, so its time follows the scores that a call needs. It checks nothing, so it
 gets only what `sorted_sequences.py` has repacked, one run of sequences and one group of heads at a time.
@@ -20,6 +20,7 @@ from anyattn import _compat
 from anyattn._routes.fallback import dense_chunks, higher_order, sdpa_backends
 from anyattn._routes.fallback.chunk_inputs import repeat_kv_heads
 from anyattn._routes.fallback.key_range import invalid_rows, sequences_of
+from anyattn._routes.fallback.shifted_windows import is_shifted, most_lead_rows
 from anyattn._routes.fallback.sorted_sequences import Repacking, Run, repack, runs_of
 from anyattn._spec.call import Call, Result, Tensors
 
@@ -27,6 +28,7 @@ _SUPPORTED = frozenset(
     {"packed", "key_lengths", "causal", "window", "sinks", "return_lse", "gradients", "deterministic"}
 )
 _MAX_DECODING_QUERIES = 16
+_MAX_LEAD_ROWS = 2  # For each query. Self-attention with a symmetric window needs no more.
 _MAX_HEAD_ELEMENTS = 2**30  # The kernel has 32-bit offsets.
 _WORKSPACE_ELEMENTS = 2**27  # 512 MiB of fp32 sums of dQ
 _TILE_ROWS, _TILE_COLUMNS = 128, 64  # The largest tile of that workspace
@@ -50,15 +52,22 @@ class _Saved(NamedTuple):
 def can_adapt(call: Call) -> bool:
     if not call.features <= _SUPPORTED or call.has_no_scores or call.dtype == torch.float64 or call.scale <= 0:
         return False
-    if call.window_right or (call.window_left is not None and call.window_right is None):
-        return False
-    # The backward kernel measures a window from the top left, whatever the alignment.
-    if call.window_left is not None and call.needs_grad and _causality(call) == sdpa_backends.BOTTOM_RIGHT:
+    if not _takes_window(call):
         return False
     # The chunks are faster there, since the kernel does not split keys among CTAs.
     if call.sequences is None and call.queries <= _MAX_DECODING_QUERIES:
         return False
-    return call.batch * max(call.queries, call.keys) * call.widest_head_dim < _MAX_HEAD_ELEMENTS
+    slots = call.batch * max(call.queries + most_lead_rows(call), call.keys)
+    return slots * call.widest_head_dim < _MAX_HEAD_ELEMENTS
+
+
+def _takes_window(call: Call) -> bool:
+    if is_shifted(call):
+        return most_lead_rows(call) <= _MAX_LEAD_ROWS * call.queries
+    if call.window_right or (call.window_left is not None and call.window_right is None):
+        return False
+    # The backward kernel measures a window from the top left, whatever the alignment.
+    return call.window_left is None or not call.needs_grad or _causality(call) != sdpa_backends.BOTTOM_RIGHT
 
 
 def kernel_for(call: Call) -> str | None:
@@ -170,7 +179,7 @@ def _backward(
     grad_sinks = None if tensors.sinks is None else torch.empty_like(tensors.sinks)
     for heads in _head_groups(call, runs):
         query, key, value = _operands(call, tensors, heads, queries, keys)
-        o, do = next(results), _padded(queries.gather(_select(grad_output, heads)))
+        o, do = next(results), _padded(queries.gather_upstream(_select(grad_output, heads)))
         dlse = None if grad_lse is None else grad_lse[:, heads, :, None]
         if tensors.sinks is not None and grad_sinks is not None and saved.lse is not None:
             delta = queries.restore((do.float() * o).sum(3, keepdim=True), zero)
@@ -178,7 +187,7 @@ def _backward(
             p_sink = (tensors.sinks[heads, None] - saved.lse[:, heads]).exp_().nan_to_num_()[..., None]
             grad_sinks[heads] = (p_sink * (-delta if dlse is None else dlse - delta)).sum((0, 2, 3))
         if dlse is not None:
-            value, o, do = _with_lse_gradient(value, o, do, queries.gather(dlse))
+            value, o, do = _with_lse_gradient(value, o, do, queries.gather_upstream(dlse))
 
         dq: Any = None
         dk: Any = None
@@ -255,12 +264,15 @@ def _lengths(call: Call, queries: Repacking, keys: Repacking, run: Run) -> tuple
 def _causality(call: Call) -> int:
     if call.window_right is None:
         return 0
+    if is_shifted(call):
+        return sdpa_backends.TOP_LEFT
     is_square = call.sequences is None and not call.has_key_lengths and call.queries == call.keys
     return sdpa_backends.BOTTOM_RIGHT if call.bottom_right and not is_square else sdpa_backends.TOP_LEFT
 
 
 def _options(call: Call) -> dict[str, Any]:
-    return {"scale": call.scale, "window_size": None if call.window_left is None else call.window_left + 1}
+    window = None if call.window_left is None else call.window_left + 1 + (call.window_right or 0)
+    return {"scale": call.scale, "window_size": window}
 
 
 def _splits(call: Call, run: Run) -> int:

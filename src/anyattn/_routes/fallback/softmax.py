@@ -12,9 +12,10 @@ from anyattn._routes.fallback.block_chunks import BlockChunk
 from anyattn._routes.fallback.coords import ChunkCoords, mods_of
 from anyattn._routes.fallback.dense_chunks import DenseChunk
 from anyattn._routes.fallback.key_range import KeyRange, limits_keys
+from anyattn._routes.fallback.packed_chunks import PackedChunk
 from anyattn._spec.call import Call, Tensors
 
-Chunk = DenseChunk | BlockChunk
+Chunk = DenseChunk | BlockChunk | PackedChunk
 
 
 class Softmax(NamedTuple):
