@@ -8,7 +8,7 @@ import pytest
 from anyattn._core import choice, estimates, runner_cache
 from anyattn._jit import devices
 from anyattn._routes.cuda import loop
-from support import limits, targets
+from support import gradients, limits, targets
 from support.targets import on
 
 WGMMA = [*targets.EMULATED_90.targets("exact-bf16"), *targets.GPU_WGMMA.targets("exact-bf16")]
@@ -22,6 +22,14 @@ def test_sections_of_heads_under_a_one_sided_window(target, window, heads_in_l2)
     with mock.patch("anyattn._routes.cuda.loop._heads_in_l2", return_value=heads_in_l2) as sections:
         target.check(*inputs, window=window)
     assert sections.called
+    assert "clear" in {program.name for program in target.programs}, "fixed shares can be far from even"
+
+
+@on(WGMMA)
+def test_each_backward_pass_over_sections_has_its_own_counter(target):
+    inputs = target.inputs(300, 300, batch=1, heads=101 if target.place.on_gpu else 3, size=256)
+    with mock.patch("anyattn._routes.cuda.loop._heads_in_l2", return_value=2):
+        gradients.check(target, *inputs, is_causal=True)
 
 
 @on(WGMMA)

@@ -77,7 +77,7 @@ struct FwdParams {
   int starts_early;  // backward: whether the launch before is another pass, which this one need not wait for
   int whole_tiles, pieces;  // each work tile after the whole ones is one of `pieces` of a tile. See scheduler.cuh
   int section_heads;  // 0, or under a one-sided window the heads whose tiles run in order of length. See scheduler.cuh
-  u32* tiles_taken;   // null, or cleared: the scheduler's counter, with block lists or for sums in a fixed order
+  u32* tiles_taken;   // null, or cleared: the scheduler's counter. See scheduler.cuh
   HeadFilter filter;
   Array sample_positions;  // a sample pass: by sequence and head, where each of its `samples` queries really lies
   Array query_order;       // REGROUPED: the row of the output for each query, unless they keep their places

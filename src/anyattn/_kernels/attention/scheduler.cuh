@@ -7,9 +7,9 @@
 // The query tiles of one head are consecutive, so that they find its K and V in L2. They run last tile first, because
 // under a causal mask that is the longest. Of tiles of keys it is the first.
 //
-// A persistent CTA's share is fixed, so there the lengths must even out. The heads go in sections whose K and V fit L2
-// together, and a section's tiles in order of length: down in the last, up in the one before, and so on. The lengths
-// then never jump, and the shortest come last. With SUMS_DQ every section's tiles ascend.
+// Persistent CTAs must end together. The heads go in sections whose K and V fit L2 together, and a section's tiles in
+// order of length: down in the last, up in the one before, and so on. The lengths then never jump, and the shortest
+// come last. With SUMS_DQ every section's tiles ascend.
 //
 // Paged decoding reads each key once, and a token's heads are neighbours in DRAM, so there the head varies fastest.
 INLINE WorkTile numbered_work_tile(const FwdParams& params, int number) {
@@ -71,8 +71,7 @@ INLINE int first_work_number(const FwdParams& params, int pipeline) {
 INLINE int next_work_number(const FwdParams& params, u32 number) {
   if constexpr (SUMS_DQ) return take_work_number(params);
   const u32 round = ptx::block_count() * PIPELINES;
-  const bool counted = HAS_BLOCK_LISTS && params.tiles_taken;
-  return min_of<u32>(counted ? round + take_work_number(params) : number + 2 * (round - number % round) - 1,
+  return min_of<u32>(params.tiles_taken ? round + take_work_number(params) : number + 2 * (round - number % round) - 1,
                      params.work_tiles);
 }
 

@@ -152,7 +152,7 @@ def _main_loop(
     fields |= {"query": resident[0].array, "key": streamed[0].array, "value": streamed[1].array}
     # A later pass fills the SMs that the one before leaves idle, unless it reads what a launch between them wrote.
     is_later = Grads.Q not in loop.variant.grads
-    fields["starts_early"] = is_later and tile_lists is None and not mask.params and b.call.recipe is None
+    fields["starts_early"] = is_later and not (tile_lists or mask.params or "tiles_taken" in fields or b.call.recipe)
     params = bwd | operands.row_fields | {"grad_out": resident[1].array}
     if sums:
         fields, params = fields | {"tiles_taken": sums.tiles_taken}, params | sums.arrays

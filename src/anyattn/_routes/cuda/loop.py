@@ -14,7 +14,7 @@ from anyattn._routes.cuda.geometry import Problem, Tiling, tiling_for
 from anyattn._routes.cuda.passes import heads_in_turn
 from anyattn._routes.cuda.steps.clear import clear
 
-_L2_BYTES = 32 * 2**20  # What K and V may take of Hopper's.
+_L2_BYTES = 24 * 2**20  # What K and V may take of Hopper's.
 
 
 class Loop(NamedTuple):
@@ -70,14 +70,22 @@ def schedule(b: PlanBuilder, loop: Loop) -> tuple[int, dict[str, Any]]:
     if variant.grads.sums_dq:
         fields["section_heads"] = ceil_div(heads, ceil_div(heads, heads_in_turn(call)))
     elif (call.window_left is None) != (call.window_right is None) and not variant.lists:
-        fields["section_heads"] = ceil_div(heads, ceil_div(heads, _heads_in_l2(loop)))
+        fields["section_heads"] = _section_heads(heads, _heads_in_l2(loop))
     elif may_cut and (pieces := pieces_for(work_tiles % sms, sms, variant.tiles.block_m)) > 1:
         whole, in_all = work_tiles - work_tiles % sms, work_tiles + (pieces - 1) * (work_tiles % sms)
         grid, fields = min(in_all, sms), fields | {"whole_tiles": whole, "pieces": pieces, "work_tiles": in_all}
-    elif variant.lists and work_tiles > grid * pipelines:
+    # Fixed shares even out tiles that are in one order of length. Over several sections, a CTA may get each's longest.
+    is_unordered = variant.lists or fields.get("section_heads", heads) != heads
+    if is_unordered and not variant.grads.sums_dq and work_tiles > grid * pipelines:
         fields["tiles_taken"] = counter = b.reserve(4)
         clear(b, counter, 4)
     return grid, fields
+
+
+def _section_heads(heads: int, most: int) -> int:
+    """The last section is nearly whole, so that its short tiles can fill the time of the longest."""
+    size = next(size for size in range(min(most, heads), 0, -1) if -heads % size <= size // 4)
+    return ceil_div(heads, ceil_div(heads, size))
 
 
 def pieces_for(last_round: int, sms: int, block_m: int) -> int:
