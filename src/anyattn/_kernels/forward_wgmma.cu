@@ -41,6 +41,8 @@ static_assert(!PAGED || !(QUANTIZED_QK || MAY_REST), "pages are read in place, a
 static_assert(!PINGPONG || WARPGROUPS > 1, "it takes two to take turns");
 // A narrow head's QK is short beside its softmax, so the next warpgroup's may queue behind it at once.
 constexpr bool PASSES_EARLY = HEAD_DIM <= 64;
+// A row's FMAs then take its scale and offset from the operand reuse cache. That gains 3% here, and loses elsewhere.
+constexpr bool EXP_BY_ROWS = WARPGROUPS == 3 && HEAD_DIM == 128 && !FIXED_MAX && !QUANTIZED_V;
 
 // PV is issued in chunks of PV_CHUNK channels. With ROW_SUM_BY_GEMM, each tile of V^T is followed by 8 constant rows of
 // ones, so the last chunk also yields the row sums of P.
@@ -323,7 +325,7 @@ struct Consumer {
     }
     Scores s[KV_TILES_PER_STEP];
     const auto exponentiate = [&](const auto& from) {
-      step.exponentiate(from, s);
+      step.exponentiate<EXP_BY_ROWS>(from, s);
       softmax.kept.apply(s[0]);
       if constexpr (!WITH_PV) step.pack(s, p);
     };

@@ -61,14 +61,15 @@ struct SoftmaxStep {
   }
   INLINE bool any_offset_too_large() const { return ptx::any(offset_too_large(0) || offset_too_large(1)); }
 
-  // `s` and `p` may be the same array.
-  template <class S> INLINE void exponentiate(const S (*s)[SCORES_PER_THREAD], Scores* p) {
+  // `s` and `p` may be the same array. BY_ROWS takes one row after the other, which changes no bit.
+  template <bool BY_ROWS = false, class S> INLINE void exponentiate(const S (*s)[SCORES_PER_THREAD], Scores* p) {
     UNROLL for (int n = 0; n < KV_TILES_PER_STEP * SCORES_PER_THREAD; ++n) {
-      const int t = n / SCORES_PER_THREAD, i = n % SCORES_PER_THREAD, r = acc_row(i);
+      const int t = n / SCORES_PER_THREAD, place = n % SCORES_PER_THREAD;
+      const int i = BY_ROWS ? acc_index(place / SCORES_PER_ROW, place % SCORES_PER_ROW) : place, r = acc_row(i);
       const float x = float(s[t][i]);
       p[t][i] = PFragment::holds_bits(i) ? ptx::fma(x, 8.f * scale[t][r], ptx::fma(8.f, offset[t][r], E4M3_BITS_OF_ONE))
                                          : ptx::exp2(ptx::fma(x, scale[t][r], offset[t][r]));
-      p_sum[r] = n == 2 * r ? p[t][i] : p_sum[r] + p[t][i];  // element 2 r is the first of row r
+      p_sum[r] = t == 0 && i == 2 * r ? p[t][i] : p_sum[r] + p[t][i];  // element 2 r is the first of row r
     }
   }
 

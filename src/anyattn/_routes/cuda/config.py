@@ -63,16 +63,21 @@ class Variant:
     def fixed_max(self) -> bool:
         """Whether plain tiles keep `row_max` as it is, as `_kernels/attention/softmax.cuh` explains.
 
-        In `mma`, a warp with two M tiles lacks the registers.
+        In `mma`, a warp with two M tiles lacks the registers. In `wgmma`, it slows integer QK at head dim 128.
         """
-        return self.may_fix_max and (self.route == "wgmma" or 2 * self.tiles.block_m == self.tiles.threads)
+        if self.route == "wgmma":
+            return self.may_fix_max and (self.formats.qk, self.formats.head_dim) != ("i8", 128)
+        return self.may_fix_max and 2 * self.tiles.block_m == self.tiles.threads
 
     @property
     def may_rest(self) -> bool:
         """Whether a warpgroup of the forward `wgmma` loop skips the steps in which it has no rows or sees no keys."""
         plain = not (self.lists or self.has_tolerance or self.grads or self.mask or self.mods or self.formats.recipe)
+        # Its checks cost these forms 3% to 5%, which is more than they gain.
+        is_fp32_as_f16 = (self.formats.input, self.formats.qk, self.formats.f16_splits) == ("float", "f16", 1)
+        gains = not is_fp32_as_f16 and (self.formats.quantizes_qk or not 128 < self.formats.head_dim_v < 256)
         # A paged tile's rows belong to several heads, so a later row is not always a later query.
-        return self.route == "wgmma" and self.tiles.block_m > 64 and plain and not self.page_size
+        return self.route == "wgmma" and self.tiles.block_m > 64 and plain and gains and not self.page_size
 
     @property
     def v_by_query_head(self) -> bool:
