@@ -146,14 +146,14 @@ def qat_speedup(context: Context, shape: Shape) -> Case:
 
 
 def _short_speedup(context: Context, ours: timing.Work, rival: timing.Work) -> tuple[float, str]:
-    """Waking autograd's thread can take as long as so short a step, and a model pays for that once for all its layers.
+    """Waking autograd's thread can take half as long as so short a step, and a model pays for that once for all layers.
 
-    So the figure is taken with the backward pass on the calling thread. The text also has the one with the hand-over.
+    So the text also has the figure with the backward pass on the calling thread.
     """
-    our_alone_ms, rival_alone_ms = context.times(ours, rival)
+    our_ms, rival_ms = context.times(ours, rival)
     with torch.autograd.set_multithreading_enabled(False):
-        our_ms, rival_ms = context.times(ours, rival)
-    detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}; {rival_alone_ms / our_alone_ms:.2f} with autograd's thread"
+        our_alone_ms, rival_alone_ms = context.times(ours, rival)
+    detail = f"{our_ms:.3f} ms, torch {rival_ms:.3f}; {rival_alone_ms / our_alone_ms:.2f} on one thread"
     return rival_ms / our_ms, detail
 
 
