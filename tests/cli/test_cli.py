@@ -21,7 +21,8 @@ from anyattn.cli.arguments import make_parser
 
 H100 = Card("Mock H100", (9, 0), 132, (13, 0))
 RTX_4090 = Card("Mock RTX 4090", (8, 9), 128, (12, 8))
-RTX_2080 = Card("Mock RTX 2080", (7, 5), 46, (12, 8))
+GTX_1660 = Card("Mock GTX 1660", (7, 5), 22, (12, 8))
+T4 = Card("Mock T4", (7, 5), 40, (12, 8))
 
 
 @pytest.fixture
@@ -182,6 +183,14 @@ def test_info_says_which_cards_have_fp4(install, info):
         assert why in cell["gap"]["reason"]
 
 
+def test_info_says_what_turing_lacks(install, info):
+    install(T4)
+    text, facts = info()
+    assert "kernels for sm_75" in text
+    assert facts["features"]["window"]["int8"] == {"route": "mma", "precision": "int8", "gap": None}
+    assert "do not compute gradients" in facts["features"]["gradients, window"]["exact"]["gap"]["reason"]
+
+
 def test_info_says_how_to_force_a_kernel_that_is_not_chosen(install, info):
     install(RTX_4090)
     cell = info()[1]["features"]["bf16 inputs"]["exact"]
@@ -190,7 +199,7 @@ def test_info_says_how_to_force_a_kernel_that_is_not_chosen(install, info):
 
 
 @pytest.mark.parametrize(
-    "card", [RTX_2080, Card("Mock H100", (9, 0), 132, None), Card("Mock MI300", (9, 4), 304, None, rocm=True)]
+    "card", [GTX_1660, Card("Mock H100", (9, 0), 132, None), Card("Mock MI300", (9, 4), 304, None, rocm=True)]
 )
 def test_info_says_why_a_card_gets_no_kernels(install, info, card):
     install(card)

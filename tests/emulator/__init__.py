@@ -13,16 +13,16 @@ import torch
 
 from anyattn._spec.archs import Card
 
-from .build import Edit
+from .build import Edit, as_turing
 from .device import EmulatedDevice
 from .errors import EmulationError
 
-__all__ = ["CARDS", "EmulatedDevice", "EmulationError", "emulate"]
+__all__ = ["CARDS", "EmulatedDevice", "EmulationError", "as_turing", "emulate"]
 
 # So few multiprocessors make a persistent grid loop even in a small test.
 CARDS = {
     f"{major}.{minor}": Card(f"emulated {major}.{minor}", (major, minor), multiprocessors=3, nvrtc=(13, 0))
-    for major, minor in ((8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0), (12, 1))
+    for major, minor in ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0), (12, 1))
 }
 
 

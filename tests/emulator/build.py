@@ -36,6 +36,11 @@ _KERNEL_FLAGS = (
 )
 
 
+def as_turing(path: str, text: str) -> str:
+    """The `Edit` that gives a kernel Turing's instructions, here or on a later GPU."""
+    return f"#define AS_TURING\n{text}" if path == "ptx/ptx.cuh" else text
+
+
 class _Header(ctypes.Structure):
     """`emulator::Kernel`."""
 
@@ -99,7 +104,7 @@ def _sources_of(program: Program, edit: Edit | None) -> dict[str, str]:
     wanted = [program.path]
     while wanted:
         path = wanted.pop()
-        file = (HERE if path.startswith(("ptx/", "runtime/")) else program.root) / path
+        file = (HERE if (HERE / path).is_file() else program.root) / path
         # A missing file is left to the compiler, which knows whether an #if skips it.
         if path in sources or not (path == "config.cuh" or file.is_file()):
             continue

@@ -13,7 +13,7 @@ from anyattn._jit.program import KernelError, Program
 from anyattn._spec.archs import Card
 
 from . import tensor_maps
-from .build import Edit, Kernel, runtime
+from .build import Edit, Kernel, as_turing, runtime
 from .errors import EmulationError
 
 _MAX_PARAMETER_BYTES = 4096
@@ -76,8 +76,12 @@ class EmulatedDevice:
                 f"and {self.card.name} has {self.card.shared_bytes}"
             )
         if program not in self._kernels:
-            self._kernels[program] = Kernel(program, self._edit)
+            self._kernels[program] = Kernel(program, self._edited)
         return self._kernels[program]
+
+    def _edited(self, path: str, text: str) -> str:
+        text = self._edit(path, text) if self._edit else text
+        return as_turing(path, text) if self.card.target == "sm_75" else text
 
     def _run(self, launch: Launch, kernel: Kernel, spans: Sequence[Span]) -> None:
         program, target = launch.program, self.card.target

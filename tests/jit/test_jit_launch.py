@@ -305,7 +305,7 @@ def test_devices_are_described_once(rig, monkeypatch):
     assert [devices.device_for(torch.device(kind)) for kind in ("cpu", "mps", "meta")] == [None] * 3
 
 
-@pytest.mark.parametrize(("hip", "capability"), [("6.4", (9, 0)), (None, (7, 5))])
+@pytest.mark.parametrize(("hip", "capability"), [("6.4", (9, 0)), (None, (7, 0))])
 def test_rocm_and_old_cards_never_reach_the_driver(rig, monkeypatch, hip, capability):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(driver, "load", lambda: pytest.fail("the driver was loaded"))

@@ -9,8 +9,9 @@ import torch
 
 from anyattn._jit import compiler, devices, nvrtc
 from anyattn._jit.launch import Address, TensorMap
-from emulator import CARDS, EmulatedDevice
+from emulator import CARDS, EmulatedDevice, as_turing
 from support import software_blackwell
+from support.edited_sources import EditedDevice, edited
 from support.small_kernels import SmallKernel, formulas
 from support.small_kernels.comparison import Bound
 from support.small_kernels.formulas import E4M3, Adder
@@ -47,12 +48,16 @@ def _seed():
 
 @pytest.fixture(params=["formula", pytest.param("card", marks=pytest.mark.gpu)])
 def judge(request):
+    return Judge(hopper_for(request))
+
+
+def hopper_for(request):
     if request.param == "formula":
-        return Judge()
+        return None
     device = devices.device_for(torch.device("cuda"))
     if device.card.capability != (9, 0):
         pytest.skip("needs a Hopper card")
-    return Judge(device)
+    return device
 
 
 def random_bits(dtype, *shape):
@@ -198,6 +203,11 @@ def check_move(judge, operation, pieces, choices, formula):
 def test_loads_and_stores(judge, size):
     pieces, choices = random_bits(torch.uint8, 64, size), torch.randperm(64)
     check_move(judge, f"bytes_{size}", pieces, choices, pieces[choices])
+
+
+def test_load_global(judge):
+    pieces, choices = random_bits(torch.uint8, 64, 16), torch.randperm(64)
+    check_move(judge, "load_global", pieces, choices, pieces[choices])
 
 
 @pytest.mark.parametrize(("operation", "step"), [("exchange", 3), ("add", 2**31 + 1)])
@@ -352,14 +362,75 @@ def test_mma_rounding(judge, operation):
 @pytest.mark.parametrize(
     ("card", "operation", "adder"),
     [
+        *(("7.5", operation, Adder(8, 24, 23)) for operation in ("f16_f32", "f16_f16")),
         *(("8.6", operation, Adder(8, 24, 23)) for operation in ("f16_f32", "bf16_f32", "f16_f16")),
         *(("8.9", operation, Adder(16, 13, 13)) for operation in ("e4m3_f32", "e4m3_f16")),
         *(("12.0", operation, Adder(32, 25, 23)) for operation in ("f16_f32", "e4m3_f32", "e4m3_f16", "scaled_f32")),
     ],
 )
 def test_mma_rounding_of_other_cards(card, operation, adder):
-    kernel = SmallKernel("one_mma", 32, 0, "constexpr bool HAS_SCALED = true;")
+    kernel = SmallKernel("one_mma", 32, 0, f"constexpr bool HAS_SCALED = {str(card == '12.0').lower()};")
     check_mma(Judge(emulated=card), operation, "real", adder.product, kernel)
+
+
+# Turing
+
+
+@pytest.fixture(params=["formula", pytest.param("card", marks=pytest.mark.gpu)])
+def turing(request):
+    """Turing's instructions, and the functions that are built from them, with Hopper's rounding."""
+    device = hopper_for(request)
+    return Judge(device and EditedDevice(device, as_turing), edit=as_turing)
+
+
+@pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC")
+@pytest.mark.parametrize("kernel", [SCALARS, MOVES, ONE_MMA], ids=lambda kernel: kernel.name)
+def test_turings_instructions_compile_for_hopper_and_change_its_code(kernel):
+    posed = compiler.compile_program(edited(kernel.program, as_turing), "sm_90a")
+    assert posed.cubin != compiler.compile_program(kernel.program, "sm_90a").cubin
+
+
+@pytest.mark.parametrize("operation", ["max_or_nan", "pack_f16", "pack_bf16"])
+def test_turings_float_instruction(turing, operation):
+    test_float_instruction(turing, operation)
+
+
+def test_turings_copy_fills_the_rest_with_zeros(turing):
+    test_cp_async_fills_the_rest_with_zeros(turing)
+
+
+def test_turings_integer_mma(turing):
+    check_mma(turing, "i8_i32", "whole")
+
+
+@pytest.mark.parametrize("values", ["whole", "special"])
+@pytest.mark.parametrize("operation", ["f16_f32", "f16_f16", "bf16_f32"])
+def test_turings_mma_without_rounding(turing, operation, values):
+    check_mma(turing, operation, values)
+
+
+@pytest.mark.parametrize("operation", ["f16_f32", "f16_f16"])
+def test_turings_mma_rounds_after_each_half(turing, operation):
+    check_mma(turing, operation, "real", Adder(8, 25, 23).product)
+
+
+def test_turings_bf16_mma_has_the_range_of_bf16(turing):
+    """Each row and each column has a magnitude of its own, and most are far outside f16's range."""
+    a, b = (
+        (operand(torch.float32, "real", 32, lines, 16) * 2.0 ** torch.randint(-50, 50, (32, lines, 1))).bfloat16()
+        for lines in (16, 8)
+    )
+    a[0], b[1] = a[0].sign() * 2.0**-133, b[1].sign() * 3e38
+    b[0], a[1] = b[0].sign() * 2.0**90, a[1].sign() * 2.0**-90
+    sums = torch.zeros(32, 16, 8)
+    bound = Bound(distance=formulas.largest_term(a, b, sums) * 2.0**-19)
+    fields = {"a": formulas.left_registers(a), "b": formulas.right_registers(b), "out": formulas.sum_registers(sums)}
+    turing.check(
+        lambda device: formulas.sum_matrix(ONE_MMA.run(device, blocks=32, operation="bf16_f32", **fields)),
+        formulas.plain_product(a, b, sums),
+        bound=bound,
+        card_bound=bound,
+    )
 
 
 # Blackwell
@@ -377,12 +448,12 @@ def blackwell(request):
     device = devices.device_for(torch.device("cuda"))
     if device.card.target not in ("sm_90a", "sm_120a", "sm_121a"):
         pytest.skip("needs a Hopper card, or one that has these instructions")
-    return Judge(software_blackwell.SoftwareDevice(device) if device.card.target == "sm_90a" else device, "12.0")
+    return Judge(EditedDevice(device, software_blackwell.edit) if device.card.target == "sm_90a" else device, "12.0")
 
 
 @pytest.mark.skipif(not nvrtc.find(), reason="needs NVRTC")
 def test_the_software_compiles_for_hopper():
-    compiled = compiler.compile_program(software_blackwell.in_software(BLACKWELL.program), "sm_90a")
+    compiled = compiler.compile_program(edited(BLACKWELL.program, software_blackwell.edit), "sm_90a")
     assert re.search(r"Function properties for \w*mma_fp4", compiled.log), f"it was inlined: {compiled.log}"
 
 

@@ -18,10 +18,12 @@ FAMILIES = [
     *targets.EMULATED_90.targets("exact-bf16", "fp8-bf16"),
     *targets.EMULATED_121.targets("exact-bf16", "fp8-bf16"),
     *targets.EMULATED_120.targets("fp4-bf16"),
+    *targets.EMULATED_75.targets("exact-f16", "fp8-bf16"),
     *targets.GPU_TORCH.targets("exact-bf16"),
     *targets.GPU_WGMMA.targets("exact-bf16", "fp8-bf16"),
     *targets.GPU_MMA.targets("exact-bf16", "fp8-bf16"),
     *targets.POSED_120.targets("fp4-bf16"),
+    *targets.POSED_75.targets("exact-f16", "fp8-bf16"),
 ]
 """Each family with and without quantizing. For tests that need kernels of their own."""
 
@@ -30,10 +32,12 @@ ARITHMETICS = [
     *targets.EMULATED_90.targets("exact-f32", "int8-f16"),
     *targets.EMULATED_121.targets("fp16-f32", "int8-f16"),
     *targets.EMULATED_86.targets("fp8-bf16"),
+    *targets.EMULATED_75.targets("exact-bf16", "exact-f32"),
     *targets.GPU_WGMMA.targets("exact-f32", "fp16-f32", "int8-f16"),
     *targets.GPU_MMA.targets("exact-f32", "int8-f16"),
     *targets.GPU_AUTOMATIC.targets("fp8-bf16"),
     *targets.POSED_86.targets("fp8-bf16"),
+    *targets.POSED_75.targets("exact-bf16", "exact-f32"),
 ]
 
 

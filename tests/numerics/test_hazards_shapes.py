@@ -93,10 +93,13 @@ def check_size(target, size, value_size):
     [(1, 3), (5, 5), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (160, 160), (256, 256), (192, 128), (24, 200)],
 )
 def test_head_size(target, size, value_size):
-    if max(size, value_size) <= target.largest_size:
+    # On 7.5 it is Q's tile that leaves no room.
+    widest = size if target.place.card == "7.5" else max(size, value_size)
+    if widest <= target.largest_size:
         check_size(target, size, value_size)
     else:
-        with pytest.raises(ValueError, match=f"up to {target.largest_size}, not {max(size, value_size)}"):
+        why = "too little shared memory" if target.place.card == "7.5" else f"up to {target.largest_size}, not {widest}"
+        with pytest.raises(ValueError, match=why):
             check_size(target, size, value_size)
 
 

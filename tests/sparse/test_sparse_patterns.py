@@ -14,12 +14,14 @@ from support.caller import poisoned_allocations
 from support.layouts import laid_out
 from support.targets import (
     CPU_TORCH,
+    EMULATED_75,
     EMULATED_90,
     EMULATED_121,
     GPU_AUTOMATIC,
     GPU_MMA,
     GPU_TORCH,
     GPU_WGMMA,
+    POSED_75,
     gpu,
     kernels,
     on,
@@ -40,6 +42,7 @@ ALL = [
     *EMULATED_121.targets("exact-f32", "fp8-bf16"),
     *GPU_WGMMA.targets("exact-f32", "int8-f16", "fp8-bf16"),
     *GPU_MMA.targets("fp8-bf16"),
+    *(target for place in (EMULATED_75, POSED_75) for target in place.targets("exact-bf16")),
 ]
 GRID = (5, 6, 9)
 TILES = formulas.members(GRID, (4, 4, 4))

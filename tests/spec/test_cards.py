@@ -9,6 +9,7 @@ from anyattn._spec.archs import Card
 COMPILERS = ((12, 6), (12, 8), (12, 9), (13, 0))
 CARDS = {
     # name: capability, KiB of shared memory for a block, and the target with each of COMPILERS
+    "Tesla T4": ((7, 5), 64, "sm_75 sm_75 sm_75 sm_75"),
     "A100": ((8, 0), 163, "sm_80 sm_80 sm_80 sm_80"),
     "RTX 3090": ((8, 6), 99, "sm_86 sm_86 sm_86 sm_86"),
     "Jetson Orin": ((8, 7), 163, "sm_87 sm_87 sm_87 sm_87"),
@@ -45,11 +46,23 @@ def test_without_a_compiler_a_supported_card_has_no_target():
 
 @pytest.mark.parametrize(
     "unsupported",
-    [Card("RTX 2080", (7, 5), 46, (12, 8)), Card("MI210", (9, 0), 104, (12, 8), rocm=True)],
+    [Card("V100", (7, 0), 80, (12, 8)), Card("MI210", (9, 0), 104, (12, 8), rocm=True)],
     ids=lambda card: card.name,
 )
 def test_old_cards_and_rocm_get_no_kernels(unsupported):
     assert (unsupported.supported, unsupported.arch.verified, unsupported.target) == (False, False, None)
+
+
+def test_of_7_5_only_those_with_tensor_cores_get_kernels():
+    def targets(*names):
+        return {Card(name, (7, 5), 40, (13, 0)).target for name in names}
+
+    geforce = ("GTX 1630", "GTX 1650 Ti with Max-Q Design", "GTX 1660 SUPER", "MX450", "MX550")
+    others = ("NVIDIA T400 4GB", "NVIDIA T550 Laptop GPU", "Quadro T1000", "Quadro T2000", "NVIDIA CMP 30HX")
+    assert targets(*(f"NVIDIA GeForce {name}" for name in geforce), *others) == {None}
+    geforce = ("RTX 2060", "RTX 2070 SUPER", "RTX 2080 Ti")
+    others = ("Tesla T4", "NVIDIA T4G", "Tesla T10", "GRID T4-16Q", "Quadro RTX 4000", "TITAN RTX", "NVIDIA CMP 40HX")
+    assert targets(*(f"NVIDIA GeForce {name}" for name in geforce), *others) == {"sm_75"}
 
 
 @pytest.mark.parametrize("found", nvrtc.find_all(), ids=lambda found: "{}.{}".format(*found.version))

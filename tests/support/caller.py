@@ -29,7 +29,8 @@ class Caller:
         self.device = torch.device("cuda" if place.on_gpu else "cpu")
         self.lossy = not limits.runs_exact(precision, dtype)
         self.limit = limits.fixed_limit(precision, dtype)
-        self.largest_size = 128 if precision == "fp4" else 256
+        lacks_shared_memory = (place.card, precision, dtype) == ("7.5", "exact", torch.float32)
+        self.largest_size = 128 if precision == "fp4" else 160 if lacks_shared_memory else 256
         self.generator = torch.Generator(self.device).manual_seed(0)
 
     def randn(self, *shape, dtype=None):

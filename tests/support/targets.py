@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import anyattn
+from support import software_blackwell
 from support.caller import Caller
-from support.software_blackwell import SoftwareDevice
+from support.edited_sources import EditedDevice
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 HOPPER = (9, 0)
@@ -79,10 +80,16 @@ class Place:
 
 
 class PosedDevice:
-    """A real card that claims a capability, and so gets that card's tiles and arithmetic, compiled for itself."""
+    """A real card that claims a capability, and so gets that card's tiles and arithmetic, compiled for itself.
+
+    As 7.5 it also gets Turing's instructions.
+    """
 
     def __init__(self, real, capability):
-        self.real = SoftwareDevice(real) if capability[0] == 12 != real.card.capability[0] else real
+        from emulator import as_turing
+
+        edit = {7: as_turing, 12: software_blackwell.edit}.get(capability[0])
+        self.real = EditedDevice(real, edit) if edit and capability[0] != real.card.capability[0] else real
         self.card = dataclasses.replace(real.card, capability=capability)
         self.prepared = []
 
@@ -160,6 +167,7 @@ def wide_range(target):
 
 
 CPU_TORCH = Place("cpu-torch", "torch")
+EMULATED_75 = Place("emu7.5-mma", "mma", card="7.5")
 EMULATED_80 = Place("emu8.0-mma", "mma", card="8.0")
 EMULATED_86 = Place("emu8.6-mma", "mma", card="8.6")
 EMULATED_89 = Place("emu8.9-mma", "mma", card="8.9")
@@ -173,6 +181,7 @@ GPU_TORCH = Place("cuda-torch", "torch", on_gpu=True)
 GPU_AUTOMATIC = Place("cuda-auto", None, on_gpu=True)
 GPU_WGMMA = Place("cuda-wgmma", "wgmma", on_gpu=True)
 GPU_MMA = Place("cuda-mma", "mma", on_gpu=True)
+POSED_75 = Place("posed7.5-mma", "mma", on_gpu=True, card="7.5")
 POSED_80 = Place("posed8.0-mma", "mma", on_gpu=True, card="8.0")
 POSED_86 = Place("posed8.6-mma", "mma", on_gpu=True, card="8.6")
 POSED_89 = Place("posed8.9-mma", "mma", on_gpu=True, card="8.9")
@@ -184,12 +193,14 @@ _OTHER = ("exact-f16", "fp16-f32", "int8-bf16", "int8-f32", "fp8-f16", "fp8-f32"
 FEW = [
     *CPU_TORCH.targets("exact-bf16", "exact-f32"),
     *EMULATED_90.targets(*_MAIN),
+    *EMULATED_75.targets("exact-f16", "exact-bf16", "int8-bf16", "exact-f32"),
     *EMULATED_86.targets("exact-bf16", "int8-bf16"),
     *EMULATED_89.targets("fp8-bf16"),
     *EMULATED_120.targets("exact-f32", "int8-f16", "fp4-bf16"),
     *GPU_TORCH.targets("exact-bf16"),
     *GPU_WGMMA.targets(*_MAIN),
     *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-bf16"),
+    *POSED_75.targets("exact-f16", "exact-bf16", "int8-bf16"),
     *POSED_86.targets("int8-f16"),
     *POSED_89.targets("fp8-bf16"),
     *POSED_120.targets("fp4-bf16"),
@@ -204,6 +215,7 @@ MAIN = [
     *GPU_TORCH.targets("exact-f32"),
     *GPU_AUTOMATIC.targets("exact-f32", "fp8-bf16"),
     *GPU_MMA.targets("int8-f16"),
+    *POSED_75.targets("exact-f32"),
     *POSED_80.targets("int8-bf16"),
     *POSED_86.targets("exact-bf16", "exact-f32"),
     *POSED_120.targets("fp8-bf16"),
@@ -214,6 +226,7 @@ EVERY = [
     *MAIN,
     *CPU_TORCH.targets("exact-f16"),
     *EMULATED_90.targets(*_OTHER),
+    *EMULATED_75.targets("fp16-f32", "fp8-f16"),
     *EMULATED_86.targets("exact-f16", "fp8-f32"),
     *EMULATED_89.targets("exact-f32", "fp16-f32", "fp8-f16"),
     *EMULATED_89_OLD_NVRTC.targets("fp8-bf16"),
@@ -226,6 +239,7 @@ EVERY = [
     *GPU_AUTOMATIC.targets("exact-bf16", "fp16-f32", "int8-f16"),
     *GPU_WGMMA.targets(*_OTHER),
     *GPU_MMA.targets("exact-f16", "fp16-f32", "fp8-f32"),
+    *POSED_75.targets("fp16-f32", "fp8-f16"),
     *POSED_80.targets("exact-bf16"),
     *POSED_89.targets("int8-f32"),
     *POSED_120.targets("exact-f16", "int8-bf16"),
@@ -242,10 +256,12 @@ EIGHT_BIT = [
 
 WITH_TOLERANCE = [
     *EMULATED_90.targets("fp8-bf16", "fp16-f32"),
+    *EMULATED_75.targets("fp8-bf16"),
     *EMULATED_89.targets("fp8-f16"),
     *EMULATED_120.targets("fp4-bf16"),
     *GPU_WGMMA.targets("exact-f16", "fp8-bf16", "fp8-f32"),
     *GPU_MMA.targets("int8-bf16"),
+    *POSED_75.targets("fp8-bf16", "exact-f16"),
     *POSED_89.targets("fp8-f16"),
     *POSED_120.targets("fp4-bf16"),
 ]

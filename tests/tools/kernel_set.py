@@ -27,6 +27,8 @@ from anyattn._spec.settings import Settings
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FAMILIES = [("9.0", "wgmma"), *((card, "mma") for card in ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"))]
+TURING = ("7.5", "mma")
+TURING_ARITHMETICS = [("exact", F16), ("exact", BF16), ("exact", F32), ("fp16", F32), ("int8", F16)]
 ARITHMETICS = [*itertools.product(("exact", "int8", "fp8"), (BF16, F16, F32)), ("fp16", F32)]
 RECIPES = ("nvfp4-v1", "fastvideo")
 SIZES = range(32, 257, 32)
@@ -100,6 +102,9 @@ class Case(NamedTuple):
         query, table = _dense((1, 4, queries, size), self.dtype), _dense((2, 32), torch.int32)
         return dataclasses.replace(call, query=query, key=key, value=value, page_table=table, sequences=2)
 
+    def refusal(self, version=(13, 0)):
+        return cuda.refusal(self.call(), self.card_with(version), self.route, self.precision)
+
     def variant(self, version=(13, 0)):
         return cuda.variant_for(self.call(), self.card_with(version), self.route, self.precision)
 
@@ -148,7 +153,7 @@ def report(program, target, found):
 def faults(case, found, done):
     """What is wrong with the case's kernels under this NVRTC. It skips those in `done`, and adds the rest."""
     card = case.card_with(found.version)
-    if card.target is None or (case.precision == "fp4" and cuda.refusal(case.call(), card, case.route, "fp4")):
+    if card.target is None or (case.precision == "fp4" and case.refusal(found.version)):
         return  # the NVRTC is too old for the card
     for program in cuda.programs_of(plans_of(case, found.version)):
         if (program, card.target, found.version) in done:
@@ -168,9 +173,20 @@ def faults(case, found, done):
 
 
 def every_case(cards):
+    def is_offered(case):
+        needs = [case, case._replace(precision="exact")] if case.features.tolerance else [case]
+        return case.card != TURING[0] or not any(each.refusal() for each in needs)
+
+    return filter(is_offered, _every_combination(cards))
+
+
+def _every_combination(cards):
     flags = [(False, True)] * 4
     for family, arithmetic, sizes, features in itertools.product(
-        FAMILIES, ARITHMETICS, itertools.product(SIZES, SIZES), itertools.product(MASKS, *flags, (None, 64, 128))
+        [*FAMILIES, TURING],
+        ARITHMETICS,
+        itertools.product(SIZES, SIZES),
+        itertools.product(MASKS, *flags, (None, 64, 128)),
     ):
         if not cards or family[0] in cards:
             case = Case(*family, *arithmetic, *sizes, Features(*features))
@@ -179,6 +195,8 @@ def every_case(cards):
                 learns = bool(case.features.mask) and case.features.mask[1] != "bool"
                 training = case.features._replace(gradients=True, learnt_mask=learns)
                 yield from (case._replace(features=training._replace(dropout=on)) for on in (False, True))
+                if family == TURING:
+                    yield case._replace(features=case.features._replace(dropout=True))
             if case.precision == "exact" and case.dtype != F32 and features[0] is None and not any(features[4:]):
                 yield from (case._replace(features=case.features._replace(page_size=size)) for size in PAGE_SIZES)
             if case.precision == "fp8" and case.card.startswith("12") and {*sizes} <= {64, 128}:
@@ -225,6 +243,20 @@ def covering_cases():
     yield from fp4_cases(light, heavy)
     yield from tolerance_cases()
     yield from paged_cases()
+    yield from turing_cases(light, heavy)
+
+
+def turing_cases(light, heavy):
+    """It has no backward kernels and its own tile table, whose rows are covered as the others' are."""
+    for arithmetic in TURING_ARITHMETICS:
+        cases = [Case(*TURING, *arithmetic, size, size, kind) for size in SIZES for kind in (light, heavy)]
+        yield from {case.variant().tiles: case for case in cases if not case.refusal()}.values()
+        yield from (Case(*TURING, *arithmetic, size, size, Features()) for size in (64, 128))
+    for features in (Features(block=64), Features(("rows", "bool"), block=128), Features(decoding=True, odd_size=True)):
+        yield from (Case(*TURING, *arithmetic, 128, 128, features) for arithmetic in (("exact", F16), ("int8", BF16)))
+    for features in (Features(dropout=True), Features(page_size=256), Features(decoding=True, page_size=16)):
+        yield from (Case(*TURING, "exact", dtype, 128, 128, features) for dtype in (F16, BF16))
+    yield from (Case(*TURING, "int8", BF16, size, size, Features(tolerance=True)) for size in (64, 128))
 
 
 def paged_cases():
@@ -289,6 +321,8 @@ def arithmetic_cases():
     usual = [("exact", BF16), ("exact", F32), ("int8", F16), ("fp8", BF16)]
     for family in [*FAMILIES, ("8.7", "mma")]:
         yield from (Case(*family, *arithmetic, 64, 64, Features()) for arithmetic in usual)
+    yield from (Case(*TURING, *arithmetic, 64, 64, Features()) for arithmetic in TURING_ARITHMETICS)
+    yield Case(*TURING, "exact", BF16, 64, 64, Features(decoding=True, page_size=16))
     yield Case("12.0", "mma", "fp4", BF16, 64, 64, Features())
     heavy = Features(("rows", "bool"), softcap=True, slopes=True, odd_size=True, block=64)
     for family in (("9.0", "wgmma"), ("8.9", "mma")):

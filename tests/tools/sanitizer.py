@@ -24,7 +24,7 @@ from anyattn._routes.page_append import Appending
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import paging, tolerances
-from support.targets import GPU_MMA, GPU_WGMMA, POSED_86, POSED_89, POSED_120
+from support.targets import GPU_MMA, GPU_WGMMA, POSED_75, POSED_86, POSED_89, POSED_120
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 TARGETS = {
@@ -32,12 +32,13 @@ TARGETS = {
     for target in (
         *GPU_WGMMA.targets("exact-bf16", "exact-f32", "int8-f16", "fp8-bf16"),
         *GPU_MMA.targets("exact-bf16", "exact-f32", "int8-f16"),
+        *POSED_75.targets("exact-f16", "int8-bf16"),
         *POSED_86.targets("exact-bf16", "int8-bf16"),
         *POSED_89.targets("fp8-bf16"),
         *POSED_120.targets("fp4-bf16"),
     )
 }
-WITH_TOLERANCE = ("cuda-wgmma-fp8-bf16", "posed8.9-mma-fp8-bf16")
+WITH_TOLERANCE = ("cuda-wgmma-fp8-bf16", "posed8.9-mma-fp8-bf16", "posed7.5-mma-int8-bf16")
 KERNELS = {path.stem for path in Path(anyattn.__file__).with_name("_kernels").rglob("*.cu")}
 # A race on a ring's buffer shows only when the buffer is used again, so both lengths go round the longest ring.
 QUERIES, KEYS = 601, 900
@@ -117,7 +118,8 @@ def make_calls(target):
     if target.name in WITH_TOLERANCE:
         within_a_tolerance(target)
     if not target.lossy and target.dtype != torch.float32:
-        training(target)
+        if target.place is not POSED_75:
+            training(target)
         paged(target)
 
 

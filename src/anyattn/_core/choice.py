@@ -62,6 +62,8 @@ def why_no_kernels(card: Card | None) -> str | None:
         return "the kernels need an NVIDIA card, and the tensors are not on one"
     if card.rocm:
         return f"the kernels need an NVIDIA card, and {card.name} runs on ROCm"
+    if card.lacks_tensor_cores:
+        return f"the kernels need tensor cores, and {card.name} has none"
     if not card.supported:
         needed, found = dotted(min(ARCHS)), dotted(card.capability)
         return f"the kernels need compute capability {needed} or later, and {card.name} has {found}"
@@ -174,7 +176,8 @@ def _fastest_timed(call: Call, card: Card, precision: str, case: Case, fused: bo
             if timed is None:
                 continue
             in_bf16 = replace(cuda.variant_for(call, card, route, allowed.name), tiles=timed.tiles, may_fix_max=True)
-            is_slower = call.dtype == torch.float16 and allowed.name == "exact" and in_bf16.fixed_max
+            timed_in_bf16 = allowed.name == "exact" and "bf16_mma" not in card.arch.lacks
+            is_slower = call.dtype == torch.float16 and timed_in_bf16 and in_bf16.fixed_max
             milliseconds = timed.milliseconds * (fixed_max_gain(call) if is_slower else 1)
             if milliseconds * lookup.LEAST_GAIN < least:
                 best, least = (route, allowed.name), milliseconds
@@ -236,6 +239,9 @@ def _torch_leads_in_fp32(call: Call, card: Card) -> bool:
 
 def _outpaces_efficient(call: Call, card: Card) -> bool:
     """Whether the kernels beat the `torch` route when that runs torch's memory-efficient kernel in 16 bits."""
+    if "cp_async" in card.arch.lacks:
+        # That loop is untimed on its own GPU, so it takes only grouped heads, whose K and V torch would repeat.
+        return call.heads != call.key_heads
     if call.dropout_p or call.mask_needs_grad:
         return work(call) >= _LEAST_WORK // 2 and not _is_short(call)
     if _is_short(call):

@@ -12,7 +12,9 @@
 //   LATE_V         wait K[j] | S = Q K[j]^T | row max, rescale | wait V[j] | exp2 | O += P V[j] |
 //   (one stage)              `-- load V[j] ------------------->            `-- load K[j+1] ---->
 //
-// Shared memory. Each tile starts at a multiple of 1024 bytes.
+// With no cp.async there is one stage. A load then goes to registers, and its wait first stores them to shared memory.
+//
+// Shared memory. Each tile starts at a multiple of 1024 bytes. With Q_IN_REGISTERS, K and V take Q's place.
 //
 //   +----------------+---------------------------------------+----------+-------------+---------------------+
 //   | Q              | K              | V                    | WorkTile | FwdKvSource | mbarrier (USE_TMA), |
@@ -22,29 +24,31 @@
 // Compile-time inputs, from config.cuh (see README.md):
 //
 //   shape      HEAD_DIM, HEAD_DIM_V, BLOCK_M, BLOCK_N, THREADS, CTAS_PER_SM, SMEM_BYTES
-//   schedule   STAGES, USE_TMA, OVERLAP_PV, SCHED_BARRIERS, FIXED_MAX
+//   schedule   STAGES, USE_TMA, Q_IN_REGISTERS, OVERLAP_PV, SCHED_BARRIERS, FIXED_MAX
 //   formats    Input, ElementQK, ElementV, AccPV, F16_SPLITS, QUANTIZED_V, UNIT_SCALED_MMA, Output, WIDE_STORES
 //   features   ScoreMods, WeightMod, Mask, MASK_HAS_ROWS, HAS_BLOCK_LISTS, HAS_TOLERANCE, REGROUPED, QAT, FASTVIDEO
 //   paging     PAGE_SIZE, DECODING
 #include <attention/epilogue.cuh>
-#include <mma/copy.cuh>
 #include <mma/quantized_pv.cuh>
+#include <mma/staged_tile.cuh>
 
 static_assert((STAGES == 1 || STAGES == 2) && KV_TILES_PER_STEP == 1 && PIPELINES == 1 && !ROW_SUM_BY_GEMM,
               "this schedule is for forward_wgmma");
 static_assert(!PAGED || !(USE_TMA || QUANTIZED_QK), "pages are read in place, by cp.async");
+static_assert(HAS_CP_ASYNC || (STAGES == 1 && !USE_TMA), "the registers hold one tile in flight");
 
 using QTile = SharedTile<with_block_scales(BLOCK_M), QK_ROW_BYTES>;
 using KTile = SharedTile<with_block_scales(BLOCK_N), QK_ROW_BYTES>;
 using VTile = SharedTile<V_ROWS, V_ROW_BYTES>;
 
-constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, WORK_AT = QTile::BYTES + STAGES * STAGE_BYTES;
+constexpr u32 STAGE_BYTES = KTile::BYTES + VTile::BYTES, STAGES_AT = Q_IN_REGISTERS ? 0 : QTile::BYTES;
+constexpr u32 WORK_AT = max_of<u32>(QTile::BYTES, STAGES_AT + STAGES * STAGE_BYTES);
 constexpr u32 SOURCE_AT = WORK_AT + sizeof(WorkTile), BARRIER_AT = SOURCE_AT + sizeof(FwdKvSource);
 constexpr u32 OVERFLOWS_AT = BARRIER_AT + 8;  // FIXED_MAX: how many threads found that a row overflowed
 static_assert(OVERFLOWS_AT + 4 <= SMEM_BYTES, "the launch gives too little shared memory");
 
 INLINE QTile q_tile(const FwdKvSource& source) { return {source.smem}; }
-INLINE KTile k_tile(const FwdKvSource& source, int stage) { return {source.smem + QTile::BYTES + stage * STAGE_BYTES}; }
+INLINE KTile k_tile(const FwdKvSource& source, int stage) { return {source.smem + STAGES_AT + stage * STAGE_BYTES}; }
 INLINE VTile v_tile(const FwdKvSource& source, int stage) { return {k_tile(source, stage).base + KTile::BYTES}; }
 
 // With 128 keys a tile, an SM has few CTAs. Each then has the registers to keep its FwdKvSource, and little else hides
@@ -56,28 +60,28 @@ template <class Issue> INLINE void issue_from_warp(u32 smem, int warp, Issue iss
   if (ptx::thread_index() == 32 * warp) issue(ptx::load_shared<WorkTile>(smem + WORK_AT), smem + BARRIER_AT);
 }
 
-INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
+INLINE void load_k(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile, TileInFlight<KTile>& k) {
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 0, [&](const WorkTile& work, u32 barrier) {
       tma_load_k(k_tile(source, stage), tma.key, work.seq, k_head(work), tile, barrier);
     });
   } else if constexpr (PAGED) {
-    cp_async_tile(k_tile(source, stage), source.paged_k_tile(tma, tile));
+    k.load(k_tile(source, stage), source.paged_k_tile(tma, tile));
   } else {
-    cp_async_tile(k_tile(source, stage), source.k_tile(tma.fwd, tile));
+    k.load(k_tile(source, stage), source.k_tile(tma.fwd, tile));
   }
 }
 
-INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile) {
+INLINE void load_v(const FwdTmaParams& tma, const FwdKvSource& source, int stage, KvTile tile, TileInFlight<VTile>& v) {
   if constexpr (USE_TMA) {
     issue_from_warp(source.smem, 1, [&](const WorkTile& work, u32 barrier) {
       const int first_slot = first_kv_slot(tma.fwd.problem, work.seq);
       tma_load_v(v_tile(source, stage), tma.value, work.seq, v_head(work), first_slot, tile, barrier);
     });
   } else if constexpr (PAGED) {
-    cp_async_tile(v_tile(source, stage), source.paged_v_tile(tma, tile));
+    v.load(v_tile(source, stage), source.paged_v_tile(tma, tile));
   } else {
-    cp_async_tile(v_tile(source, stage), source.v_tile(tma.fwd, tile));
+    v.load(v_tile(source, stage), source.v_tile(tma.fwd, tile));
   }
 }
 
@@ -112,13 +116,18 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
   const FwdParams& params = tma.fwd;
   const u32 work_address = ptx::shared_start() + WORK_AT, source_address = ptx::shared_start() + SOURCE_AT;
 
-  // Prologue: load Q and the first KV tile. Q always comes by cp.async.
+  // Prologue: load Q and the first KV tile. Q never comes by TMA.
   KvIterator tiles(params, work);
+  TileInFlight<KTile> next_k;
+  TileInFlight<VTile> next_v;
+  RegisterTile<QTile> q;
   if (!tiles.done()) {
-    cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
+    if constexpr (HAS_CP_ASYNC) cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
+    else stage_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
     if constexpr (FP4) load_q_block_scales(params, work, q_tile(source));
-    load_k(tma, source, stage, tiles.current());
-    if constexpr (STAGES == 2) load_v(tma, source, stage, tiles.current());
+    if constexpr (Q_IN_REGISTERS) cp_async_wait_and_sync(), q.fill(q_tile(source)), ptx::sync_block();
+    load_k(tma, source, stage, tiles.current(), next_k);
+    if constexpr (STAGES == 2) load_v(tma, source, stage, tiles.current(), next_v);
   }
   Softmax softmax[M_TILES_PER_WARP];
   UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) softmax[m].init(params, work, m_tile_row(m), is_retry);
@@ -132,22 +141,26 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
     const float k_scale = source.k_scale(tile), v_scale = source.v_scale(tile);
     const KeyBias key_bias(params, work_address, tile);
     tiles.advance();
+    next_k.store(k_tile(source, 0));
     wait_for_loads(source.smem, stage);
     if constexpr (STAGES == 1) {
-      load_v(tma, source, 0, tile);
+      load_v(tma, source, 0, tile, next_v);
     } else if (!tiles.done()) {
-      load_k(tma, source, stage ^ 1, tiles.current());
-      load_v(tma, source, stage ^ 1, tiles.current());
+      load_k(tma, source, stage ^ 1, tiles.current(), next_k);
+      load_v(tma, source, stage ^ 1, tiles.current(), next_v);
     }
     const auto wait_for_v_and_load_k = [&] {
+      next_v.store(v_tile(source, 0));
       wait_for_loads(source.smem, 1);
       if (!tiles.done())
-        load_k(tma, LATE_V ? source : ptx::load_shared<FwdKvSource>(source_address), 0, tiles.current());
+        load_k(tma, LATE_V ? source : ptx::load_shared<FwdKvSource>(source_address), 0, tiles.current(), next_k);
+      else next_k = {};  // so that the last tile holds no registers through QK
     };
 
     // S = Q K^T
     AccS acc_s;
-    gemm_qk(params, q_tile(source), k_tile(source, stage), acc_s);
+    if constexpr (Q_IN_REGISTERS) gemm_qk(params, q, k_tile(source, stage), acc_s);
+    else gemm_qk(params, q_tile(source), k_tile(source, stage), acc_s);
     if constexpr (STAGES == 1 && !LATE_V) wait_for_v_and_load_k();
     if constexpr (HAS_KEY_BIAS)
       key_bias.scale_and_add<M_TILES_PER_WARP>(acc_s,

@@ -22,6 +22,8 @@ template <class T, int N> struct alignas(sizeof(T) * N) AlignedArray {
   T at[N];
 };
 
+using Bytes16 = AlignedArray<u32, 4>;
+
 // A TMA descriptor: the driver's CUtensorMap.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 

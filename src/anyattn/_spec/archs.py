@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,14 @@ class Arch:
     - "dependent_launch": a call's kernels may overlap by programmatic dependent launch.
     - "tcgen05": tensor cores that torch's kernels use and anyattn's do not.
     """
+    lacks: frozenset[str] = frozenset()
+    """What it does not have of Ampere's:
+
+    - "cp_async": the `mma` loop then loads K and V through registers, and there are no backward kernels.
+    - "bf16_mma": bf16 is then scaled into f16, and torch has no fused kernel for it.
+    """
+    without_tensor_cores: str | None = None
+    """A pattern for the names of GPUs that report this capability and run `mma.sync` slower than plain arithmetic."""
     routes: tuple[str, ...] = ("mma",)
     """Its kernel routes, the fastest first."""
     verified: bool = False
@@ -56,6 +65,14 @@ _RTX_50 = frozenset({"fast_f16_accum", "fp8_mma", "block_scaled_mma", "tma"})
 ARCHS = {
     arch.capability: arch
     for arch in (
+        Arch(
+            (7, 5),
+            first_nvrtc=(12, 0),
+            smem_kib=64,
+            has=frozenset({"fast_f16_accum"}),
+            lacks=frozenset({"cp_async", "bf16_mma"}),
+            without_tensor_cores=r"\b(GTX 16\d\d|MX ?\d{3}|T\d{3,4}|CMP 30HX)",
+        ),
         Arch((8, 0), first_nvrtc=(12, 0), smem_kib=163),
         Arch((8, 6), first_nvrtc=(12, 0), smem_kib=99, has=frozenset({"fast_f16_accum"})),
         Arch((8, 7), first_nvrtc=(12, 0), smem_kib=163),
@@ -104,7 +121,13 @@ class Card:
     @property
     def supported(self) -> bool:
         """Whether the GPU has the instructions that the kernels need."""
-        return not self.rocm and self.capability >= min(ARCHS)
+        return not self.rocm and self.capability >= min(ARCHS) and not self.lacks_tensor_cores
+
+    @functools.cached_property
+    def lacks_tensor_cores(self) -> bool:
+        """Only its name tells such a GPU from the others of its capability."""
+        pattern = self.arch.without_tensor_cores
+        return pattern is not None and re.search(pattern, self.name) is not None
 
     @functools.cached_property
     def arch(self) -> Arch:

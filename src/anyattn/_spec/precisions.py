@@ -33,7 +33,10 @@ class Precision:
     error_limit: float
     """The relative L2 error that it promises on unit Gaussians. That of `exact` depends on the dtype, and is 0 here."""
     formats: tuple[tuple[Set[str], Arithmetic], ...]
-    """The first whose flags all hold wins. Flags are those of `Arch.has`, the route's name and "fp32_input"."""
+    """The first whose flags all hold wins. Flags are those of `Arch.has`, the route's name and "fp32_input".
+
+    "bf16_as_f16" says that the inputs are bf16, which the GPU's tensor cores cannot read.
+    """
     tuned_for: tuple[str, ...] = ()
     """The inputs for which `anyattn tune` times it: "16-bit" or "fp32"."""
     quantize_cost: int = 0
@@ -68,6 +71,7 @@ PRECISIONS = {
             error_limit=0.0,
             formats=(
                 ({"fp32_input"}, Arithmetic("f16", "f16", "float", f16_splits=2)),
+                ({"bf16_as_f16"}, Arithmetic("f16", "f16", "float")),
                 (_ANY, Arithmetic(INPUT, INPUT)),
             ),
             tuned_for=("16-bit", "fp32"),
@@ -95,8 +99,8 @@ PRECISIONS = {
                 ({"wgmma"}, Arithmetic("i8", "e4m3", "float")),
                 ({"block_scaled_mma"}, Arithmetic("i8", "e4m3", "float", unit_scaled=True)),
                 ({"fp8_mma"}, Arithmetic("i8", "e4m3", "f16")),
-                # Ampere has no FP8, and on later data-centre GPUs `mma.sync` converts it to f16. Integers cannot stand
-                # in for it, as `_kernels/formats/int8.cuh` explains.
+                # Before 8.9 there is no FP8, and on data-centre GPUs `mma.sync` converts it to f16. Integers cannot
+                # stand in for it, as `_kernels/formats/int8.cuh` explains.
                 *_INT8_FORMATS,
             ),
             tuned_for=("16-bit",),

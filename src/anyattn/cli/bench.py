@@ -111,6 +111,8 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
     if not named:
         named = [(None, _scaled_down(shape) if device.type == "cpu" else shape) for shape in PLOTTED]
     given = {field: getattr(arguments, field) for field in ("keys", "key_heads", "dtype", "causal", "structured")}
+    if _lacks_bf16(device):
+        named = [(name, replace(shape, dtype="fp16") if shape.dtype == "bf16" else shape) for name, shape in named]
     changes = {field: value for field, value in given.items() if value is not None}
     named = [(name, replace(shape, **changes)) for name, shape in named]
     for name, shape in named:
@@ -121,6 +123,12 @@ def _shapes(arguments: Namespace, device: torch.device) -> list[tuple[str | None
         if shape.tile is not None and (shape.causal or shape.keys % shape.tile):
             raise UsageError(f"{name} takes no --causal, and only --keys that {shape.tile} divides")
     return named
+
+
+def _lacks_bf16(device: torch.device) -> bool:
+    """Whether torch would take quadratic memory in bf16, and so be no rival."""
+    card = machine.card_of(device)
+    return card is not None and "bf16_mma" in card.arch.lacks
 
 
 def _scaled_down(shape: Shape) -> Shape:
@@ -226,6 +234,8 @@ def _notes(device: torch.device, shrunk: bool) -> list[str]:
     if device.type == "cpu":
         shapes = " with small shapes" if shrunk else ""
         notes.append(f"No GPU is in use: this ran on the CPU{shapes}, and says nothing of a GPU's speed.")
+    if _lacks_bf16(device):
+        notes.append("torch has no fused kernel for bf16 on this GPU, so fp16 takes its place unless --dtype is given.")
     if why := machine.why_no_kernels(machine.card_of(device)):
         notes.append(f"No kernels: {why}")
     return notes

@@ -16,16 +16,12 @@ WRAPPER float log2(float x) { return __builtin_log2f(x); }
 
 WRAPPER int max(int a, int b) { return a < b ? b : a; }
 WRAPPER float max(float a, float b) { return emulator::max(a, b); }
-WRAPPER float max_or_nan(float a, float b) { return emulator::max_or_nan(a, b); }
 
 WRAPPER float exp2(float x) { return emulator::exp2(x); }
 WRAPPER float reciprocal(float x) { return emulator::reciprocal(x); }
 
 WRAPPER u32 permute_bytes(u32 low, u32 high, u32 selector) { return emulator::permute_bytes(low, high, selector); }
 
-template <class T> WRAPPER u32 pack(float first, float second) {
-  return SAME<T, f16> ? emulator::pack_f16(first, second) : emulator::pack_bf16(first, second);
-}
 template <class T> WRAPPER float unpack(u32 pair, int half) {
   if constexpr (SAME<T, bf16>) return as_float(half ? pair & 0xFFFF0000u : pair << 16);
   return emulator::unpack_f16(pair, half);

@@ -11,6 +11,7 @@ template <class T> WRAPPER T load(const T* from) {
 template <class T> WRAPPER void store(T* to, T value) {
   __builtin_memcpy(emulator::global_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
+WRAPPER Bytes16 load_global(const void* from) { return load(static_cast<const Bytes16*>(from)); }
 WRAPPER void prefetch(const void* from) { load(static_cast<const u8*>(from)); }
 // The emulator switches threads only at collectives and waits, so these are atomic.
 WRAPPER u32 atomic_exchange(u32* at, u32 value) {
@@ -42,10 +43,6 @@ template <class T> WRAPPER void store_shared(u32 to, T value) {
   __builtin_memcpy(emulator::shared_to_write(to, sizeof(T), alignof(T)), &value, sizeof(T));
 }
 WRAPPER void atomic_add_shared(u32 at, u32 value) { store_shared(at, load_shared<u32>(at) + value); }
-
-WRAPPER void cp_async(u32 to, const void* from, int bytes) { emulator::cp_async(to, from, bytes); }
-WRAPPER void cp_async_commit() { emulator::cp_async_commit(); }
-template <int PENDING> WRAPPER void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 
 template <bool TRANSPOSED> WRAPPER void ldmatrix(u32 (&to)[4], u32 row) { emulator::ldmatrix(to, row, TRANSPOSED); }
 WRAPPER void stmatrix_transposed(u32 row, const u32 (&from)[4]) { emulator::stmatrix_transposed(row, from); }

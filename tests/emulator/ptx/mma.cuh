@@ -1,13 +1,6 @@
 // mma.sync: a warp's D += A B, with M = 16, N = 8 and 32 bytes of K. The type of D picks the instruction.
 #pragma once
 
-namespace emulator {
-
-template <class T>
-constexpr Format FORMAT_OF = SAME<T, f16> ? F16 : SAME<T, bf16> ? BF16 : SAME<T, e4m3> ? E4M3 : I8;
-
-}  // namespace emulator
-
 namespace ptx {
 
 template <class T> WRAPPER void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {

@@ -14,11 +14,24 @@
   void name##_body(const Parameters& params)
 #define EARLY_KERNEL(name, threads, ctas_per_sm, Parameters, is_early) KERNEL(name, threads, ctas_per_sm, Parameters)
 
+namespace emulator {
+
+template <class T>
+constexpr Format FORMAT_OF = SAME<T, f16> ? F16 : SAME<T, bf16> ? BF16 : SAME<T, e4m3> ? E4M3 : I8;
+
+}  // namespace emulator
+
 #include <ptx/thread.cuh>
 #include <ptx/math.cuh>
 #include <ptx/memory.cuh>
 #include <ptx/tma.cuh>
+#ifdef AS_TURING
+#include <ptx/turing.cuh>
+#include <ptx/ampere_on_turing.cuh>
+#else
+#include <ptx/ampere.cuh>
 #include <ptx/mma.cuh>
+#endif
 #include <ptx/wgmma.cuh>
 #include <ptx/blackwell.cuh>
 

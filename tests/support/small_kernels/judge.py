@@ -10,9 +10,9 @@ from .comparison import EXACT, mismatch
 class Judge:
     """Without a card, holds the emulator to the formula. With one, holds the card to the emulator."""
 
-    def __init__(self, card_device=None, emulated="9.0"):
+    def __init__(self, card_device=None, emulated="9.0", edit=None):
         self.card_device = card_device
-        self.emulator = EmulatedDevice(CARDS[emulated])
+        self.emulator = EmulatedDevice(CARDS[emulated], edit=edit)
         self.faults = []
 
     def compare(self, run, formula, *, bound=EXACT, card_bound=EXACT, inputs=None, case="result", hint=None):

@@ -2,7 +2,8 @@
 #include <arguments.cuh>
 
 enum Operation {
-  BYTES_1, BYTES_2, BYTES_4, BYTES_8, BYTES_16, BYTES_12, BYTES_48, CP_ASYNC, LDMATRIX, LDMATRIX_TRANSPOSED
+  BYTES_1, BYTES_2, BYTES_4, BYTES_8, BYTES_16, BYTES_12, BYTES_48, CP_ASYNC, LDMATRIX, LDMATRIX_TRANSPOSED,
+  LOAD_GLOBAL
 };
 
 // Neither is aligned to its size.
@@ -52,6 +53,8 @@ extern "C" KERNEL(moves, 64, 1, Moves) {
     case BYTES_12: return move<Three>(params, thread, choice);
     case BYTES_48: return move<Twelve>(params, thread, choice);
     case CP_ASYNC: return copy(params, thread, choice);
+    case LOAD_GLOBAL:
+      return ptx::store(reinterpret_cast<Bytes16*>(params.out) + thread, ptx::load_global(params.in + 16 * choice));
     case LDMATRIX: return matrices<false>(params, thread, choice);
     case LDMATRIX_TRANSPOSED: return matrices<true>(params, thread, choice);
   }

@@ -18,10 +18,12 @@ extern "C" KERNEL(one_mma, 32, 1, OneMma) {
   switch (params.operation) {
     case F16_F32: return with_acc<float, 4>(params, index, [&](float* d) { ptx::mma<f16>(d, a.at, b0, b1); });
     case BF16_F32: return with_acc<float, 4>(params, index, [&](float* d) { ptx::mma<bf16>(d, a.at, b0, b1); });
-    case E4M3_F32: return with_acc<float, 4>(params, index, [&](float* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
     case F16_F16: return with_acc<u32, 2>(params, index, [&](u32* d) { ptx::mma<f16>(d, a.at, b0, b1); });
-    case E4M3_F16: return with_acc<u32, 2>(params, index, [&](u32* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
     case I8_I32: return with_acc<int, 4>(params, index, [&](int* d) { ptx::mma<i8>(d, a.at, b0, b1); });
+#ifndef AS_TURING
+    case E4M3_F32: return with_acc<float, 4>(params, index, [&](float* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
+    case E4M3_F16: return with_acc<u32, 2>(params, index, [&](u32* d) { ptx::mma<e4m3>(d, a.at, b0, b1); });
+#endif
     case SCALED_F32:
       if constexpr (HAS_SCALED)
         with_acc<float, 4>(params, index, [&](float* d) { ptx::mma_unit_scaled(d, a.at, b0, b1); });

@@ -15,7 +15,7 @@ from anyattn._core.dispatch import warn_once
 from anyattn._core.observe import ReportingRunner, watched
 from anyattn._core.ops.attention import Attention, error_limit
 from anyattn._jit.launch import Device
-from anyattn._routes import fallback
+from anyattn._routes import cuda, fallback
 from anyattn._routes.cuda.plan import LoadedPlan, Plan
 from anyattn._routes.cuda.tolerance import Method, Tolerance, figures_of, tolerance_plan, variant_of
 from anyattn._spec.archs import Card
@@ -47,6 +47,9 @@ class WithinTolerance(Attention):
             dense = replace(dense, warnings=(_TRAINING_WARNING,))
         if why_dense and dense.precision == "exact":
             return methods.with_remark(dense, f"no tiles are skipped, since {why_dense}")
+        if why_dense and (why := cuda.refusal(call, card, dense.route, "exact")):
+            remark = f"its rounding cannot be checked, and no tiles are skipped, since {why}"
+            return methods.with_remark(Attention("exact").choose(call, card, settings), remark)
         if why_dense and not methods.sampling_pays(call, card, dense.precision, forced):
             remark = f"the call is too small to check its rounding, and no tiles are skipped, since {why_dense}"
             return methods.with_remark(Attention("exact").choose(call, card, settings), remark)

@@ -82,9 +82,11 @@ struct SoftmaxStep {
   }
 };
 
-// A NaN score becomes the maximum and so reaches its whole row. Converting P to 8 bits would otherwise lose it.
+// A NaN score becomes the maximum and so reaches its whole row. Converting P to 8 bits would otherwise lose it. A GPU
+// with no such maximum has only 16-bit P, which keeps the NaN.
 INLINE int max_score(int a, int b) { return ptx::max(a, b); }
-INLINE float max_score(float a, float b) { return ptx::max_or_nan(a, b); }
+INLINE float max_score(float a, float b) { return HAS_MAX_NAN ? ptx::max_or_nan(a, b) : ptx::max(a, b); }
+static_assert(HAS_MAX_NAN || BITS<ElementV> == 16, "P would lose a NaN");
 
 // Over this thread's columns of row r, in two independent chains.
 template <class S> INLINE S thread_max(const S (&s)[SCORES_PER_THREAD], int r) {

@@ -1,4 +1,4 @@
-// f16 and bf16: the caller's own 16-bit tensors, or fp32 inputs (and V beside int8 QK) scaled into f16.
+// f16 and bf16: the caller's own 16-bit tensors, or scaled into f16: fp32, V beside int8 QK, and bf16 on Turing.
 #pragma once
 #include <formats/format.cuh>
 

@@ -16,6 +16,8 @@ using AccQK = FormatQK::AccQK;
 constexpr bool QUANTIZED_QK = !SAME<ElementQK, Input>;
 static_assert(!SAME<ElementV, i8>, "int8.cuh says why V cannot be int8");
 static_assert(QUANTIZED_QK || !QUANTIZED_V, "V is quantized only together with Q and K");
+// Whether that only scales bf16 into f16, which holds every number within 2^-31 of its scale's largest.
+constexpr bool LOSSLESS = SAME<Input, bf16> && SAME<ElementQK, f16>;
 constexpr bool FP4 = FormatQK::BLOCK_SCALES;
 // NVFP4 subtracts Q's mean too, which a bias for each key makes up for.
 constexpr bool HAS_KEY_BIAS = FP4 || QAT;

@@ -30,8 +30,23 @@ INLINE void mma_16x8(Acc* acc, const u32 (&a)[4], const u32* b, u32 a_scales, u3
   else ptx::mma<T>(acc, a, b[0], b[1]);
 }
 
-// acc_s = Q K^T for the warp's rows. Both operands come from shared memory. A second call in the same loop needs its
-// own range of ids for `sched_barrier`.
+// The warp's rows of a SharedTile as A operands, so that the tile's memory can serve another.
+template <class Tile> struct RegisterTile {
+  u32 words[M_TILES_PER_WARP][Tile::ROW_BYTES / 32][4];
+
+  INLINE void fill(Tile from) {
+    UNROLL for (int m = 0; m < M_TILES_PER_WARP; ++m) {
+      UNROLL for (int byte = 0; byte < Tile::ROW_BYTES; byte += 32)
+        from.load_a(words[m][byte / 32], ptx::thread_index() / 32 * 16 * M_TILES_PER_WARP, 16 * m, byte);
+    }
+  }
+  INLINE void load_a(u32 (&to)[4], int, int rows, int bytes) const {
+    UNROLL for (int i = 0; i < 4; ++i) to[i] = words[rows / 16][bytes / 32][i];
+  }
+};
+
+// acc_s = Q K^T for the warp's rows. K comes from shared memory, and Q from there or from a RegisterTile. A second call
+// in the same loop needs its own range of ids for `sched_barrier`.
 template <class Q, class K>
 INLINE void gemm_qk(const FwdParams& params, Q q, K k, AccS& acc_s, int first_barrier_id = 0) {
   constexpr int SPLIT_BYTES = K::ROW_BYTES / F16_SPLITS, K_STEPS = SPLIT_BYTES / 32;

@@ -4,7 +4,8 @@
 //   K   less its mean; four scales for each tile, as TileScales says
 //   V   one scale for each tile; transposed if it has 8 bits
 //
-// For int8, Q and K are first balanced and rotated.
+// For int8, Q and K are first balanced and rotated. From bf16 to f16 nothing is rounded: K keeps its mean, and the
+// scales are powers of two.
 #include <prepare/balance.cuh>
 #include <prepare/quantize_tile.cuh>
 
@@ -14,8 +15,12 @@ constexpr u32 BALANCE_AT = 16 * WARPS, CODES_AT = BALANCE_AT;
 static_assert(CODES_AT + max_of<u32>(BLOCK_N * PITCH, sizeof(BalanceSide)) <= SMEM_BYTES,
               "the launch gives too little shared memory");
 
-// The dequantization scale with which the code `max_code` stands for `amax`. Its reciprocal is finite.
-INLINE float scale_for(float amax, float max_code) { return ptx::max_or_nan(amax * (1.f / max_code), 0x1p-126f); }
+// The dequantization scale with which the code `max_code` stands for `amax`. Its reciprocal is finite. If LOSSLESS it
+// is rounded down, and f16 has room for the larger codes.
+INLINE float scale_for(float amax, float max_code) {
+  const float scale = ptx::max_or_nan(amax * (1.f / max_code), 0x1p-126f);
+  return LOSSLESS ? ptx::as_float(ptx::as_bits(scale) & 0x7F800000) : scale;
+}
 
 // The thread's query, balanced if the format is. `shift` becomes its K_MEAN_SHIFT.
 INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord& coord, float& shift) {
@@ -28,7 +33,7 @@ INLINE Token<HEAD_DIM> load_query(const QuantizeParams& params, const QueryCoord
     return token;
   } else {
     const Token<HEAD_DIM> token = coord.load(params);
-    shift = coord.k_mean_shift(params, token);
+    shift = LOSSLESS ? 0.f : coord.k_mean_shift(params, token);
     return token;
   }
 }
@@ -42,6 +47,8 @@ INLINE Token<HEAD_DIM> load_key(const QuantizeParams& params, const KvCoord& coo
     balance.wait();
     balance.balance_key(token, coord.weighted);
     return token;
+  } else if constexpr (LOSSLESS) {
+    return coord.load<HEAD_DIM>(params, params.key, params.problem.head_dim);
   } else {
     return coord.load_key_minus_mean(params);
   }

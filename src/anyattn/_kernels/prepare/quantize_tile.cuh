@@ -16,10 +16,10 @@ template <class T> INLINE float max_for_scale(float a, float b) {
   return Format<T>::HOLDS_NAN ? ptx::max(a, b) : ptx::max_or_nan(a, b);
 }
 
-// The largest magnitude in each 2 HIGH adjacent lanes.
+// The largest magnitude in each 2 HIGH adjacent lanes. If LOSSLESS, an infinity must leave its neighbours as they are.
 template <class T, int HIGH, int N> INLINE float amax_of_lanes(const float (&numbers)[N]) {
   float amax = 0.f;
-  UNROLL for (float x : numbers) amax = max_for_scale<T>(amax, ptx::abs(x));
+  UNROLL for (float x : numbers) amax = max_for_scale<T>(amax, LOSSLESS && !is_finite(x) ? 0.f : ptx::abs(x));
   return reduce_lanes<1, HIGH>(amax, [](float a, float b) { return max_for_scale<T>(a, b); });
 }
 

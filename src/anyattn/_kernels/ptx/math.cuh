@@ -15,13 +15,9 @@ INLINE float sqrt(float x) { return sqrtf(x); }
 INLINE float tanh(float x) { return tanhf(x); }
 INLINE float log2(float x) { return log2f(x); }
 
-// `max` drops a NaN, and `max_or_nan` keeps it.
+// It drops a NaN.
 INLINE int max(int a, int b) { return ::max(a, b); }
 INLINE float max(float a, float b) { return fmaxf(a, b); }
-INLINE float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
 
 // These two are good to 2^-22, and flush subnormal numbers to zero.
 INLINE float exp2(float x) {
@@ -37,12 +33,6 @@ INLINE float reciprocal(float x) {
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 
 // T is f16 or bf16.
-template <class T> INLINE u32 pack(float first, float second) {
-  u32 pair;
-  if constexpr (SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
-}
 template <class T> INLINE float unpack(u32 pair, int half) {
   if constexpr (SAME<T, bf16>) return as_float(half ? pair & 0xFFFF0000u : pair << 16);
   float x;

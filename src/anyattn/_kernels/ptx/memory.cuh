@@ -7,6 +7,13 @@ namespace ptx {
 
 template <class T> INLINE T load(const T* from) { return *from; }
 template <class T> INLINE void store(T* to, T value) { *to = value; }
+// Past L1, as cp.async reads. For a pointer that came from shared memory, `load` would be a slower generic load.
+INLINE Bytes16 load_global(const void* from) {
+  Bytes16 x;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "l"(from) : "memory");
+  return x;
+}
 // Asks for the cache line of an address that could be loaded.
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 // Each returns what was there before.
@@ -37,16 +44,6 @@ INLINE u32 shared_start() { return u32(__cvta_generic_to_shared(shared_memory));
 template <class T> INLINE T load_shared(u32 from) { return *static_cast<T*>(__cvta_shared_to_generic(from)); }
 template <class T> INLINE void store_shared(u32 to, T value) { *static_cast<T*>(__cvta_shared_to_generic(to)) = value; }
 INLINE void atomic_add_shared(u32 at, u32 value) { atomicAdd(static_cast<u32*>(__cvta_shared_to_generic(at)), value); }
-
-// Fills 16 bytes: `bytes` of them (0 to 16) from global memory, and the rest with zeros.
-INLINE void cp_async(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
-INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-// Waits until at most PENDING of this thread's committed groups are in flight.
-template <int PENDING> INLINE void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
 
 // Four 8 by 8 matrices of 16-bit units. Lane 8i + j gives the address of row j of matrix i.
 template <bool TRANSPOSED> INLINE void ldmatrix(u32 (&to)[4], u32 row) {

@@ -20,6 +20,12 @@
 #include <ptx/math.cuh>
 #include <ptx/memory.cuh>
 #include <ptx/tma.cuh>
+#if __CUDA_ARCH__ < 800 || defined(AS_TURING)  // The tests define it, to run Turing's instructions on Hopper.
+#include <ptx/turing.cuh>
+#include <ptx/ampere_on_turing.cuh>
+#else
+#include <ptx/ampere.cuh>
 #include <ptx/mma.cuh>
+#endif
 #include <ptx/wgmma.cuh>
 #include <ptx/blackwell.cuh>

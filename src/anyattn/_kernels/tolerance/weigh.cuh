@@ -1,5 +1,5 @@
 // What weigh_means.cu and weigh_samples.cu share: attention within each KV tile on its own, in bf16. A CTA takes
-// CTA_ROWS rows against a run of up to RUN_TILES KV tiles, which it loads into two stages in turn.
+// CTA_ROWS rows against a run of up to RUN_TILES KV tiles, which it loads into its STAGES in turn.
 //
 // The keys are centred, since bf16 would lose a key's differences from the others under a large mean.
 #pragma once
@@ -10,9 +10,9 @@ constexpr int CTA_ROWS = THREADS / 2 * M_TILES, RUN_TILES = 32, CHUNKS = HEAD_DI
 static_assert(THREADS == 4 * TILE, "a quad loads a key");
 
 // A stage starts with K as B operands, by chunk of 32 channels and thread.
-constexpr u32 STAGE_BYTES = SMEM_BYTES / 2, K_BYTES = CHUNKS * THREADS * sizeof(Bf16x8);
+constexpr u32 STAGE_BYTES = SMEM_BYTES / STAGES, K_BYTES = CHUNKS * THREADS * sizeof(Bf16x8);
 static_assert(K_BYTES <= STAGE_BYTES, "the launch gives too little shared memory");
-INLINE u32 stage_of(int tile) { return ptx::shared_start() + tile % 2 * STAGE_BYTES; }
+INLINE u32 stage_of(int tile) { return ptx::shared_start() + tile % STAGES * STAGE_BYTES; }
 INLINE u32 k_at(u32 stage, int chunk, int thread) { return stage + (chunk * THREADS + thread) * sizeof(Bf16x8); }
 
 // The scores of 16 keys. s[m][n][2 r + j] is for row r of M tile m, and key 8 n + 2 (lane % 4) + j.
@@ -65,10 +65,14 @@ struct Weighing {
     load(stage_of(first_tile), first_tile);
     NO_UNROLL for (int tile = first_tile; tile < end_tile; ++tile) {
       cp_async_wait_and_sync();
-      if (tile + 1 < end_tile) load(stage_of(tile + 1), tile + 1);
+      if (STAGES == 2 && tile + 1 < end_tile) load(stage_of(tile + 1), tile + 1);
       if (valid - tile * TILE >= TILE) weigh(stage_of(tile), tile, TILE);
       else weigh(stage_of(tile), tile, valid - tile * TILE);
       if (tile % 4 == 3 || tile + 1 == end_tile) store(tile / 4 * 4 + lane_index() % 4);
+      if constexpr (STAGES == 1) {
+        ptx::sync_block();
+        if (tile + 1 < end_tile) load(stage_of(tile + 1), tile + 1);
+      }
     }
   }
 };

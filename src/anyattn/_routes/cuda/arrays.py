@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anyattn._jit.launch import Address
+from anyattn._spec.archs import Card
 from anyattn._spec.call import Layout, strides_in_order_of
 
 
@@ -75,6 +76,11 @@ def is_16b_aligned(layout: Layout) -> bool:
 def has_16b_rows(layout: Layout) -> bool:
     """Whether each row also ends at a multiple of 16 bytes."""
     return is_16b_aligned(layout) and layout.shape[3] * layout.dtype.itemsize % 16 == 0
+
+
+def is_loadable(layout: Layout, card: Card) -> bool:
+    """Whether the main loops can read it in place. Only `cp.async` and TMA can stop within 16 bytes."""
+    return has_16b_rows(layout) if "cp_async" in card.arch.lacks else is_16b_aligned(layout)
 
 
 def gradient_layout(layout: Layout) -> Layout:

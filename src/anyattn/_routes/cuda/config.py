@@ -120,6 +120,7 @@ def _variants(
     mask_has_rows = bool(by_query or (decoding and by_head))
     extras = tile_tables.Extras(mask.dtype.itemsize if mask and mask_has_rows else 0, mod_registers)
     has_range = formats.pv == "bf16" and not formats.quantizes_v and formats.recipe is None
+    has_range = has_range and "bf16_mma" not in card.arch.lacks  # Converting each fragment leaves no registers for it.
     has_plain_tiles = not (decoding or mask_has_rows or call.mods)
     # For gradients, a row that one key dominates should give that key's value exactly, which takes a P of 1.
     may_fix_max = has_range and has_plain_tiles and not (call.as_in_training or call.may_precede_backward)
@@ -210,6 +211,7 @@ def _main_loop(name: str, variant: Variant, shared_bytes: int) -> Program:
         BLOCK_M=tiles.block_m,
         KV_TILES_PER_STEP=tiles.kv_tiles_per_step,
         USE_TMA=tiles.tma,
+        Q_IN_REGISTERS=tiles.q_in_registers,
         PIPELINES=tiles.pipelines,
         STAGES=tiles.stages,
         CTAS_PER_SM=tiles.ctas_per_sm,

@@ -50,6 +50,11 @@ class Formats:
         return self.qk != self.input
 
     @property
+    def lossless(self) -> bool:
+        """Whether quantizing only scales bf16 into f16, by powers of two."""
+        return (self.input, self.qk) == ("bf16", "f16")
+
+    @property
     def balances(self) -> bool:
         """Whether Q and K are balanced against each other, which gives each query head a K of its own."""
         return self.qk == "i8"
@@ -81,6 +86,9 @@ class Formats:
 def formats_for(call: Call, card: Card, route: str, precision: str) -> Formats:
     """For a call that `support.refusal` lets through."""
     flags = card.has | {route, *["fp32_input"] * (call.dtype == torch.float32)}
+    # Pages are read in place, so there the MMA's wrapper converts each fragment.
+    if call.dtype == torch.bfloat16 and "bf16_mma" in card.arch.lacks and call.page_table is None:
+        flags |= {"bf16_as_f16"}
     arithmetic = PRECISIONS[precision].arithmetic(flags)
     assert arithmetic is not None
     formats = _formats(call, PRECISIONS[precision], arithmetic)

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from anyattn._routes.cuda.arrays import is_16b_aligned
+from anyattn._routes.cuda.arrays import is_16b_aligned, is_loadable
 from anyattn._routes.cuda.formats import ceil_div
 from anyattn._routes.cuda.geometry import Extent, Problem, Tiling
 from anyattn._routes.cuda.tiles import fits_gpu, forward_smem
@@ -22,7 +22,7 @@ _CTAS_FOR_EACH_SM = 8
 _LEAST_SPLIT_KEYS, _MOST_SPLIT_KEYS, _MOST_SPLITS = 256, 16384, 64
 
 
-def refusal(call: Call, precision: str) -> str | None:
+def refusal(call: Call, card: Card, precision: str) -> str | None:
     """The loops read the pools in place, so nothing can convert or realign them first."""
     if call.page_table is None:
         return None
@@ -30,6 +30,8 @@ def refusal(call: Call, precision: str) -> str | None:
         return "the kernels read pages of float16 and bfloat16, in exact precision"
     if not (is_16b_aligned(call.key) and is_16b_aligned(call.value)):
         return "the kernels read pages whose rows are dense and start at multiples of 16 bytes"
+    if not (is_loadable(call.key, card) and is_loadable(call.value, card)):
+        return f"on {card.name} the kernels read pages whose head sizes are multiples of 8"
     return "the kernels take fewer than 2^31 pages" if call.key.shape[0] >= 2**31 else None
 
 

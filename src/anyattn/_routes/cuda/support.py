@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyattn._routes.cuda import pages
+from anyattn._routes.cuda import config, pages
 from anyattn._routes.cuda.formats import TYPE_NAMES
 from anyattn._routes.cuda.passes import backward_passes
 from anyattn._spec.archs import Card, capabilities_where, dotted
@@ -26,12 +26,13 @@ def refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
     """Why the route cannot take the call on a supported GPU, or None if it can."""
     return (
         _gpu_refusal(card, route, PRECISIONS[precision])
+        or _training_refusal(call, card)
         or _precision_refusal(call, PRECISIONS["fp4" if call.recipe else precision])
         or (_qat_refusal(call) if call.recipe else _gradient_refusal(call, precision))
         or _feature_refusal(call)
         or _operand_refusal(call)
-        or pages.refusal(call, precision)
-        or _shared_memory_refusal(call, card, route)
+        or pages.refusal(call, card, precision)
+        or _shared_memory_refusal(call, card, route, precision)
     )
 
 
@@ -46,6 +47,13 @@ def _gpu_refusal(card: Card, route: str, precision: Precision) -> str | None:
         return f"{precision.name} on compute capability {capability} needs NVRTC {nvrtc} or later"
     able = capabilities_where(lambda arch: precision.arithmetic(arch.has.union(arch.routes)) is not None)
     return f"{precision.name} needs compute capability {able}, and {found}"
+
+
+def _training_refusal(call: Call, card: Card) -> str | None:
+    if (call.needs_grad or call.recipe) and "cp_async" in card.arch.lacks:
+        what = "train for fp4" if call.recipe else "compute gradients"
+        return f"the kernels do not {what} on compute capability {dotted(card.capability)}"
+    return None
 
 
 def _precision_refusal(call: Call, precision: Precision) -> str | None:
@@ -94,7 +102,11 @@ def _operand_refusal(call: Call) -> str | None:
     return next(filter(None, (mod.refusal() for mod in call.mods)), None)
 
 
-def _shared_memory_refusal(call: Call, card: Card, route: str) -> str | None:
+def _shared_memory_refusal(call: Call, card: Card, route: str, precision: str) -> str | None:
+    if "cp_async" in card.arch.lacks:  # Only there do some forward passes have no tiles.
+        fits = config.candidates(call, card, route, precision)
+        what = f"{precision} on {call.dtype} at head size {call.widest_head_dim}"
+        return None if fits else f"{card.name} has too little shared memory for {what}"
     if not call.as_in_training or call.recipe or backward_passes(call, card, route):
         return None
     return f"{card.name} has too little shared memory for gradients at head size {call.widest_head_dim}"

@@ -9,7 +9,7 @@ import enum
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anyattn._routes.cuda.formats import FASTVIDEO_BLOCK_N, FP4_BLOCK_N, TYPE_BITS, Formats, round_up
@@ -61,6 +61,8 @@ class Tiles:
     kv_tiles_per_step: int = 1
     tma: bool = False
     """Whether K and V are loaded by TMA, as they always are in `wgmma`, and not by `cp.async`."""
+    q_in_registers: bool = False
+    """Whether `mma` keeps Q in registers, so that K and V can have its shared memory."""
     dq_buffers: int = 0
     """In a backward pass that sums dQ, the tiles of it that can wait in shared memory for their turn."""
 
@@ -93,6 +95,15 @@ MMA_SHAPES = [
     )
 ]
 
+# With no cp.async. Here too those with eight warps on an SM come first.
+STAGED_SHAPES = [
+    MmaShape(*shape)
+    for shape in (
+        *((4, 2, 64, 2), (8, 1, 128, 1), (4, 1, 64, 2), (8, 1, 64, 1), (4, 2, 32, 2), (4, 1, 32, 2), (8, 1, 32, 1)),
+        *((4, 1, 64, 1), (4, 1, 32, 1), (4, 1, 16, 1)),
+    )
+]
+
 
 class Extras(NamedTuple):
     """What a call's mask and Mods need beside `acc_s`."""
@@ -113,6 +124,8 @@ def forward_tiles(
     recipe_block_n = FASTVIDEO_BLOCK_N if formats.recipe == "fastvideo" else FP4_BLOCK_N
     if route == "wgmma":
         table = _forward_wgmma(formats, extras, block_size)
+    elif "cp_async" in card.arch.lacks:
+        table = _forward_staged(formats, extras, card)
     else:
         table = _forward_mma(formats, extras, card, has_tables=masked or block_size is not None)
     return tuple(
@@ -206,6 +219,20 @@ def _forward_mma(formats: Formats, extras: Extras, card: Card, has_tables: bool)
             yield from (shape.tiles(stages, **options) for stages in (2, 1))
 
 
+def _forward_staged(formats: Formats, extras: Extras, card: Card) -> Iterator[Tiles]:
+    """`mma` with a tile of K or V in flight in registers. Q goes there too if shared memory has no room for it."""
+    for shape in STAGED_SHAPES:
+        block_n, tiles = shape.block_n, shape.tiles(stages=1)
+        q_in_registers = not fits_gpu(tiles, forward_smem("mma", formats, tiles), card, None)
+        q = q_in_registers * formats.qk_row_bytes // 8
+        in_flight = block_n * max(formats.qk_row_bytes, formats.v_tile(block_n)[1]) // (4 * tiles.threads)
+        accumulators = (formats.head_dim_v + formats.f16_splits * block_n) // 2
+        registers = shape.m_tiles_per_warp * (accumulators + q + extras.registers(block_n)) + in_flight
+        if registers <= (192 if formats.f16_splits > 1 else 184) or (block_n == 16 and not q_in_registers):
+            roomy = registers <= 160
+            yield replace(tiles, q_in_registers=q_in_registers, overlap_pv=roomy, sched_barriers=not roomy)
+
+
 def forward_smem(route: str, formats: Formats, tiles: Tiles) -> int:
     v_rows, v_row_bytes = formats.v_tile(tiles.block_n)
     q, k = (
@@ -213,7 +240,7 @@ def forward_smem(route: str, formats: Formats, tiles: Tiles) -> int:
         for rows in (tiles.block_m, tiles.kv_tiles_per_step * tiles.block_n)
     )
     v = round_up(tiles.kv_tiles_per_step * (v_rows + 8 * tiles.row_sum_by_gemm) * v_row_bytes, 1024)
-    return loop_smem(route, tiles, resident=q, stage=k + v)
+    return loop_smem(route, tiles, resident=max(q - k - v, 0) if tiles.q_in_registers else q, stage=k + v)
 
 
 def loop_smem(route: str, tiles: Tiles, resident: int, stage: int) -> int:

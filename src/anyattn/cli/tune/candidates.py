@@ -35,8 +35,9 @@ def describe(shape: Shape, torch_device: torch.device) -> Call:
 
 
 def varlen_variant(call: Call) -> Call:
-    """The call as varlen, and in fp16 if it is bf16. A saved winner serves that too, but as a separate kernel."""
-    layout = call.query._replace(dtype=torch.float16 if call.dtype == torch.bfloat16 else call.dtype)
+    """The call as varlen, and in the other 16-bit dtype. A saved winner serves that too, but as a separate kernel."""
+    other = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}.get(call.dtype, call.dtype)
+    layout = call.query._replace(dtype=other)
     return replace(call, query=layout, key=layout, value=layout, sequences=1, longest=(call.queries, call.keys))
 
 

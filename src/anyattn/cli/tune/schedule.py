@@ -64,6 +64,11 @@ def families(dtypes: Sequence[str] | None, head_dims: Sequence[int] | None) -> l
     return [family for family in _FAMILIES if family.dtype in timed or not timed]
 
 
+def as_timed_on(family: Family, card: Card) -> Family:
+    """Where torch has no kernel for bf16, only its time in fp16 can decide a route."""
+    return family._replace(dtype="fp16") if family.dtype == "bf16" and "bf16_mma" in card.arch.lacks else family
+
+
 def shape_of(family: Family, length: Length, causal: bool, card: Card) -> Shape:
     filling = _QUERIES_PER_SM * card.multiprocessors // length.tokens
     heads = min(max(filling, -(-_LEAST_CHANNELS // family.head_dim)), _MOST_HEADS)

@@ -59,6 +59,7 @@ class FamilyTuner:
     def __init__(
         self, family: Family, torch_device: torch.device, device: Device, budget: Budget, step: Callable[[str], None]
     ) -> None:
+        family = schedule.as_timed_on(family, device.card)
         self._family, self._budget, self._step = family, budget, step
         self._torch_device, self._device = torch_device, device
         self._typical = describe(schedule.shape_of(family, schedule.LENGTHS[0], False, device.card), torch_device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyattn._routes.cuda.arrays import Array, View, is_16b_aligned
+from anyattn._routes.cuda.arrays import Array, View, is_16b_aligned, is_loadable
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import program_for
 from anyattn._routes.cuda.formats import ceil_div, round_up
@@ -14,7 +14,7 @@ _CTA_TOKENS = 128
 def aligned(b: PlanBuilder, operand: View, heads: int) -> Array:
     """The operand itself if its rows can be read 16 bytes at a time and need no gather, and otherwise a copy."""
     given, layout = operand
-    if is_16b_aligned(layout) and not b.call.gathered:
+    if is_loadable(layout, b.card) and not b.call.gathered:
         return given
     batch, heads = b.part.extent.batch if given.batch else 1, heads if given.head else 1
     tokens, head_dim = layout.shape[2:]

@@ -28,7 +28,7 @@ def with_statistics(b: PlanBuilder, formats: Formats, params: dict[str, Any], bi
     """`params` are fields of `QuantizeParams`. Returns them with those that the launches here fill."""
     weighted_keys = find_weighted_keys(b, formats, params, biases) if biases else None
     params = params | {"weighted_keys": weighted_keys or params["visible_keys"]}
-    if formats.recipe == "fastvideo":  # It subtracts no mean.
+    if formats.recipe == "fastvideo" or formats.lossless:  # They subtract no mean.
         return params
     return _with_balances(b, formats, params) if formats.balances else _with_means(b, formats, params)
 

@@ -103,7 +103,7 @@ class TileRanking:
     def _pool(self, b: PlanBuilder, arrays: dict[str, Array]) -> None:
         sizes = {"HEAD_DIM": self._head_dim, "HEAD_DIM_V": self._head_dim_v, "VALUE_SKETCHES": self._sketches}
         narrow = self._inputs["ALIGNED"] and b.call.dtype.itemsize == 2 and self._head_dim_v <= 128
-        ctas = 4 if narrow else 2
+        ctas = 4 if narrow and "bf16_mma" not in b.card.arch.lacks else 2  # Rounding to bf16 then takes registers.
         program = self._program("pool_tiles", 128, 0, **sizes, CTAS_PER_SM=ctas)
         self._launch(b, program, ceil_div(self.key_tiles + self.query_tiles, 4), arrays)
 
@@ -124,10 +124,11 @@ class TileRanking:
 
     def _weigh(self, b: PlanBuilder, name: str, rows: int, stage_bytes: int, arrays: dict[str, Array]) -> None:
         """With two M tiles, a warp reads each key from shared memory half as often."""
-        m_tiles = 2 if self._head_dim <= 128 else 1
+        m_tiles = 2 if self._head_dim <= 128 and "bf16_mma" not in b.card.arch.lacks else 1
         shape = {"HEAD_DIM": self._head_dim, "M_TILES": m_tiles, "VALUE_SKETCHES": self._sketches}
         fits_two = self._head_dim <= 64 or name == "weigh_means"
-        program = self._program(name, 256, 2 * stage_bytes, **shape, CTAS_PER_SM=2 if fits_two else 1)
+        shape["STAGES"] = stages = 1 if "cp_async" in b.card.arch.lacks else 2
+        program = self._program(name, 256, stages * stage_bytes, **shape, CTAS_PER_SM=2 if fits_two else 1)
         self._launch(b, program, ceil_div(rows, 128 * m_tiles) * ceil_div(self.key_tiles, _RUN_TILES), arrays)
 
     def _order(self, b: PlanBuilder) -> Array:
