@@ -36,7 +36,10 @@ def contenders(offered: list[Candidate]) -> list[Candidate]:
 
 def report(shape: Shape, torch_device: torch.device, device: Device, backend: SDPBackend) -> int:
     call, operands = describe(shape, torch_device), inputs.gaussians(shape, torch_device)
-    chosen, expected = contenders(candidates(call, device.card, ("exact",))), accuracy.sampled_reference(operands, False)
+    chosen, expected = (
+        contenders(candidates(call, device.card, ("exact",))),
+        accuracy.sampled_reference(operands, False),
+    )
     timing.compile_in_parallel(partial(each.runner, call, device) for each in chosen)
     calls = {each: partial(each.runner(call, device), Tensors(*operands)) for each in chosen}
     # All the outputs are held at once, so that none can inherit another's memory with the right answer in it.

@@ -7,8 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.attention import SDPBackend
 
+from anyattn.cli.shapes import Shape
 from anyattn.hosts._compare import trials
+from emulator import CARDS, EmulatedDevice
 from support.pretrained import load
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -71,6 +75,17 @@ def test_the_benchmark_of_paged_calls_at_a_toy_size():
     script = Path(__file__).parents[1] / "benchmarks/paged.py"
     done = subprocess.run([sys.executable, script, "--cpu", "--rounds=1"], capture_output=True, text=True, check=False)
     assert "0 of 6 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_turings_tiles_at_a_toy_size(capsys):
+    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/turing.py"))
+    shape, device = Shape.of(1, 2, 130, 128, "fp16"), EmulatedDevice(CARDS["7.5"])
+    status = benchmark["report"](shape, torch.device("cpu"), device, SDPBackend.MATH)
+    printed = capsys.readouterr().out
+    assert "128x64, 8 warps" in printed
+    assert "Every result is right" in printed
+    assert status == 1, "the emulator cannot reach the floor"
 
 
 @pytest.mark.slow

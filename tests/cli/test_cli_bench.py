@@ -200,6 +200,14 @@ def test_fp4_is_among_the_defaults_where_it_has_a_kernel(bench, card, head_dim, 
     assert ("fp4" in [result["precision_asked"] for result in results]) == has_fp4
 
 
+@pytest.mark.parametrize(("flags", "dtype"), [((), "fp16"), (("--dtype", "bf16"), "bf16")])
+def test_where_torch_has_no_kernel_for_bf16_the_default_is_fp16(bench, flags, dtype):
+    with emulate("7.5"):
+        report = bench("--shape", "1x1x8x64", "--route", "torch", *flags)
+    assert report["benchmarks"][0]["shape"]["dtype"] == dtype
+    assert any("fp16 takes its place" in note for note in report["notes"])
+
+
 @pytest.mark.slow
 def test_fp4_is_measured_on_its_kernel(bench):
     with emulate("12.0"):

@@ -97,9 +97,9 @@ class Rig:
 
 
 @pytest.fixture
-def rig(monkeypatch, tmp_path, capsys):
+def rig(request, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(store, "path_for", lambda card: tmp_path / "tuned" / "card.json")
-    with emulate("8.6") as device:
+    with emulate(getattr(request, "param", "8.6")) as device:
         yield Rig(device, monkeypatch, capsys)
 
 
@@ -126,6 +126,18 @@ def test_the_fastest_tiles_are_saved_used_and_reset(rig):
     assert anyattn.explain(*operands).route == "torch"
     assert json.loads(rig.command("tune", "--reset", "--json").out)["removed"] is False
     assert "`anyattn tune` makes one" in rig.command("info").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rig", ["7.5"], indirect=True)
+def test_turing_is_timed_in_fp16_and_bf16_gets_its_tiles(rig):
+    rig.torch_ms = 7.3  # Ours leads by less than what fp16 loses to bf16 on other GPUs.
+    assert f"timing 1x2x{TOKENS}x{HEAD_DIM} fp16, causal" in rig.command("tune", "--size", str(HEAD_DIM)).err
+    for dtype in (torch.float16, torch.bfloat16):
+        rig.last = None
+        with anyattn.settings(strict=True):
+            anyattn.attention(*torch.randn(3, 1, 2, 150, HEAD_DIM, dtype=dtype))
+        assert rig.last == SECOND
 
 
 def test_info_shows_the_routes_that_the_table_gives(rig):

@@ -69,6 +69,14 @@ def test_a_card_is_verified_on_the_routes_that_it_has(verify, card, precision, l
     assert all(check["relative_l2"] > least_error for check in report["checks"]), "finer arithmetic stood in"
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_tolerance")
+def test_turing_is_verified_in_bf16(verify):
+    with emulate("7.5"):
+        status, report = verify("--route", "mma", "--precision", "exact", "--dtype", "bf16")
+    assert (status, {check["case"] for check in report["checks"]}) == (0, CASES)
+
+
 def test_fp4_does_not_take_the_features_from_fp8():
     made = list(checks.checks_for(("exact", "int8", "fp8", "fp4"), ("fp16", "bf16")))
     assert {check.precision for check in made if check.case == "masked"} == {"exact", "fp8", "fp4"}

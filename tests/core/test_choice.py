@@ -9,6 +9,7 @@ import torch
 from anyattn._core.choice import choose
 from anyattn._mods import Alibi, Softcap
 from anyattn._routes import cuda
+from anyattn._routes.fallback.sdpa_backends import EFFICIENT
 from anyattn._spec.archs import dotted
 from support.descriptions import call, call_on, card, hollow
 
@@ -89,6 +90,29 @@ def test_16_bit_exact_goes_to_torchs_fused_kernel_on_an_unmeasured_card(capabili
     forms = ({}, {"window_right": 0}, {"key_heads": 4}, {"mask": mask})
     for precision, dtype, fields in itertools.product(("exact", "fp16"), (BF16, F16), forms):
         assert chosen(call(dtype=dtype, **fields), capability, precision) == TORCH
+
+
+def test_turing_takes_bf16_fp32_and_lossy_calls_and_leaves_fp16_and_training_to_torch():
+    bf16, fp16, fp32 = call(torch_kernel=None), *(call(dtype=each, torch_kernel=EFFICIENT) for each in (F16, F32))
+    assert [chosen(each, "7.5", "exact") for each in (bf16, fp16, fp32)] == [("mma", "exact"), TORCH, ("mma", "exact")]
+    assert chosen(fp32, "7.5", "fp16") == ("mma", "fp16")
+    assert chosen(call(dtype=F16, key_heads=4, torch_kernel=EFFICIENT), "7.5", "exact") == ("mma", "exact")
+    for described in (bf16, fp16, fp32):
+        assert {chosen(described, "7.5", precision) for precision in ("int8", "fp8", "fp4")} == {("mma", "int8")}
+        for training in ({"needs_grad": True}, {"dropout_p": 0.1}):
+            assert chosen(dataclasses.replace(described, has_sinks=True, **training), "7.5", "fp8") == TORCH
+    for fields in BEYOND_TORCH.values():
+        assert chosen(call(dtype=F16, **fields), "7.5", "exact") == ("mma", "exact")
+
+
+def test_on_turing_only_exact_fp32_has_head_sizes_with_no_tiles():
+    arithmetics = [("exact", BF16), ("exact", F16), ("exact", F32), ("fp16", F32), ("int8", F32)]
+    for size, queries, (precision, dtype) in itertools.product(range(32, 257, 32), (1, 100), arithmetics):
+        mask, mods = hollow(1, 1, queries, 99, dtype=F32), (Softcap(3.0), Alibi(1))
+        refusal = cuda.refusal(
+            call(queries, 99, size=size, dtype=dtype, mask=mask, mods=mods), card("7.5"), "mma", precision
+        )
+        assert bool(refusal) == ((precision, dtype) == ("exact", F32) and size > 160), refusal
 
 
 def test_a_large_masked_call_gets_the_kernels_on_hopper():

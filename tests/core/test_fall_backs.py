@@ -113,12 +113,14 @@ def test_the_check_leaves_torchs_generators_alone(machine):
 ARITHMETICS = [
     *(("8.6", f"{precision}-{dtype}") for precision in ("exact", "int8", "fp8") for dtype in DTYPES),
     *(("8.6", "fp16-f32"), ("8.0", "int8-bf16"), ("8.9", "fp8-bf16"), ("12.0", "fp8-bf16")),
+    *(("7.5", arithmetic) for arithmetic in ("exact-bf16", "exact-f16", "exact-f32", "int8-f16")),
 ]
 _IN_TURN = [("8.6", "exact-bf16"), ("8.9", "fp8-bf16"), ("8.6", "int8-f16"), ("8.6", "exact-f32")]
 VARIANTS = [
     *(("plain", *arithmetic) for arithmetic in ARITHMETICS),
     *((kind, *_IN_TURN[number % 4]) for number, kind in enumerate(list(KINDS)[1:])),
     ("misaligned", "8.6", "exact-bf16"),
+    ("size 5", "7.5", "exact-f16"),
     # The fewer the channels and the coarser the arithmetic, the noisier the measure.
     ("size 1", "8.9", "fp8-bf16"),
     ("decoding at size 1", "8.9", "fp8-bf16"),
@@ -138,6 +140,13 @@ def test_a_right_kernel_passes_with_room_to_spare(machine, monkeypatch, kind, ca
         (target.varlen_attention if kind == "packed" else target.attention)(*arguments, **keywords)
     probe, real = machine.runs
     assert probe == real
+
+
+@pytest.mark.slow
+def test_the_check_finds_a_wrong_instruction_of_turings(machine):
+    machine.restart("7.5", fault=Fault("ptx/ampere_on_turing.cuh", "(d, a[2], a[3], b1)", "(d, a[3], a[2], b1)"))
+    with one_warning("failed its self-check"):
+        machine.check()
 
 
 @pytest.mark.slow

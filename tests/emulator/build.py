@@ -104,6 +104,7 @@ def _sources_of(program: Program, edit: Edit | None) -> dict[str, str]:
     wanted = [program.path]
     while wanted:
         path = wanted.pop()
+        # A file of `ptx/` with no assembly needs no twin.
         file = (HERE if (HERE / path).is_file() else program.root) / path
         # A missing file is left to the compiler, which knows whether an #if skips it.
         if path in sources or not (path == "config.cuh" or file.is_file()):

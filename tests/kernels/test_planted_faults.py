@@ -7,7 +7,7 @@ import anyattn
 from emulator import EmulationError, emulate
 from support.caller import Caller
 from support.planting import Fault
-from support.targets import EMULATED_86, EMULATED_90
+from support.targets import EMULATED_75, EMULATED_86, EMULATED_90
 
 BARRIERS = {
     "mma: the CTA does not synchronize after its loads": (
@@ -15,6 +15,11 @@ BARRIERS = {
         Fault("common/shared_tile.cuh", "ptx::cp_async_wait<0>();\n  ptx::sync_block();", "ptx::cp_async_wait<0>();"),
     ),
     "mma: cp.async is not awaited": (EMULATED_86, Fault("common/shared_tile.cuh", "ptx::cp_async_wait<0>();", "")),
+    "mma: a staged V is not stored": (EMULATED_75, Fault("forward_mma.cu", "next_v.store(v_tile(source, 0));", "")),
+    "mma: Q is taken into registers too early": (
+        EMULATED_75,
+        Fault("forward_mma.cu", "cp_async_wait_and_sync(), q.fill(", "q.fill("),
+    ),
     "wgmma: K is not awaited": (
         EMULATED_90,
         Fault("forward_wgmma.cu", "smem.k_pipeline.consumer_wait(step_index);\n    auto info", "auto info"),
@@ -45,7 +50,7 @@ def _no_self_check(monkeypatch):
     monkeypatch.setattr("anyattn._core.self_check.needed", lambda *card: False)
 
 
-@pytest.mark.parametrize("place", [EMULATED_86, EMULATED_90], ids=lambda place: place.name)
+@pytest.mark.parametrize("place", [EMULATED_75, EMULATED_86, EMULATED_90], ids=lambda place: place.name)
 def test_the_check_passes_with_no_fault(place):
     check(place)
 

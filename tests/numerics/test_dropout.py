@@ -12,10 +12,11 @@ from support import gradients, limits
 from support.compiling import compiled
 from support.gradients import FAMILIES, assert_same_bits, check, through, upstream_for
 from support.layouts import laid_out
-from support.targets import CPU_TORCH, gpu, on
+from support.targets import CPU_TORCH, EMULATED_75, POSED_75, gpu, on
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "error:anyattn")]
 EVERY_ROUTE = [*FAMILIES, *CPU_TORCH.targets("exact-bf16")]
+FORWARD_ONLY = [target for place in (EMULATED_75, POSED_75) for target in place.targets("exact-bf16", "exact-f16")]
 KEYS = 64
 
 
@@ -59,7 +60,7 @@ def test_it_is_independent_between_heads_calls_and_neighbours(target):
         assert kept.sum(axis).double().var().item() == pytest.approx(KEYS / 4, rel=0.15)
 
 
-@on(FAMILIES)
+@on([*FAMILIES, *FORWARD_ONLY])
 @pytest.mark.parametrize("queries", [3, 150])
 def test_the_output_has_the_weights_that_the_definition_keeps(target, queries):
     """Three queries are decoding, where a tile has several heads."""

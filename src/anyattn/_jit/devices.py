@@ -66,7 +66,7 @@ class CudaDevice:
         if not card.supported:
             first = dotted(min(ARCHS))
             raise KernelError(
-                f"the kernels need an NVIDIA card of compute capability {first} or later with tensor cores, not {card.name}"
+                f"the kernels need NVIDIA's tensor cores of compute capability {first} or later, not {card.name}"
             )
         if card.nvrtc is None:
             raise KernelError(f"NVRTC was not found: {nvrtc.remedy()}")

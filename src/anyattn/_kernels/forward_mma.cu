@@ -36,6 +36,7 @@ static_assert((STAGES == 1 || STAGES == 2) && KV_TILES_PER_STEP == 1 && PIPELINE
               "this schedule is for forward_wgmma");
 static_assert(!PAGED || !(USE_TMA || QUANTIZED_QK), "pages are read in place, by cp.async");
 static_assert(HAS_CP_ASYNC || (STAGES == 1 && !USE_TMA), "the registers hold one tile in flight");
+static_assert(!HAS_CP_ASYNC || !Q_IN_REGISTERS, "the first K would land while Q is still being read");
 
 using QTile = SharedTile<with_block_scales(BLOCK_M), QK_ROW_BYTES>;
 using KTile = SharedTile<with_block_scales(BLOCK_N), QK_ROW_BYTES>;
@@ -125,7 +126,7 @@ INLINE bool attend(const FwdTmaParams& tma, const WorkTile& work, FwdKvSource so
     if constexpr (HAS_CP_ASYNC) cp_async_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
     else stage_rows(params, work, params.query, qk_row_bytes(params), q_tile(source));
     if constexpr (FP4) load_q_block_scales(params, work, q_tile(source));
-    if constexpr (Q_IN_REGISTERS) cp_async_wait_and_sync(), q.fill(q_tile(source)), ptx::sync_block();
+    if constexpr (Q_IN_REGISTERS) cp_async_wait_and_sync(), q.fill(q_tile(source));
     load_k(tma, source, stage, tiles.current(), next_k);
     if constexpr (STAGES == 2) load_v(tma, source, stage, tiles.current(), next_v);
   }
