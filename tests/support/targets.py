@@ -256,12 +256,12 @@ EIGHT_BIT = [
 
 WITH_TOLERANCE = [
     *EMULATED_90.targets("fp8-bf16", "fp16-f32"),
-    *EMULATED_75.targets("fp8-bf16"),
+    *EMULATED_75.targets("int8-bf16", "exact-f16"),
     *EMULATED_89.targets("fp8-f16"),
     *EMULATED_120.targets("fp4-bf16"),
     *GPU_WGMMA.targets("exact-f16", "fp8-bf16", "fp8-f32"),
     *GPU_MMA.targets("int8-bf16"),
-    *POSED_75.targets("fp8-bf16", "exact-f16"),
+    *POSED_75.targets("int8-bf16", "exact-f16"),
     *POSED_89.targets("fp8-f16"),
     *POSED_120.targets("fp4-bf16"),
 ]

@@ -14,6 +14,7 @@ from anyattn._routes.cuda.config import format_constants, program_for
 from anyattn._routes.cuda.formats import Formats, ceil_div, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
 from anyattn._routes.cuda.steps.statistics import balance_side_bytes, with_statistics
+from anyattn._spec.archs import Card
 
 _TILE_SCALES_BYTES = 32
 _MAX_BLOCK_N = 128
@@ -128,7 +129,7 @@ def _launch(b: PlanBuilder, formats: Formats, block_n: int, params: dict[str, An
     longest = _MOST_RUN_TILES if _has_runs(formats) and not problem.spans else 1
     run_tiles = min(max(tokens_per_sm // _TOKENS_IN_EVEN_SHARES, 1), longest)
     runs = {"query_runs": ceil_div(query_tiles, run_tiles), "key_runs": ceil_div(key_tiles, run_tiles)}
-    program = _program(formats, block_n, b.filter is not None)
+    program = _program(formats, block_n, b.filter is not None, b.card)
     value_ctas = extent.batch * value_heads * runs["key_runs"]
     b.launch(program, grid(**runs), "QuantizeParams", **params, **runs, run_tiles=run_tiles, value_ctas=value_ctas)
 
@@ -181,7 +182,7 @@ def _has_runs(formats: Formats) -> bool:
     return max(formats.head_dim, formats.head_dim_v) <= 64 and not formats.fp4 and formats.input != "float"
 
 
-def _program(formats: Formats, block_n: int, has_tolerance: bool) -> Program:
+def _program(formats: Formats, block_n: int, has_tolerance: bool, card: Card) -> Program:
     threads = 4 * block_n
     constants = format_constants(formats, block_n) | {"HAS_TOLERANCE": has_tolerance, "HAS_RUNS": _has_runs(formats)}
     if formats.fp4:
@@ -189,5 +190,7 @@ def _program(formats: Formats, block_n: int, has_tolerance: bool) -> Program:
         return program_for("prepare/quantize_fp4", threads, shared_bytes, **constants, CTAS_PER_SM=2)
     shared_bytes = 16 * threads // 32 + max(block_n * (formats.head_dim_v + 16), balance_side_bytes(formats))
     few_registers = max(formats.head_dim, formats.head_dim_v) <= 128 and formats.input != "float"
+    if formats.balances and "cp_async" in card.arch.lacks:  # The balance then passes through registers.
+        few_registers = False
     ctas_per_sm = min((1024 if few_registers else 512) // threads, 4)
     return program_for("prepare/quantize", threads, shared_bytes, **constants, CTAS_PER_SM=ctas_per_sm)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from anyattn._jit.program import Program
 from anyattn._routes.cuda.arrays import Array
 from anyattn._routes.cuda.builder import PlanBuilder
 from anyattn._routes.cuda.config import program_for
 from anyattn._routes.cuda.formats import Formats, round_up
 from anyattn._routes.cuda.steps.mask_tiles import Biases
+from anyattn._spec.archs import Card
 
 _CTA_CHANNELS = 32
 _BALANCE_DIM_STEP = 64
@@ -58,11 +60,20 @@ def _with_balances(b: PlanBuilder, formats: Formats, params: dict[str, Any]) -> 
         "prepare/key_ranges", 256, 8 * 256, Input=formats.input, CTAS_PER_SM=3, HAS_TOLERANCE=b.filter is not None
     )
     b.launch(ranges, sequences * heads * splits * formats.head_dim // _CTA_CHANNELS, "QuantizeParams", **params)
-    # Two samples, and for each channel a Range and 16 floats for each of four statistics.
-    shared_bytes = 2048 + (16 * 4 + 2) * 4 * balance_dim
-    balance = program_for("prepare/balance_channels", 512, shared_bytes, Input=formats.input, HEAD_DIM=balance_dim)
-    b.launch(balance, sequences * heads, "QuantizeParams", **params)
+    b.launch(_balance_program(formats, balance_dim, b.card), sequences * heads, "QuantizeParams", **params)
     return params
+
+
+def _balance_program(formats: Formats, balance_dim: int, card: Card) -> Program:
+    """A quad takes a sampled token. Where shared memory is short, half as many must do."""
+
+    def shared_bytes(warps: int) -> int:
+        # Two samples, and for each channel a Range and each warp's four statistics.
+        return 2048 + (warps * 4 + 2) * 4 * balance_dim
+
+    warps = 16 if shared_bytes(16) <= card.shared_bytes else 8
+    constants: dict[str, str | int] = {"Input": formats.input, "HEAD_DIM": balance_dim}
+    return program_for("prepare/balance_channels", 32 * warps, shared_bytes(warps), **constants)
 
 
 def find_weighted_keys(b: PlanBuilder, formats: Formats, params: dict[str, Any], biases: Biases) -> Array | None:
