@@ -21,12 +21,10 @@ ON_GPU = [
     *(target for place in (targets.GPU_TORCH, targets.GPU_WGMMA) for target in place.targets("exact-bf16")),
     *targets.GPU_MMA.targets("exact-bf16"),
     *targets.GPU_AUTOMATIC.targets("exact-f16"),
+    *targets.POSED_75.targets("exact-f16", "exact-bf16"),
     *targets.POSED_89.targets("exact-f16"),
 ]
-TURING = [
-    target for place in (targets.EMULATED_75, targets.POSED_75) for target in place.targets("exact-f16", "exact-bf16")
-]
-ALL = [*FAMILIES, *ON_GPU, *TURING]
+ALL = [*FAMILIES, *targets.EMULATED_75.targets("exact-f16"), *ON_GPU]
 CAUSAL = {"is_causal": True, "align": "bottom_right", "enable_gqa": True}
 
 # The queries and keys of each sequence. Decoding goes by the average, so one of its sequences may be long.

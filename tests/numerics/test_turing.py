@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyattn
-from support import limits, paging, reference
+from support import limits, paging, reference, tolerances
 from support.targets import EMULATED_75, POSED_75, on
 
 BF16, F16, F32 = (
@@ -102,6 +102,19 @@ def test_gradients_come_from_torch_in_linear_memory(target):
     weights = (query @ key.mT / math.sqrt(32)).masked_fill(hidden, -math.inf).softmax(-1)
     for got, want in zip(found, torch.autograd.grad(weights @ value, wide, upstream.double()), strict=True):
         assert limits.relative_error(got, want) < torch.finfo(target.dtype).eps
+
+
+@on(BF16)
+def test_tiles_are_ranked_in_the_range_of_bf16(target):
+    """At head dim 128 the ranking kernels' two stages would not fit, and so they have one."""
+    query, key, value = tolerances.clustered(target, 1030, size=128)
+    mask = target.positions(1030)[None] < 1000
+    usual, scaled = (
+        tolerances.check(target, query / factor, key * factor, value * factor, mask, tolerance=0.05)
+        for factor in (1.0, 2.0**24)
+    )
+    assert usual.tiles_kept < 0.6
+    assert scaled.tiles_kept == pytest.approx(usual.tiles_kept, abs=0.02)
 
 
 @on(F32)

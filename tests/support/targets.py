@@ -193,7 +193,7 @@ _OTHER = ("exact-f16", "fp16-f32", "int8-bf16", "int8-f32", "fp8-f16", "fp8-f32"
 FEW = [
     *CPU_TORCH.targets("exact-bf16", "exact-f32"),
     *EMULATED_90.targets(*_MAIN),
-    *EMULATED_75.targets("exact-f16", "exact-bf16", "int8-bf16", "exact-f32"),
+    *EMULATED_75.targets("exact-bf16"),
     *EMULATED_86.targets("exact-bf16", "int8-bf16"),
     *EMULATED_89.targets("fp8-bf16"),
     *EMULATED_120.targets("exact-f32", "int8-f16", "fp4-bf16"),
@@ -209,6 +209,7 @@ FEW = [
 
 MAIN = [
     *FEW,
+    *EMULATED_75.targets("exact-f16", "int8-bf16"),
     *EMULATED_86.targets("exact-f32", "int8-f16"),
     *EMULATED_89.targets("exact-bf16", "int8-f16"),
     *EMULATED_120.targets("exact-bf16", "fp8-bf16"),
@@ -226,7 +227,7 @@ EVERY = [
     *MAIN,
     *CPU_TORCH.targets("exact-f16"),
     *EMULATED_90.targets(*_OTHER),
-    *EMULATED_75.targets("fp16-f32", "fp8-f16"),
+    *EMULATED_75.targets("exact-f32", "fp16-f32"),
     *EMULATED_86.targets("exact-f16", "fp8-f32"),
     *EMULATED_89.targets("exact-f32", "fp16-f32", "fp8-f16"),
     *EMULATED_89_OLD_NVRTC.targets("fp8-bf16"),
@@ -256,7 +257,7 @@ EIGHT_BIT = [
 
 WITH_TOLERANCE = [
     *EMULATED_90.targets("fp8-bf16", "fp16-f32"),
-    *EMULATED_75.targets("int8-bf16", "exact-f16"),
+    *EMULATED_75.targets("int8-bf16"),
     *EMULATED_89.targets("fp8-f16"),
     *EMULATED_120.targets("fp4-bf16"),
     *GPU_WGMMA.targets("exact-f16", "fp8-bf16", "fp8-f32"),

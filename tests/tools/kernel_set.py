@@ -248,15 +248,16 @@ def covering_cases():
 
 def turing_cases(light, heavy):
     """It has no backward kernels and its own tile table, whose rows are covered as the others' are."""
-    for arithmetic in TURING_ARITHMETICS:
+    # fp16 and the `fp16` precision have the rows of bf16, and need no more registers.
+    for arithmetic in (("exact", BF16), ("exact", F32), ("int8", F16)):
         cases = [Case(*TURING, *arithmetic, size, size, kind) for size in SIZES for kind in (light, heavy)]
         yield from {case.variant().tiles: case for case in cases if not case.refusal()}.values()
-        yield from (Case(*TURING, *arithmetic, size, size, Features()) for size in (64, 128))
-    for features in (Features(block=64), Features(("rows", "bool"), block=128), Features(decoding=True, odd_size=True)):
-        yield from (Case(*TURING, *arithmetic, 128, 128, features) for arithmetic in (("exact", F16), ("int8", BF16)))
-    for features in (Features(dropout=True), Features(page_size=256), Features(decoding=True, page_size=16)):
-        yield from (Case(*TURING, "exact", dtype, 128, 128, features) for dtype in (F16, BF16))
-    yield from (Case(*TURING, "int8", BF16, size, size, Features(tolerance=True)) for size in (64, 128))
+    yield from (Case(*TURING, *arithmetic, 128, 128, Features()) for arithmetic in TURING_ARITHMETICS)
+    for features in (Features(block=64), Features(decoding=True, odd_size=True), Features(page_size=256)):
+        yield Case(*TURING, "exact", F16, 128, 128, features)
+    for features in (Features(dropout=True), Features(decoding=True, page_size=16)):
+        yield Case(*TURING, "exact", BF16, 128, 128, features)
+    yield Case(*TURING, "int8", BF16, 128, 128, Features(tolerance=True))
 
 
 def paged_cases():
