@@ -312,7 +312,7 @@ def test_rocm_and_old_cards_never_reach_the_driver(rig, monkeypatch, hip, capabi
     pretend_card(monkeypatch, *capability)
     device = devices.device_for(torch.device("cuda:0"))
     assert (device.card.supported, device.card.rocm, device.driver_version) == (False, hip is not None, 0)
-    with pytest.raises(KernelError, match=r"8\.0 or later"):
+    with pytest.raises(KernelError, match=r"7\.5 or later"):
         rig.prepare(rig.launch())
 
 

@@ -277,6 +277,7 @@ CARDS_WITH = {
     "wgmma_fence": {"9.0"},
 }
 ALL_CARDS = CARDS | {"12.1, NVRTC 12.8": replace(CARDS["12.1"], nvrtc=(12, 8))}
+del ALL_CARDS["7.5"]  # Its `mma` refuses e4m3 at compile time, and with that the whole kernel.
 
 
 def needs(first, end):
@@ -337,12 +338,15 @@ def test_emulate_lends_the_cpu_a_card_with_edited_sources():
 
 
 def test_every_wrapper_has_a_twin_and_a_test():
-    def wrappers(folder):
-        text = "".join(path.read_text() for path in folder.glob("*.cuh"))
+    built = MEMORY.program.root / "ptx/ampere_on_turing.cuh"  # It has no assembly, and Turing's are tested through it.
+
+    def wrappers(folder, pattern="*.cuh"):
+        text = "".join(path.read_text() for path in folder.glob(pattern) if path != built)
         return set(re.findall(r"\b(?:INLINE|WRAPPER) \w+ ([a-z]\w*)\(", text))
 
     real = wrappers(MEMORY.program.root / "ptx")
     tested = set(re.findall(r"\w+", "".join(path.read_text() for path in HERE.glob("*.cu"))))
+    tested |= wrappers(built.parent, "turing.cuh") & set(re.findall(r"\w+", built.read_text()))
     assert "wgmma" in real
     assert real == wrappers(HERE.parents[1] / "emulator/ptx")
     assert not real - tested

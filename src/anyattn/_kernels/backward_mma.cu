@@ -1,4 +1,4 @@
-// The backward pass by mma.sync, for every supported GPU. It runs once for dQ, and then TRANSPOSED for dK and dV. Names
+// The backward pass by mma.sync, for every GPU after 7.5. It runs once for dQ, and then TRANSPOSED for dK and dV. Names
 // are those of the dQ pass (see attention/bwd_tiles.cuh). A CTA takes one tile of BLOCK_M rows, each warp takes
 // M_TILES_PER_WARP x 16 of them, and all warps both load and compute.
 //
