@@ -102,7 +102,8 @@ def training(target):
         *(target.attention(*inputs, blocks=target.blocks(QUERIES, KEYS, size, (1, 2))) for size in (64, 128)),
         *(anyattn.qat_attention(*inputs, recipe=recipe) for recipe in ("nvfp4-v1", "fastvideo")),
     ]
-    bias = target.randn(1, KEYS).requires_grad_()
+    # The first rows see only keys at -1e9, so that their sums are computed again.
+    bias = target.randn(1, KEYS).masked_fill(target.positions(KEYS) < 200, -1e9).requires_grad_()
     outputs.append(target.attention(*inputs, bias, 0.1, is_causal=True, key_lengths=target.integers([KEYS - 70])))
     wide = [operand.requires_grad_() for operand in target.inputs(QUERIES, KEYS, batch=1, heads=1, size=256)]
     (torch.stack(outputs).square().sum() + target.attention(*wide).square().sum()).backward()
