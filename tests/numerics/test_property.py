@@ -19,10 +19,11 @@ from support.random_cases import (
     draw_case,
     draw_variant,
 )
-from support.targets import EVERY, cheap_shapes, gpu_kernels, kernels, on
+from support.targets import EVERY, POSED_75, cheap_shapes, gpu_kernels, kernels, on
 
 GPU_CASES = 64
-MOST_GPU_KERNELS = 200
+MOST_GPU_KERNELS, MOST_TURING_KERNELS = 200, 40
+"""Budgets for compile time. Turing's targets have their own, since they share no kernel with the others."""
 
 
 def counts(target):
@@ -61,10 +62,11 @@ def test_drawn_cases(target, gpu_kernels_used):
                     target.check(*arguments, **keywords)
 
     if gpu_kernels(target):
+        group, most = ("turing", MOST_TURING_KERNELS) if target.place is POSED_75 else ("later", MOST_GPU_KERNELS)
         for program in set(target.programs):
-            (gpu_kernels_used / hashlib.sha256(repr(program).encode()).hexdigest()).touch()
-        used = len(list(gpu_kernels_used.iterdir()))
-        assert used <= MOST_GPU_KERNELS, f"{used} kernels so far, {len(set(target.programs))} of them on this target"
+            (gpu_kernels_used / f"{group}-{hashlib.sha256(repr(program).encode()).hexdigest()}").touch()
+        used = len(list(gpu_kernels_used.glob(f"{group}-*")))
+        assert used <= most, f"{used} kernels so far, {len(set(target.programs))} of them on this target"
 
 
 def test_a_gpu_gets_thousands_of_cases():
