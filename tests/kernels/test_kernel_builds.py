@@ -1,4 +1,7 @@
-"""Covering sets of the kernels compile for the cards that would choose them, with no spill or serialization."""
+"""Covering sets of the kernels compile for the cards that would choose them, with no spill or serialization.
+
+To fit CI's time, only the newest NVRTC gets the whole set. `python tests/tools/kernel_set.py covering` gives it to all.
+"""
 
 import pytest
 import torch
@@ -16,8 +19,8 @@ GROUPS = {
     for start in range(0, len(cases), CASES_PER_TEST)
 }
 FEW_CASES = list(kernel_set.arithmetic_cases())
-COMPILERS = kernel_set.compilers()
-OLDEST = sorted(COMPILERS, key=lambda found: found.version)[:1]
+COMPILERS = sorted(kernel_set.compilers(), key=lambda found: found.version)
+OLDEST, OLDER = COMPILERS[:1], COMPILERS[:-1] or COMPILERS
 DONE = set()
 
 pytestmark = pytest.mark.slow
@@ -34,15 +37,22 @@ def assert_clean(cases, found, monkeypatch):
     assert [fault for case in cases for fault in kernel_set.faults(case, found, DONE)] == []
 
 
-@pytest.mark.parametrize("found", [found for found in COMPILERS if found.version >= (12, 8)], ids=name)
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    ("group", "found"),
+    [
+        pytest.param(group, found, id=f"{group}-{name(found)}")
+        for group, cases in GROUPS.items()
+        for found in (COMPILERS if cases[0][:2] == kernel_set.TURING else COMPILERS[-1:])
+        if found.version >= (12, 8)
+    ],
+)
 def test_kernels_compile_cleanly(group, found, monkeypatch):
     assert_clean(GROUPS[group], found, monkeypatch)
 
 
-@pytest.mark.parametrize("found", OLDEST, ids=name)
+@pytest.mark.parametrize("found", OLDER, ids=name)
 @pytest.mark.parametrize("family", sorted({case[:2] for case in FEW_CASES}), ids="-".join)
-def test_the_oldest_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
+def test_each_older_nvrtc_compiles_each_arithmetic(family, found, monkeypatch):
     assert_clean([case for case in FEW_CASES if case[:2] == family], found, monkeypatch)
 
 

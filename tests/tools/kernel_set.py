@@ -2,6 +2,7 @@
 
 python tests/tools/kernel_set.py            every kernel of every card, which takes hours of processor time
 python tests/tools/kernel_set.py 8.9 12.0   those of some cards
+python tests/tools/kernel_set.py covering   a set that covers them, in about half an hour of processor time
 """
 
 import dataclasses
@@ -351,4 +352,4 @@ def compile_all(cases):
 
 
 if __name__ == "__main__":
-    sys.exit(compile_all(every_case(sys.argv[1:])) > 0)
+    sys.exit(compile_all(covering_cases() if sys.argv[1:] == ["covering"] else every_case(sys.argv[1:])) > 0)
