@@ -90,6 +90,25 @@ def check_new_tokens(key: Tensor | None, value: Tensor | None, cache: Cache, rot
         raise TypeError(f"cache_seqlens is {cache.lengths}; it must be an integer, or a tensor on the cache's device")
 
 
+def check_table(name: str, table: object, count: int | None, cache: Cache) -> None:
+    """A `count` of None allows any shape."""
+    if not isinstance(table, Tensor):
+        return
+    if count is not None and tuple(table.shape) != (count,):
+        raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be ({count},)")
+    if table.dtype not in INTEGERS or table.device != cache.keys.device:
+        raise ValueError(f"{name} is {table.dtype} on {table.device}; it must be integers on {cache.keys.device}")
+
+
+def check_fit(key: Tensor, value: Tensor, leading: tuple[int, ...], cache: Cache) -> None:
+    """`leading` is the new tokens' shape before their heads."""
+    for name, new, pool in (("k", key, cache.keys), ("v", value, cache.values)):
+        if tuple(new.shape) != (*leading, *pool.shape[2:]):
+            raise ValueError(f"{name} has shape {tuple(new.shape)}; it must be {(*leading, *pool.shape[2:])}")
+        if new.dtype != pool.dtype or new.device != pool.device or pool.device != cache.keys.device:
+            raise ValueError(f"{name} is {new.dtype} on {new.device}; its cache is {pool.dtype} on {pool.device}")
+
+
 def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache, rotary: Rotary) -> None:
     """Runs before the cache is written, so that a refused call leaves it unchanged."""
     check_new_tokens(key, value, cache, rotary)
@@ -98,18 +117,9 @@ def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache
         raise ValueError(f"k_cache has {cache.keys.shape[0]} rows; it must have one for each of {batch} sequences")
     tables = (("cache_seqlens", cache.lengths), ("cache_batch_idx", cache.slots), ("cache_leftpad", cache.left_padding))
     for name, table in tables:
-        if isinstance(table, Tensor) and tuple(table.shape) != (batch,):
-            raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be ({batch},)")
-        if isinstance(table, Tensor) and (table.dtype not in INTEGERS or table.device != cache.keys.device):
-            raise ValueError(f"{name} is {table.dtype} on {table.device}; it must be integers on {cache.keys.device}")
+        check_table(name, table, batch, cache)
     if key is not None and value is not None:
-        for name, new, stored in (("k", key, cache.keys), ("v", value, cache.values)):
-            shape = (batch, key.shape[1], *stored.shape[2:])
-            if tuple(new.shape) != shape:
-                raise ValueError(f"{name} has shape {tuple(new.shape)}; it must be {shape}")
-            if new.dtype != stored.dtype or not new.device == stored.device == cache.keys.device:
-                given = f"{name} is {new.dtype} on {new.device}"
-                raise ValueError(f"{given}; its cache is {stored.dtype} on {stored.device}")
+        check_fit(key, value, (batch, key.shape[1]), cache)
     room = cache.keys.shape[1] - (0 if key is None else key.shape[1])
     if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= room:
         raise ValueError(f"cache_seqlens is {cache.lengths}; in this cache it must be from 0 to {room}")

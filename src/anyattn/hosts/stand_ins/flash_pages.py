@@ -10,9 +10,8 @@ from torch import Tensor
 from anyattn._compat import needs_grad
 from anyattn._core.ops.page_append import append
 from anyattn._routes.page_append import Appending
-from anyattn._spec.blocks import INTEGERS
 from anyattn.hosts.stand_ins.calls import Result, to_python
-from anyattn.hosts.stand_ins.flash_cache import Cache, Rotary, check_new_tokens, rotated
+from anyattn.hosts.stand_ins.flash_cache import Cache, Rotary, check_fit, check_new_tokens, check_table, rotated
 from anyattn.hosts.stand_ins.flash_calls import attend
 from anyattn.hosts.stand_ins.pages import Pages, sequence_of_each
 
@@ -102,23 +101,14 @@ def _check(query: Tensor, key: Tensor | None, value: Tensor | None, cache: Cache
         ("cu_seqlens_q", paging.query_offsets, sequences + 1),
         ("cu_seqlens_k_new", paging.new_offsets, sequences + 1),
     ):
-        if not isinstance(table, Tensor):
-            continue
-        if count is not None and tuple(table.shape) != (count,):
-            raise ValueError(f"{name} has shape {tuple(table.shape)}; it must be ({count},)")
-        if table.dtype not in INTEGERS or table.device != cache.keys.device:
-            raise ValueError(f"{name} is {table.dtype} on {table.device}; it must be integers on {cache.keys.device}")
+        check_table(name, table, count, cache)
 
     room = cache.keys.shape[1] * (1 if paging.table is None else paging.table.shape[1])
     if key is not None and value is not None:
         _check_tokens("k", key, paging.new_offsets)
         leading = (sequences, key.shape[1]) if paging.new_offsets is None else (key.shape[0],)
         room -= key.shape[1] if paging.new_offsets is None else 0
-        for name, new, pool in (("k", key, cache.keys), ("v", value, cache.values)):
-            if tuple(new.shape) != (*leading, *pool.shape[2:]):
-                raise ValueError(f"{name} has shape {tuple(new.shape)}; it must be {(*leading, *pool.shape[2:])}")
-            if new.dtype != pool.dtype or new.device != pool.device or pool.device != cache.keys.device:
-                raise ValueError(f"{name} is {new.dtype} on {new.device}; its cache is {pool.dtype} on {pool.device}")
+        check_fit(key, value, leading, cache)
     elif paging.new_offsets is not None:
         raise ValueError("cu_seqlens_k_new is given without new tokens; pass k and v too")
     if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= room:
